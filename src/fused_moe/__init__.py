@@ -1,0 +1,7 @@
+"""A whole Mixture-of-Experts layer in one Triton launch. Importing it registers `torch.ops.fused_moe`."""
+
+from fused_moe.module import Biases, MoE, Norm, Shared
+from fused_moe.options import Activation, Groups
+from fused_moe.registry import backend
+
+__all__ = ["Activation", "Biases", "Groups", "MoE", "Norm", "Shared", "backend"]

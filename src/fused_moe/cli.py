@@ -1,0 +1,31 @@
+"""The `fused-moe` command. Each subcommand's module has `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+_COMMANDS = {
+    "bench": ("fused_moe.bench.command", "check and time layers, against the floor and against peers"),
+    "tune": ("fused_moe.tuning.command", "find the fastest config for each token bucket of a shape"),
+    "explain": ("fused_moe.explain", "show the backend and config that a call would use, and why"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="fused-moe", description="A whole MoE layer in one Triton launch.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            command = importlib.import_module(module)
+            command.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        return command.run(arguments) or 0
+    except (ValueError, OSError) as error:
+        print(f"fused-moe {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,214 @@
+"""Kernel configs: what is legal, and the heuristic for shapes that have no tuned table. Pure functions."""
+
+from dataclasses import dataclass, replace
+
+from fused_moe.options import require, require_choice, require_count
+from fused_moe.spec import Shape
+
+BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
+MAX_FEW_PAIRS = 128
+_RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
+
+
+def bucket(tokens: int) -> int:
+    return min(power_of_two(tokens), BUCKETS[-1])
+
+
+def power_of_two(count: int) -> int:
+    """The smallest power of two that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int  # 90 for sm_90
+    sms: int
+    shared: int  # bytes of shared memory that one program may use
+
+
+CARDS = {
+    "a100": Card("NVIDIA A100-SXM4-80GB", 80, 108, 166912),
+    "l40s": Card("NVIDIA L40S", 89, 142, 101376),
+    "h100": Card("NVIDIA H100 80GB HBM3", 90, 132, 232448),
+    "h200": Card("NVIDIA H200", 90, 132, 232448),
+    "b200": Card("NVIDIA B200", 100, 148, 232448),
+    "rtx5090": Card("NVIDIA GeForce RTX 5090", 120, 170, 101376),
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    n: int  # weight rows of each matrix, which are output columns
+    k: int  # the step along the inner dimension
+    stages: int
+
+
+@dataclass(frozen=True)
+class Config:
+    few: bool  # every program repeats the top-k, instead of reading sorted tables
+    rows: int  # tokens in an expert tile
+    gate_up: Tile
+    down: Tile
+    router: Tile
+    router_rows: int = 16
+    router_split: int = 1  # parts that the router product's inner dimension is cut into
+    tail: int = 0  # a tile with at most this many tokens runs at this size; 0 for none
+    warps: int = 4
+    programs: int = 1  # per SM
+    group: int = 1  # tiles that walk the weight rows together, to share them in L2
+    tma: bool = False  # load weights by TMA where their strides allow
+    prefetch: bool = False  # pull weights into L2 while waiting
+    pdl: bool = False  # programmatic dependent launch
+
+
+def few_fits(shape: Shape, tokens: int) -> bool:
+    return tokens <= 16 and tokens * power_of_two(shape.top_k) <= MAX_FEW_PAIRS
+
+
+def shared_bytes(config: Config, shape: Shape) -> int:
+    """An estimate of the greediest phase's shared memory. The compiled kernel has the exact figure."""
+    size = _element_size(shape)
+    return max(
+        config.gate_up.stages * config.gate_up.k * (2 * config.gate_up.n + config.rows) * size,
+        config.down.stages * config.down.k * (config.down.n + config.rows) * size,
+        config.router.stages * config.router.k * (config.router.n * 4 + config.router_rows * size),
+    )
+
+
+def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
+    """Raise a ValueError that names the field, unless `config` can serve the bucket `tokens`."""
+    sizes = (16, 32, 64, 128, 256)
+    for name in ("few", "tma", "prefetch", "pdl"):
+        require(type(getattr(config, name)) is bool, f"{name} must be true or false")
+    choices: dict[str, tuple[object, tuple[int, ...]]] = {
+        "rows": (config.rows, sizes),
+        "tail": (config.tail, (0, *sizes)),
+        "router_rows": (config.router_rows, sizes),
+        "router_split": (config.router_split, (1, 2, 4, 8, 16)),
+        "warps": (config.warps, (4, 8, 16)),
+        "programs": (config.programs, tuple(range(1, 9))),
+    }
+    for name in ("gate_up", "down", "router"):
+        tile = getattr(config, name)
+        choices[f"{name}.n"] = (tile.n, sizes)
+        choices[f"{name}.k"] = (tile.k, (*sizes, 512))
+        choices[f"{name}.stages"] = (tile.stages, tuple(range(1, 13)))
+    for name, (value, allowed) in choices.items():
+        require(type(value) is int, f"{name} must be an integer; got {value!r}")
+        require_choice(name, value, allowed)
+    require_count("group", config.group)
+    require(config.group <= 1024, f"group must be at most 1024; got {config.group}")
+    require(config.tail < config.rows, f"tail must be below rows, {config.rows}; got {config.tail}")
+    require(not config.few or few_fits(shape, tokens), f"few cannot serve {tokens} tokens of this shape")
+    for name in ("tma", "pdl"):
+        require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
+    require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")
+    needed = shared_bytes(config, shape)
+    require(needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}")
+
+
+def heuristic(card: Card, shape: Shape, tokens: int) -> Config:
+    """A config for the bucket `tokens`, from the card's properties alone."""
+    per_expert = tokens * shape.top_k / shape.experts
+    if tokens <= 8 and few_fits(shape, tokens):
+        config = _few_tokens(card, shape, tokens)
+    elif per_expert <= 32 or shape.dtype == "float32":
+        config = _streaming(shape, tokens, per_expert)
+    else:
+        config = _tensor_cores(card, per_expert)
+    return _fit(replace(config, pdl=card.capability >= 90), card, shape)
+
+
+def _element_size(shape: Shape) -> int:
+    return 4 if shape.dtype == "float32" else 2
+
+
+def _few_tokens(card: Card, shape: Shape, tokens: int) -> Config:
+    """Latency rules: narrow the tiles until most SMs have one, and keep many bytes in flight in each."""
+    tiles = min(tokens * shape.top_k, shape.experts)
+
+    def rows_for(columns: int) -> int:
+        return next((n for n in (64, 32) if tiles * columns / n >= 0.7 * card.sms), 16)
+
+    up, down = rows_for(shape.width), rows_for(shape.hidden)
+    return Config(
+        few=True,
+        rows=16,
+        gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
+        down=Tile(down, min(256, 8192 // down), 4),
+        router=Tile(16, 256, 3),
+        router_split=4 if tokens * shape.experts <= 1024 else 2,
+        programs=2,
+    )
+
+
+def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
+    """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
+    rows = min(64, max(16, power_of_two(int(2 * per_expert))))
+    return Config(
+        few=False,
+        rows=rows,
+        gate_up=Tile(64, 64, 4),
+        down=Tile(64, 128, 3) if rows == 16 else Tile(128, 64, 4),
+        router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
+        router_rows=16 if tokens <= 256 else 64,
+        router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
+        programs=3 if rows == 16 else 2,
+        group=1 if rows == 16 else 4,
+    )
+
+
+def _tensor_cores(card: Card, per_expert: float) -> Config:
+    wide = 128 if card.capability in (90, 100) else 64
+    return Config(
+        few=False,
+        rows=128,
+        tail=64,
+        gate_up=Tile(wide, 64, 4),
+        down=Tile(2 * wide, 64, 4),
+        router=Tile(64, 128, 4),
+        router_rows=64,
+        warps=8,
+        group=8 if per_expert > 128 else 2,
+        tma=card.capability >= 90,
+    )
+
+
+def _fit(config: Config, card: Card, shape: Shape) -> Config:
+    """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
+    # fp32 runs on the FMA units, whose operands all sit in registers.
+    deepest = 16 if shape.dtype == "float32" else 512
+
+    def trim(tile: Tile, columns: int, inner: int) -> Tile:
+        n, k = min(tile.n, power_of_two(columns)), min(tile.k, power_of_two(inner), deepest)
+        return Tile(max(16, n), max(16, k), tile.stages)
+
+    router = trim(config.router, shape.experts, shape.hidden)
+    config = replace(
+        config,
+        gate_up=trim(config.gate_up, shape.width, shape.hidden),
+        down=trim(config.down, shape.hidden, shape.width),
+        router=router,
+        router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
+    )
+    while shared_bytes(config, shape) > card.shared // config.programs - 2 * _RESERVED_SHARED:
+        config = _smaller(config, shape)
+    return config
+
+
+def _smaller(config: Config, shape: Shape) -> Config:
+    """One step down in shared memory, taken from the greediest phase."""
+    least = Tile(16, 16, 1)
+    bare = replace(config, gate_up=least, down=least, router=least)
+    name = max(
+        ("gate_up", "down", "router"),
+        key=lambda name: shared_bytes(replace(bare, **{name: getattr(config, name)}), shape),
+    )
+    tile = getattr(config, name)
+    if tile.stages > 3:
+        return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
+    if config.programs > 2 or (config.programs == 2 and tile.k <= 64):
+        return replace(config, programs=config.programs - 1)
+    require(tile.k > 16, "the card has too little shared memory for the smallest tiles")
+    return replace(config, **{name: replace(tile, k=tile.k // 2)})  # type: ignore[arg-type]

@@ -1,0 +1,199 @@
+"""`MoE`: a layer's tensors and options as an ordinary `nn.Module`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from fused_moe.ops import run_layer
+from fused_moe.options import Activation, Groups, Options, require, require_choice
+from fused_moe.spec import PARAMETERS, Spec, describe
+
+# Small tables whose rounding would change the routes, so `to(dtype)` leaves their type alone.
+_EXACT = ("select_bias", "expert_scale", "expert_map")
+
+
+@dataclass(frozen=True)
+class Biases:
+    router: Tensor | None = None  # [E], added to the logits
+    gate: Tensor | None = None  # [E, I]
+    up: Tensor | None = None  # [E, I]
+    down: Tensor | None = None  # [E, H], added before the routing weight
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An expert that every token uses. It has the layer's activation, and `scale` does not apply to it."""
+
+    gate: Tensor | None  # [S, H]
+    up: Tensor  # [S, H]
+    down: Tensor  # [H, S]
+    router: Tensor | None = None  # [1, H]; the output is multiplied by sigmoid(x . router)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Normalises the input of the router and the experts, then multiplies it by `weight + offset`."""
+
+    weight: Tensor  # [H]
+    bias: Tensor | None = None
+    kind: str = "rms"  # or "layer"
+    epsilon: float = 1e-6
+    offset: float = 0.0
+
+
+class MoE(nn.Module):
+    """A Mixture-of-Experts layer that runs in one launch. It shares the tensors that it is given.
+
+    router [E, H], or None when every call brings logits or ids; gate and up [E, I, H]; down [E, H, I].
+    With `gate=None` the activation is ungated.
+
+    score            "softmax", "sigmoid" or "sqrt_softplus"
+    renormalize      divide the chosen scores by their sum plus `epsilon`
+    select_bias      [E], added to the scores for choosing only
+    scale            multiplies the routing weights: a number, or [E]
+    activation       a function's name, or an `Activation`
+    weight_on_input  the routing weight multiplies an expert's input, not its output
+    residual         return `x + residual * moe(x)`
+    expert_map       [routed experts] integers: each one's place in `up`, or -1 if it lives elsewhere
+    """
+
+    def __init__(
+        self,
+        router: Tensor | None,
+        gate: Tensor | None,
+        up: Tensor,
+        down: Tensor,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        renormalize: bool = True,
+        epsilon: float = 0.0,
+        select_bias: Tensor | None = None,
+        scale: float | Tensor = 1.0,
+        groups: Groups | None = None,
+        activation: str | Activation = "silu",
+        weight_on_input: bool = False,
+        biases: Biases | None = None,
+        shared: Shared | None = None,
+        norm: Norm | None = None,
+        residual: float | None = None,
+        expert_map: Tensor | None = None,
+    ) -> None:
+        for name, value, kind in (("biases", biases, Biases), ("shared", shared, Shared), ("norm", norm, Norm)):
+            require(value is None or isinstance(value, kind), f"{name} must be a fused_moe.{kind.__name__}")
+        tensors = {"router": router, "gate": gate, "up": up, "down": down}
+        tensors |= {"select_bias": select_bias, "expert_map": expert_map}
+        settings: dict[str, Any] = {}
+        if isinstance(scale, Tensor):
+            tensors["expert_scale"], scale = scale, 1.0
+        if biases is not None:
+            tensors |= {f"{name}_bias": tensor for name, tensor in vars(biases).items()}
+        if shared is not None:
+            tensors |= {f"shared_{name}": tensor for name, tensor in vars(shared).items()}
+        if norm is not None:
+            tensors |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
+            settings = {"norm": norm.kind, "norm_epsilon": norm.epsilon, "norm_offset": norm.offset}
+        if not isinstance(activation, Activation):
+            activation = Activation(activation)
+        options = Options(
+            top_k, score, renormalize, epsilon, scale, groups, activation, weight_on_input,
+            residual=residual, **settings,
+        )  # fmt: skip
+        self._adopt(options, tensors)
+
+    @classmethod
+    def from_tensors(cls, options: Options, tensors: Mapping[str, Tensor | None]) -> Self:
+        """Build a layer from tensors under the names of its `state_dict`."""
+        layer = cls.__new__(cls)
+        layer._adopt(options, tensors)
+        return layer
+
+    def _adopt(self, options: Options, tensors: Mapping[str, Tensor | None]) -> None:
+        super().__init__()
+        self._options, self._options_json = options, options.to_json()
+        present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        for name in present:
+            require_choice("a tensor's name", name, PARAMETERS)
+        _describe(options, present)
+        for name in PARAMETERS:
+            tensor = present.get(name)
+            if name in _EXACT:
+                widen = tensor is not None and tensor.is_floating_point()
+                self.register_buffer(name, tensor.detach().float() if widen else tensor)  # type: ignore[union-attr]
+            elif tensor is None or isinstance(tensor, nn.Parameter):
+                self.register_parameter(name, tensor)
+            else:
+                self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+
+    @property
+    def spec(self) -> Spec:
+        return _describe(self.options, self.tensors)
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        logits: Tensor | None = None,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        valid: Tensor | None = None,
+        outputs: Sequence[str] = (),
+    ) -> Any:
+        """Run the layer on x [..., H], from its router, from `logits`, or from `ids` and `weights`.
+
+        valid    one integer on the device; rows from that count on read no expert and return zeros
+        outputs  any of "logits", "ids", "weights", "normed" and "activations"; returns `(y, *those)`
+        """
+        tensors = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
+        results = run_layer(
+            {**tensors, **self._parameters, **self._buffers}, self._options_json, " ".join(("y", *outputs))
+        )
+        return tuple(results) if outputs else results[0]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            new = self._buffers[name]
+            if old is not None and new is not None and new.dtype != old.dtype:
+                self._buffers[name] = old.to(new.device)
+        return self
+
+    def extra_repr(self) -> str:
+        sizes = ", ".join(f"{name}={value}" for name, value in vars(self.spec.shape).items() if value)
+        return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
+
+
+def example_inputs(options: Options, tensors: Mapping[str, Tensor], tokens: int) -> dict[str, Tensor]:
+    """Uninitialised inputs of an ordinary call: x, and logits for a layer that has no router."""
+    for name in ("up", "down"):
+        require(isinstance(tensors.get(name), Tensor), f"{name} must be a tensor")
+    up = tensors["up"]
+    require(up.ndim == 3, f"up must be [E, I, H]; got {list(up.shape)}")
+    inputs = {"x": up.new_empty(tokens, up.shape[-1])}
+    if "router" not in tensors:
+        inputs["logits"] = up.new_empty(tokens, len(tensors.get("expert_map", up)), dtype=torch.float32)
+    return inputs
+
+
+def _describe(options: Options, tensors: Mapping[str, Tensor]) -> Spec:
+    return describe(options, {**example_inputs(options, tensors, 0), **tensors}, ("y",))

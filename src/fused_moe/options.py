@@ -1,0 +1,107 @@
+"""What a layer computes, apart from its tensors."""
+
+import json
+import math
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+
+SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
+NORMS = ("rms", "layer")
+MAX_TOP_K = 16
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    require(value in choices, f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def require_count(name: str, value: object) -> None:
+    require(type(value) is int and value >= 1, f"{name} must be a positive integer; got {value!r}")
+
+
+def _require_numbers(**values: object) -> None:
+    for name, value in values.items():
+        finite = isinstance(value, int | float) and math.isfinite(value)
+        require(finite, f"{name} must be a finite number; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`.
+
+    A layer with no gate matrix computes `function(min(up, limit))`.
+    """
+
+    function: str = "silu"
+    alpha: float = 1.0  # silu is g * sigmoid(alpha * g)
+    limit: float | None = None
+    up_offset: float = 0.0
+    clamp_after: bool = False  # cap the function's result, not its argument
+
+    def __post_init__(self) -> None:
+        require_choice("activation", self.function, ACTIVATIONS)
+        _require_numbers(alpha=self.alpha, up_offset=self.up_offset)
+        require(self.alpha == 1 or self.function == "silu", "alpha applies to the silu activation only")
+        if self.limit is not None:
+            _require_numbers(limit=self.limit)
+            require(self.limit > 0, f"limit must be positive; got {self.limit}")
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Choose experts only from the `keep` best of `count` equal groups of consecutive experts."""
+
+    count: int
+    keep: int
+    best: int = 1  # a group ranks by the sum of its best one or two scores
+
+    def __post_init__(self) -> None:
+        require_count("groups.count", self.count)
+        require_count("groups.keep", self.keep)
+        require(self.keep <= self.count, f"groups.keep is {self.keep}, but there are {self.count} groups")
+        require_choice("groups.best", self.best, (1, 2))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every setting of a layer that is not a tensor. `MoE` documents them."""
+
+    top_k: int
+    score: str = "softmax"
+    renormalize: bool = True
+    epsilon: float = 0.0
+    scale: float = 1.0
+    groups: Groups | None = None
+    activation: Activation = field(default_factory=Activation)
+    weight_on_input: bool = False
+    norm: str | None = None
+    norm_epsilon: float = 1e-6
+    norm_offset: float = 0.0
+    residual: float | None = None
+
+    def __post_init__(self) -> None:
+        require_count("top_k", self.top_k)
+        require(self.top_k <= MAX_TOP_K, f"top_k must be at most {MAX_TOP_K}; got {self.top_k}")
+        require_choice("score", self.score, SCORES)
+        require_choice("norm", self.norm, (None, *NORMS))
+        require_choice("renormalize", self.renormalize, (True, False))
+        require_choice("weight_on_input", self.weight_on_input, (True, False))
+        require(isinstance(self.groups, Groups | None), f"groups must be a Groups; got {self.groups!r}")
+        _require_numbers(scale=self.scale, epsilon=self.epsilon, residual=self.residual or 0)
+        _require_numbers(norm_epsilon=self.norm_epsilon, norm_offset=self.norm_offset)
+        require(min(self.epsilon, self.norm_epsilon) >= 0, "epsilon must not be negative")
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Options":
+        fields = json.loads(text)
+        fields["activation"] = Activation(**fields["activation"])
+        fields["groups"] = fields["groups"] and Groups(**fields["groups"])
+        return cls(**fields)

@@ -1,0 +1,70 @@
+"""The one implementation behind every op: validate and plan a call once, then only look it up."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fused_moe import reference, registry
+from fused_moe.options import Options, require
+from fused_moe.spec import MAX_TOKENS, Spec, describe, principal
+
+# A plan takes the call's tensors and their addresses.
+Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
+
+_MAX_PLANS = 4096
+_plans: dict[tuple[object, ...], Plan] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """How to read a call's tensors. Recipes are interned, so that one hashes by its identity."""
+
+    options: Options
+    names: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    def describe(self, tensors: Sequence[Tensor]) -> tuple[Spec, dict[str, Tensor]]:
+        named = dict(zip(self.names, tensors, strict=True))
+        return describe(self.options, named, self.outputs), named
+
+
+def execute(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
+    # The key holds all that validation, the registry and the compiler read.
+    key: list[object] = [recipe, registry.OVERRIDE.get(), os.environ.get(registry.BACKEND_VARIABLE)]
+    addresses = []
+    for tensor in tensors:
+        address = tensor.data_ptr()
+        addresses.append(address)
+        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
+    plan = _plans.get(tuple(key))
+    if plan is None:
+        if len(_plans) >= _MAX_PLANS:
+            forget()
+        plan = _plans[tuple(key)] = _plan(recipe, tensors)
+    return plan(tensors, addresses)
+
+
+def forget() -> None:
+    """Drop every plan, so that later calls ask the registry again. Compiled kernels stay."""
+    _plans.clear()
+
+
+def _plan(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
+    spec, named = recipe.describe(tensors)
+    first = principal(named)
+    tokens = math.prod(first.shape[:-1])
+    require(tokens <= MAX_TOKENS, f"x has {tokens} tokens; a call takes at most {MAX_TOKENS}")
+    choice = registry.choose(spec.shape, tokens, first.device)
+    if choice.card is None or choice.config is None or tokens == 0:
+        return functools.partial(_run_reference, spec, recipe.names)
+    from fused_moe import launch  # imports Triton
+
+    return launch.plan(spec, named, choice.config, choice.card)
+
+
+def _run_reference(spec: Spec, names: tuple[str, ...], tensors: Sequence[Tensor], _: list[int]) -> list[Tensor]:
+    return reference.run(spec, dict(zip(names, tensors, strict=True)))

@@ -1,0 +1,123 @@
+"""Picks a backend and a config for a call, and says why. It never tunes."""
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_moe import tables
+from fused_moe.config import Card, Config, bucket, check, heuristic
+from fused_moe.options import require, require_choice
+from fused_moe.spec import Shape
+
+BACKENDS = ("triton", "torch")
+BACKEND_VARIABLE = "FUSED_MOE_BACKEND"
+# Few SMs keep the interpreter quick, while work still passes between programs.
+INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
+
+
+class Override(NamedTuple):
+    """What the calls of the current thread must use, in place of the registry's own choice."""
+
+    backend: str | None = None
+    config: Config | None = None
+    grid: int | None = None  # programs in the launch
+    wave: int | None = None  # most tokens that share the scratch
+
+
+OVERRIDE: ContextVar[Override] = ContextVar("fused_moe_override", default=Override())  # noqa: B039
+
+
+@contextmanager
+def override(**fields: Any) -> Iterator[None]:
+    token = OVERRIDE.set(OVERRIDE.get()._replace(**fields))
+    try:
+        yield
+    finally:
+        OVERRIDE.reset(token)
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Force "triton" or "torch" for this thread's calls. A forced backend that cannot run raises."""
+    require_choice("backend", name, BACKENDS)
+    return override(backend=name)
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    declined: dict[str, str]  # backend -> why it does not run
+    card: Card | None = None
+    config: Config | None = None
+    origin: str | None = None  # "heuristic", "override" or a table's path
+
+
+def choose(shape: Shape, tokens: int, device: torch.device) -> Choice:
+    forced = OVERRIDE.get().backend or os.environ.get(BACKEND_VARIABLE) or None
+    if forced is not None:
+        require_choice(BACKEND_VARIABLE, forced, BACKENDS)
+    if forced == "torch":
+        return Choice("torch", {"triton": "the torch backend is forced"})
+    reason = _triton_declines(device, forced == "triton")
+    if reason is None:
+        card = INTERPRETER if interpreting() else card_of(device)
+        return Choice("triton", {}, card, *pick_config(card, shape, tokens))
+    require(forced is None, f"the triton backend is forced, but cannot run: {reason}")
+    if device.type != "cpu":
+        _warn_once(f"fused_moe runs on its slow torch reference: {reason}")
+    return Choice("torch", {"triton": reason})
+
+
+def pick_config(card: Card, shape: Shape, tokens: int) -> tuple[Config, str]:
+    """The config for a call, and where it came from."""
+    if (config := OVERRIDE.get().config) is not None:
+        check(config, card, shape, bucket(tokens))
+        return config, "override"
+    if (found := tables.lookup(card, shape, bucket(tokens))) is not None:
+        return found[0], str(found[1])
+    return heuristic(card, shape, bucket(tokens)), "heuristic"
+
+
+def interpreting() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
+def card_of(device: torch.device) -> Card:
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def _triton_declines(device: torch.device, forced: bool) -> str | None:
+    if device.type != "cuda" and not (forced and device.type == "cpu"):
+        return f"the tensors are on {device.type}, and the kernel needs a CUDA GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    import triton
+
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
+        return f"the kernel needs Triton 3.6 or later, and this is {triton.__version__}"
+    if device.type == "cpu":
+        return None if interpreting() else "the tensors are on cpu, and TRITON_INTERPRET=1 is not set"
+    if interpreting():
+        return "TRITON_INTERPRET=1 is set, and the interpreter takes cpu tensors only"
+    if torch.version.hip is not None:
+        return "the kernel needs an NVIDIA GPU"
+    if (card := card_of(device)).capability < 80:
+        return f"the kernel needs sm_80 or later, and {card.name} is sm_{card.capability}"
+    if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:
+        return "cuda-bindings is not installed"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
