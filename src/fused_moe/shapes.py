@@ -1,0 +1,92 @@
+"""Layer shapes by name, and the command-line arguments that choose them."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+from fused_moe.options import MAX_TOP_K, require, require_choice, require_count
+from fused_moe.spec import FLOATS, MAX_EXPERTS, Shape
+
+DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in FLOATS)
+
+PRESETS = {
+    "granite-1b": Shape(1024, 512, 32, 8),
+    "qwen3.5-35b": Shape(2048, 512, 256, 8),
+    "qwen3-30b": Shape(2048, 768, 128, 8),
+    "olmoe": Shape(2048, 1024, 64, 8),
+    "mixtral": Shape(4096, 14336, 8, 2),
+    "qwen3-next-tp4": Shape(2048, 128, 512, 10),  # one rank's slice of four
+    "deepseek-v3-tp8": Shape(7168, 256, 256, 8),
+    "gpt-oss-20b": Shape(2880, 2880, 32, 4),
+    "tiny": Shape(64, 32, 4, 2),  # small enough for Triton's interpreter
+}
+
+_SIZES = {
+    "hidden": "hidden size",
+    "width": "an expert's intermediate size",
+    "experts": "number of experts",
+    "top_k": "experts per token",
+}
+
+
+def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("shape", "Name models, or give all four sizes.")
+    group.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"a hub id, a folder, a config.json, or a preset: {', '.join(PRESETS)}",
+    )
+    for name, meaning in _SIZES.items():
+        group.add_argument(_flag(name), type=int, help=meaning)
+    group.add_argument("--shared-width", type=int, help="the shared expert's intermediate size; 0 for none")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the model's own, or bfloat16")
+
+
+def shapes_from(arguments: argparse.Namespace, default: Sequence[str] = ()) -> dict[str, Shape]:
+    """The shapes that the arguments name, by label. Where they name none, the presets in `default`."""
+    sizes = {name: getattr(arguments, name) for name in _SIZES}
+    missing = [_flag(name) for name, size in sizes.items() if size is None]
+    if len(missing) < len(sizes):
+        require(not arguments.models, "give models or sizes, not both")
+        require(not missing, f"explicit sizes also need {', '.join(missing)}")
+        shapes = {"x".join(map(str, sizes.values())): Shape(**sizes)}
+    else:
+        shapes = {model: _named(model) for model in arguments.models or default}
+    require(shapes, f"name a model or a preset ({', '.join(PRESETS)}), or give {', '.join(missing)}")
+    changes = {name: getattr(arguments, name) for name in ("dtype", "shared_width")}
+    changes = {name: value for name, value in changes.items() if value is not None}
+    return {label: validated(replace(shape, **changes)) for label, shape in shapes.items()}
+
+
+def validated(shape: Shape) -> Shape:
+    """`shape`, unless no layer can have it."""
+    for name in _SIZES:
+        require_count(name, getattr(shape, name))
+    require(type(shape.shared_width) is int and shape.shared_width >= 0, "shared_width must be 0 or more")
+    require_choice("dtype", shape.dtype, DTYPES)
+    require(shape.experts <= MAX_EXPERTS, f"experts must be at most {MAX_EXPERTS}; got {shape.experts}")
+    most = min(MAX_TOP_K, shape.experts)
+    require(shape.top_k <= most, f"top_k must be at most {most}; got {shape.top_k}")
+    return shape
+
+
+def summary(shape: Shape) -> str:
+    text = "H={} I={} E={} k={} {}".format(*astuple(shape))
+    return f"{text} shared={shape.shared_width}" if shape.shared_width else text
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _named(model: str) -> Shape:
+    if model.lower() in PRESETS:
+        return PRESETS[model.lower()]
+    # A bare word is far more often a mistyped preset than a hub id, and the hub is slow to say so.
+    known = "/" in model or Path(model).exists()
+    require(known, f"{model!r} is no file, folder, hub id (owner/name) or preset ({', '.join(PRESETS)})")
+    from fused_moe.checkpoints import read_shape
+
+    return read_shape(model)
