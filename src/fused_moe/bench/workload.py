@@ -1,0 +1,190 @@
+"""Random layers and inputs to time, and the check that comes before any timing.
+
+workload = Workload(shape, device)
+batch = workload.batch(tokens)
+batch.check(workload.layers)
+timing.measure(batch.calls(workload.layers), device)
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_moe.bench.routes import Routing, uniform
+from fused_moe.module import MoE, Shared
+from fused_moe.options import require
+from fused_moe.spec import MAX_TOKENS, Shape
+
+Layer = Callable[[Tensor], Tensor]
+
+# The most that any one token's output may be off, relative to its norm.
+TOLERANCE = {torch.bfloat16: 0.025, torch.float16: 0.004, torch.float32: 1e-4}
+_CPU_CACHE = 32 << 20
+_CACHE_TURNS = 3  # how often the cache is overwritten before a weight is read again
+_MAX_LAYERS = 32
+
+
+class WrongOutput(ArithmeticError):
+    """A layer's output is too far from the float64 result."""
+
+
+class Weights(NamedTuple):
+    router: Tensor  # [E, H]
+    gate_up: Tensor  # [E, 2I, H]
+    down: Tensor  # [E, H, I]
+    shared_gate_up: Tensor  # [2S, H], where S may be 0
+    shared_down: Tensor  # [H, S]
+
+    def layer(self, top_k: int) -> MoE:
+        gate, up = self.gate_up.chunk(2, 1)
+        shared_gate, shared_up = self.shared_gate_up.chunk(2)
+        shared = Shared(shared_gate, shared_up, self.shared_down) if len(shared_up) else None
+        return MoE(self.router, gate, up, self.down, top_k, shared=shared)
+
+    def exact(self, x: Tensor, top_k: int) -> Tensor:
+        """The layer in float64. It shares no code with either backend, so it can judge both."""
+
+        def expert(rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+            gate, up = F.linear(rows, gate_up.double()).chunk(2, 1)
+            return F.linear(F.silu(gate) * up, down.double())
+
+        x = x.double()
+        logits, ids = F.linear(x, self.router.double()).topk(top_k)
+        shares = logits.softmax(1)
+        y = expert(x, self.shared_gate_up, self.shared_down)
+        for index in ids.unique().tolist():
+            rows, slots = torch.where(ids == index)
+            y[rows] += shares[rows, slots, None] * expert(x[rows], self.gate_up[index], self.down[index])
+        return y
+
+
+def weight_bytes(shape: Shape, experts: float) -> float:
+    """What a call must read if it chooses this many distinct experts."""
+    rows = shape.experts + 3 * (experts * shape.width + shape.shared_width)
+    return rows * shape.hidden * getattr(torch, shape.dtype).itemsize
+
+
+@dataclass
+class Batch:
+    """Inputs of one length, each with routes of its own. Call i runs on layer i, modulo their number."""
+
+    weights: Weights
+    inputs: list[Tensor]
+    ids: list[Tensor]  # the experts that each input chooses
+    depth: int  # layers that the calls rotate through
+
+    def calls(self, layers: Sequence[Layer]) -> list[Callable[[], Tensor]]:
+        return [functools.partial(layers[i % self.depth], x) for i, x in enumerate(self.inputs)]
+
+    def check(self, layers: Sequence[Layer]) -> float:
+        """Run the first calls and return the worst token's error, or raise `WrongOutput`."""
+        return self.judge([call() for call in self.calls(layers)[:2]])
+
+    def judge(self, outputs: Sequence[Tensor]) -> float:
+        """As `check`, for outputs that the calls already gave. It overwrites them."""
+        errors = []
+        for y, expected in zip(outputs, self._expected, strict=False):
+            errors.append(((y - expected).norm(dim=1) / expected.norm(dim=1)).max())
+            y.fill_(math.nan)  # or the allocator would hand a right answer to a layer that writes nothing
+        error, tolerance = torch.stack(errors).max().item(), TOLERANCE[self.inputs[0].dtype]
+        if not error <= tolerance:
+            raise WrongOutput(f"wrong output: a token is off by {error:.3g} of its norm; {tolerance} passes")
+        return error
+
+    @functools.cached_property
+    def _expected(self) -> list[Tensor]:
+        return [self.weights.exact(x, self.ids[0].shape[1]).float() for x in self.inputs[:2]]
+
+
+class Workload:
+    """Copies of one random layer, enough of them that no call finds its weights in the cache.
+
+    `shortest` is the least token count that will be asked for: longer calls need fewer copies.
+    """
+
+    def __init__(self, shape: Shape, device: torch.device | str, shortest: int = 1) -> None:
+        self.shape, self.device = shape, torch.device(device)
+        self._generator = torch.Generator(self.device).manual_seed(0)
+        self._cache, room = _CPU_CACHE, 4 << 30
+        size = weight_bytes(shape, shape.experts)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            self._cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+            free, _ = torch.cuda.mem_get_info(self.device)
+            require(size < free, f"a layer takes {size / 1e9:.1f} GB; the GPU has {free / 1e9:.1f} GB free")
+            room = free // 3  # some peers keep a reordered copy
+        first = self._random_weights()
+        copies = min(self._depth(shortest), int(room / size), _MAX_LAYERS)
+        self.weights = [first, *(Weights(*(tensor.clone() for tensor in first)) for _ in range(copies - 1))]
+        self.layers = [weights.layer(shape.top_k) for weights in self.weights]
+
+    def is_cold(self, batch: Batch) -> bool:
+        """Whether the batch's weights leave the cache between uses. Those of a tiny layer do not."""
+        read = weight_bytes(self.shape, batch.ids[0].unique().numel())
+        return batch.depth * read >= _CACHE_TURNS * self._cache
+
+    def batch(self, tokens: int, routing: Routing = uniform, most: int = _MAX_LAYERS) -> Batch:
+        """At most `most` calls: many if they are short, so that a graph's own launch is spread thin."""
+        require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
+        depth = min(self._depth(tokens), len(self.layers), most)
+        wanted = min(4e9 / self._bytes(tokens), 8192 / tokens) if self.device.type == "cuda" else 4
+        count = min(depth * math.ceil(max(wanted, 2) / depth), most // depth * depth)
+        generator = torch.Generator().manual_seed(tokens)
+        self._generator.manual_seed(tokens)
+        if self.shape.experts > self.shape.hidden:
+            require(routing is uniform, "a layer with more experts than hidden size takes uniform routing only")
+            pairs = [self._unsteered(tokens) for _ in range(count)]
+        else:
+            pairs = [self._steered(routing(self.shape, tokens, generator)) for _ in range(count)]
+        return Batch(self.weights[0], [x for x, _ in pairs], [ids for _, ids in pairs], depth)
+
+    def _bytes(self, tokens: int) -> float:
+        """What a call reads on average under uniform routing."""
+        experts, top_k = self.shape.experts, self.shape.top_k
+        return weight_bytes(self.shape, experts * (1 - (1 - top_k / experts) ** tokens))
+
+    def _depth(self, tokens: int) -> int:
+        return 1 + math.ceil(_CACHE_TURNS * self._cache / self._bytes(tokens))
+
+    def _normal(self, *size: int, std: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device).normal_(std=std, generator=self._generator)
+
+    def _random_weights(self) -> Weights:
+        shape, dtype = self.shape, getattr(torch, self.shape.dtype)
+
+        def matrix(*size: int) -> Tensor:
+            return self._normal(*size, std=max(size[-1], 1) ** -0.5, dtype=dtype)
+
+        router = matrix(shape.experts, shape.hidden)
+        if shape.experts <= shape.hidden:  # orthonormal rows let `_steered` set each logit on its own
+            router.copy_(torch.linalg.qr(router.T.float().cpu()).Q.T)
+        return Weights(
+            router,
+            matrix(shape.experts, 2 * shape.width, shape.hidden),
+            matrix(shape.experts, shape.hidden, shape.width),
+            matrix(2 * shape.shared_width, shape.hidden),
+            matrix(shape.hidden, shape.shared_width),
+        )
+
+    def _steered(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Random tokens for which the router chooses `ids`, by a margin that no rounding closes."""
+        router = self.weights[0].router
+        x = self._normal(len(ids), self.shape.hidden)
+        logits = F.linear(x, router.float())
+        chosen = 2 + self._normal(*ids.shape).sigmoid()
+        wanted = logits.clamp(max=1.5).scatter_(1, ids.to(self.device), chosen)
+        return x.addmm_(wanted - logits, router.float()).to(router.dtype), ids
+
+    def _unsteered(self, tokens: int) -> tuple[Tensor, Tensor]:
+        """With too few dimensions to steer by, keep the random tokens that are furthest from a tie."""
+        router, top_k = self.weights[0].router, self.shape.top_k
+        x = self._normal(16 * tokens + 64, self.shape.hidden, dtype=router.dtype)
+        logits, ids = F.pad(F.linear(x.float(), router.float()), (0, 1), value=-math.inf).topk(top_k + 1)
+        clearest = (logits[:, -2] - logits[:, -1]).topk(tokens).indices
+        return x[clearest], ids[clearest, :top_k].cpu()
