@@ -1,0 +1,59 @@
+"""How a model stores a layer's tensors, and the views that turn them into ours."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from fused_moe.spec import PARAMETERS, Shape
+
+
+def axes(role: str) -> str:
+    return PARAMETERS[role.replace("gate_up", "up")]
+
+
+def is_per_expert(role: str) -> bool:
+    return axes(role).startswith("E")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A role is a tensor's name in `spec`, or such a name with "gate_up" where one tensor holds both."""
+
+    prefix: str  # the block's place in a decoder layer
+    names: Mapping[str, str]  # role -> name in the block; with "{}" where each expert has its own tensor
+    transposed: tuple[str, ...] = ()  # roles stored as [E, in, out]
+    interleaved: bool = False  # gate at even places and up at odd ones, not in halves
+    flat: bool = False  # the expert axis is merged into the next one
+
+    def but(self, prefix: str | None = None, **names: str) -> "Layout":
+        return replace(self, prefix=prefix or self.prefix, names={**self.names, **names})
+
+    def stored_shape(self, role: str, shape: Shape) -> list[int]:
+        both = 2 if "gate_up" in role else 1
+        sizes = {"E": shape.experts, "R": shape.experts, "H": shape.hidden, "1": 1}
+        sizes |= {"I": both * shape.width, "S": both * shape.shared_width}
+        dims = [sizes[axis] for axis in axes(role)]
+        if role in self.transposed:
+            dims[1:] = dims[2], dims[1]
+        if self.flat and is_per_expert(role):
+            dims[:2] = [dims[0] * dims[1]]
+        return dims[1:] if "{}" in self.names[role] else dims
+
+    def views(self, stored: Mapping[str, Tensor], experts: int) -> dict[str, Tensor]:
+        """Stacked tensors by role, as views by their names in `spec`. Nothing is copied."""
+        views = {}
+        for role, tensor in stored.items():
+            if self.flat and is_per_expert(role):
+                tensor = tensor.unflatten(0, (experts, -1))
+            if role in self.transposed:
+                tensor = tensor.mT
+            if "gate_up" not in role:
+                views[role] = tensor
+                continue
+            if self.interleaved:
+                gate, up = tensor[:, ::2], tensor[:, 1::2]
+            else:
+                gate, up = tensor.chunk(2, dim=1 if is_per_expert(role) else 0)
+            views[role.replace("gate_up", "gate")], views[role.replace("gate_up", "up")] = gate, up
+        return views

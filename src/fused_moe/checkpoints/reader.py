@@ -1,0 +1,95 @@
+"""Copies a layer out of safetensors files an expert at a time, so that memory peaks little above its size."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.options import require
+from fused_moe.spec import FLOATS
+
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+_EXACT = ("select_bias", "expert_scale", "expert_map")
+# The pages read from a mapped file count as the process's memory until it closes. So it is closed this often.
+_CLOSINGS = 16
+
+
+def open_file(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+
+
+def stored_names(template: str, experts: int) -> list[str]:
+    return [template.format(expert) for expert in range(experts)] if "{}" in template else [template]
+
+
+class Reader:
+    def __init__(self, paths: Mapping[str, Path]) -> None:
+        """`paths` gives the file of each tensor to read. Only the headers are read here."""
+        self._paths, self._files = paths, {path: open_file(path) for path in set(paths.values())}
+        held = {path: set(file.keys()) for path, file in self._files.items()}
+        self.shapes: dict[str, list[int]] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+        for name, path in paths.items():
+            require(name in held[path], f"{name} is missing from {path}, where the index puts it")
+            header = self._files[path].get_slice(name)
+            kind = header.get_dtype()
+            require(
+                kind in _DTYPES, f"{name} is {kind}; only unquantised BF16, F16 and F32 weights can be read"
+            )
+            self.shapes[name], self.dtypes[name] = header.get_shape(), _DTYPES[kind]
+        self._budget = sum(map(math.prod, self.shapes.values())) // _CLOSINGS
+        self._mapped = 0
+
+    def read(
+        self, layout: Layout, experts: int, device: torch.device, dtype: torch.dtype | None
+    ) -> dict[str, Tensor]:
+        """New contiguous tensors by their names in `spec`. `layout.names` holds the full stored names."""
+        stored_dtype = self.dtypes[layout.names["down"].format(0)]
+        tensors: dict[str, Tensor] = {}
+        for role, template in layout.names.items():
+            count = experts if is_per_expert(role) else 1
+            for index in range(count):
+                for name, view in layout.views({role: self._piece(template, index, count)}, 1).items():
+                    if name not in tensors:
+                        kind = _dtype_of(name, view.dtype, stored_dtype, dtype or stored_dtype)
+                        tensors[name] = torch.empty(
+                            count * len(view), *view.shape[1:], dtype=kind, device=device
+                        )
+                    tensors[name].narrow(0, index * len(view), len(view)).copy_(view)
+        return tensors
+
+    def _piece(self, template: str, index: int, count: int) -> Tensor:
+        """One of `count` equal parts of a role's tensor, still backed by its file."""
+        if self._mapped > self._budget:
+            self._files.clear()
+            self._mapped = 0
+        name = template.format(index)
+        if (path := self._paths[name]) not in self._files:
+            self._files[path] = open_file(path)
+        stored, rows = self._files[path].get_slice(name), self.shapes[name][0] // count
+        with torch.device("cpu"):
+            piece = stored[:][None] if "{}" in template else stored[index * rows : (index + 1) * rows]
+        self._mapped += piece.numel()
+        return piece
+
+
+def _dtype_of(name: str, own: torch.dtype, experts: torch.dtype, wanted: torch.dtype) -> torch.dtype:
+    if name in _EXACT or own not in FLOATS:
+        return own
+    # A router, bias or norm that is stored wider than the experts was meant to be exact.
+    small = name.endswith(("router", "bias", "weight"))
+    return own if small and own == torch.float32 != experts else wanted
