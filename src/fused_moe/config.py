@@ -105,7 +105,9 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")
     needed = shared_bytes(config, shape)
-    require(needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}")
+    require(
+        needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}"
+    )
 
 
 def heuristic(card: Card, shape: Shape, tokens: int) -> Config:

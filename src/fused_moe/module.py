@@ -82,7 +82,11 @@ class MoE(nn.Module):
         residual: float | None = None,
         expert_map: Tensor | None = None,
     ) -> None:
-        for name, value, kind in (("biases", biases, Biases), ("shared", shared, Shared), ("norm", norm, Norm)):
+        for name, value, kind in (
+            ("biases", biases, Biases),
+            ("shared", shared, Shared),
+            ("norm", norm, Norm),
+        ):
             require(value is None or isinstance(value, kind), f"{name} must be a fused_moe.{kind.__name__}")
         tensors = {"router": router, "gate": gate, "up": up, "down": down}
         tensors |= {"select_bias": select_bias, "expert_map": expert_map}
@@ -134,7 +138,9 @@ class MoE(nn.Module):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+        return {
+            name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None
+        }
 
     @property
     def spec(self) -> Spec:

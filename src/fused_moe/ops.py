@@ -30,7 +30,9 @@ def _define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]
         recipe, tensors = bind(*args, **kwargs)
         spec, named = recipe.describe(tensors)
         first = principal(named)
-        return pack([first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(first.shape[:-1])])
+        return pack(
+            [first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(first.shape[:-1])]
+        )
 
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fused_moe::{name}", fake, lib=_library)
@@ -80,7 +82,13 @@ def _route(
 
 
 def _experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate: Tensor | None, up: Tensor, down: Tensor, activation: str = "silu"
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate: Tensor | None,
+    up: Tensor,
+    down: Tensor,
+    activation: str = "silu",
 ) -> Call:
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ValueError(f"ids must be [..., K] with at least one choice; got {list(ids.shape)}")
@@ -106,9 +114,13 @@ def _only(outputs: list[Tensor]) -> Tensor:
     return outputs[0]
 
 
-_define(f"moe(Tensor x, Tensor router, {_EXPERTS}, int top_k, {_ROUTING}, {_ACTIVATION}) -> Tensor", _moe, _only)
+_define(
+    f"moe(Tensor x, Tensor router, {_EXPERTS}, int top_k, {_ROUTING}, {_ACTIVATION}) -> Tensor", _moe, _only
+)
 _define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
-_define(f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only)
+_define(
+    f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
+)
 _define("layer(Tensor[] tensors, str names, str options, str outputs) -> Tensor[]", _layer, list)
 
 
@@ -118,4 +130,6 @@ def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y
     `options` is `Options.to_json()`, and `outputs` a list of names with spaces between them.
     """
     names = [name for name, tensor in tensors.items() if tensor is not None]
-    return torch.ops.fused_moe.layer.default([tensors[name] for name in names], " ".join(names), options, outputs)
+    return torch.ops.fused_moe.layer.default(
+        [tensors[name] for name in names], " ".join(names), options, outputs
+    )

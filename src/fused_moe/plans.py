@@ -66,5 +66,7 @@ def _plan(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
     return launch.plan(spec, named, choice.config, choice.card)
 
 
-def _run_reference(spec: Spec, names: tuple[str, ...], tensors: Sequence[Tensor], _: list[int]) -> list[Tensor]:
+def _run_reference(
+    spec: Spec, names: tuple[str, ...], tensors: Sequence[Tensor], _: list[int]
+) -> list[Tensor]:
     return reference.run(spec, dict(zip(names, tensors, strict=True)))

@@ -30,6 +30,7 @@ class Override(NamedTuple):
     config: Config | None = None
     grid: int | None = None  # programs in the launch
     wave: int | None = None  # most tokens that share the scratch
+    timeline: Any = None  # receives the trace of each launch
 
 
 OVERRIDE: ContextVar[Override] = ContextVar("fused_moe_override", default=Override())  # noqa: B039
@@ -93,7 +94,9 @@ def interpreting() -> bool:
 
 def card_of(device: torch.device) -> Card:
     gpu = torch.cuda.get_device_properties(device)
-    return Card(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return Card(
+        gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    )
 
 
 def _triton_declines(device: torch.device, forced: bool) -> str | None:

@@ -180,4 +180,6 @@ def _check_choice(options: Options, routed: int) -> None:
         size = routed // groups.count
         require(routed % groups.count == 0, f"groups.count {groups.count} does not divide {routed} experts")
         require(size >= groups.best, f"groups.best is {groups.best}, but a group has {size} expert")
-        require(top_k <= groups.keep * size, f"top_k is {top_k}, but groups keep {groups.keep * size} experts")
+        require(
+            top_k <= groups.keep * size, f"top_k is {top_k}, but groups keep {groups.keep * size} experts"
+        )

@@ -1,0 +1,184 @@
+"""Gives each (token, choice) pair its place: a row of a tile, whose pairs all chose one expert.
+
+With many tokens, `select` counts each span of tokens, and `assign` sums the counts into tables. With
+few, every program works the places out in registers. Both order pairs by expert, then by token.
+"""
+
+import triton
+import triton.language as tl
+
+from . import route, sync
+from .bundles import Item, Job, Routes, Wave
+from .memory import store_rows
+
+
+@triton.jit
+def spans(job: Job, wave: Wave) -> tl.tensor:
+    return tl.cdiv(wave.tokens, _span_tokens(job, wave))
+
+
+@triton.jit
+def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
+    """Top-k for a span of tokens, and how many of its pairs each expert gets."""
+    if job.layer.routed is not None:
+        E: tl.constexpr = job.layer.routed.experts
+        counts = job.scratch.counts + item.index * E
+        experts = tl.arange(0, triton.next_power_of_2(E))
+        tl.store(counts + experts, 0, experts < E)
+    if item.index == 0:
+        tl.store(wave.next_counters + tl.arange(0, sync.COUNTERS), 0)
+    if job.layer.router.matrix is not None:
+        sync.wait(wave.counters + sync.SCORED, scored, item.record)
+
+    first, end = _span(job, wave, item)
+    start = first
+    while start < end:
+        ids, weights = route.choose(job, wave, start)
+        route.report(job, wave, start, ids, weights)
+        if job.layer.routed is not None:
+            ids = route.localize(job, ids)
+            flat = tl.ravel(ids)
+            tl.debug_barrier()  # the counts so far come from other threads
+            ranks = _ranks(flat) + tl.load(counts + flat, (flat >= 0) & (start > first), 0)
+            tl.debug_barrier()
+            tl.atomic_add(counts + flat, 1, mask=flat >= 0, sem="relaxed")
+            _store_pairs(job, wave, job.scratch.ids, start, ids)
+            _store_pairs(job, wave, job.scratch.weights, start, weights)
+            _store_pairs(job, wave, job.scratch.ranks, start, ranks.reshape(ids.shape))
+        start += job.tiling.select_rows
+    return wave.counters + sync.SELECTED
+
+
+@triton.jit
+def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
+    """The prefix sums over spans and experts, and the tables' entries for one span's pairs."""
+    ROWS: tl.constexpr = job.tiling.rows
+    sync.wait(wave.counters + sync.SELECTED, spans(job, wave), item.record)
+    earlier, totals = _count_spans(job, wave, item.index)
+    tiles = tl.cdiv(totals, ROWS)
+    starts = (tl.cumsum(tiles, 0) - tiles) * ROWS
+    if item.index == 0:
+        tl.store(wave.counters + sync.TILES, tl.sum(tiles))
+
+    first, end = _span(job, wave, item)
+    start, end = first * job.layer.routed.choices, end * job.layer.routed.choices
+    while start < end:
+        pairs = start + tl.arange(0, job.tiling.threads)
+        ids = tl.load(job.scratch.ids + pairs, pairs < end, -1)
+        ranks = tl.load(job.scratch.ranks + pairs, pairs < end, 0)
+        known = tl.maximum(ids, 0)
+        places = tl.gather(starts + earlier, known, 0) + ranks
+        tl.store(job.scratch.tile_pairs + places, pairs, ids >= 0)
+        # The pair in a tile's first row describes the tile.
+        tile, leads = places // ROWS, (ids >= 0) & (places % ROWS == 0)
+        sizes = tl.minimum(tl.gather(starts + totals, known, 0) - places, ROWS)
+        tl.store(job.scratch.tile_experts + tile, ids, leads)
+        tl.store(job.scratch.tile_sizes + tile, sizes, leads)
+        tl.store(job.scratch.tile_ready + tile, 0, leads)
+        start += job.tiling.threads
+    return wave.counters + sync.ASSIGNED
+
+
+@triton.jit
+def place_few(job: Job, ids: tl.tensor) -> tuple:
+    """The number of tiles and the flat pairs' places, with no memory access."""
+    ROWS: tl.constexpr = job.tiling.rows
+    if job.tiling.few == 1 and not job.layer.holes:  # one token's experts are distinct
+        return job.layer.routed.choices, tl.where(ids >= 0, tl.arange(0, ids.shape[0]) * ROWS, -1)
+    else:
+        ranks = _ranks(ids)
+        order = ids * ids.shape[0] + ranks
+        leads = (ids >= 0) & (ranks % ROWS == 0)
+        lead_order = tl.where(leads, order, 2**31 - 1)
+        tile = tl.sum((lead_order[:, None] <= order[None, :]).to(tl.int32), 0) - 1
+        return tl.sum(leads.to(tl.int32)), tl.where(ids >= 0, tile * ROWS + ranks % ROWS, -1)
+
+
+@triton.jit
+def record_few(job: Job, wave: Wave, item: Item, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Write what the caller and the combine need of routes that are otherwise only in registers."""
+    route.report(job, wave, 0, ids, weights)
+    if job.scratch.ids is not None:
+        _store_pairs(job, wave, job.scratch.ids, 0, route.localize(job, ids))
+        return wave.counters + sync.SELECTED
+
+
+@triton.jit
+def tile_count(job: Job, wave: Wave, routes: Routes) -> tl.tensor:
+    return tl.cdiv(wave.live, job.tiling.rows) if routes is None else routes.tiles
+
+
+@triton.jit
+def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tuple:
+    """A tile's expert and its number of pairs."""
+    ROWS: tl.constexpr = job.tiling.rows
+    if routes is None:
+        return 0, tl.minimum(wave.live - tile * ROWS, ROWS)
+    elif job.tiling.few:
+        return tl.max(tl.where(routes.places == tile * ROWS, routes.ids, 0)), ROWS
+    else:
+        return tl.load(job.scratch.tile_experts + tile), tl.load(job.scratch.tile_sizes + tile)
+
+
+@triton.jit
+def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile's first ROWS pairs, which of them exist, and their routing weights."""
+    rows = tl.arange(0, ROWS)
+    places = tile * job.tiling.rows + rows
+    if routes is None:
+        return places, rows < size, 1.0
+    elif job.tiling.few:
+        K: tl.constexpr = job.layer.routed.choices
+        PADDED: tl.constexpr = triton.next_power_of_2(K)
+        flat = tl.arange(0, routes.places.shape[0])
+        match = routes.places[None, :] == places[:, None]
+        pairs = tl.max(tl.where(match, (flat // PADDED * K + flat % PADDED)[None, :], -1), 1)
+        return tl.maximum(pairs, 0), pairs >= 0, tl.sum(tl.where(match, routes.weights[None, :], 0.0), 1)
+    else:
+        pairs = tl.load(job.scratch.tile_pairs + places, rows < size, 0)
+        return pairs, rows < size, tl.load(job.scratch.weights + pairs, rows < size, 0)
+
+
+@triton.jit
+def _ranks(ids: tl.tensor) -> tl.tensor:
+    """How many earlier entries hold the same id."""
+    index = tl.arange(0, ids.shape[0])
+    return tl.sum(((ids[:, None] == ids[None, :]) & (index[:, None] < index[None, :])).to(tl.int32), 0)
+
+
+@triton.jit
+def _span_tokens(job: Job, wave: Wave) -> tl.tensor:
+    return tl.cdiv(wave.tokens, job.tiling.spans * job.tiling.select_rows) * job.tiling.select_rows
+
+
+@triton.jit
+def _span(job: Job, wave: Wave, item: Item) -> tuple:
+    size = _span_tokens(job, wave)
+    return item.index * size, tl.minimum((item.index + 1) * size, wave.tokens)
+
+
+@triton.jit
+def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tuple:
+    """Each expert's pairs in the spans before `own`, and in all spans."""
+    E: tl.constexpr = job.layer.routed.experts
+    PADDED: tl.constexpr = triton.next_power_of_2(E)
+    STEP: tl.constexpr = min(32 * job.tiling.threads // PADDED, job.tiling.spans)
+    experts = tl.arange(0, PADDED)[None, :]
+    earlier = tl.zeros((PADDED,), tl.int32)
+    totals = earlier
+    start, end = 0, spans(job, wave)
+    while start < end:
+        span = start + tl.arange(0, STEP)[:, None]
+        counts = tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0)
+        earlier += tl.sum(tl.where(span < own, counts, 0), 0)
+        totals += tl.sum(counts, 0)
+        start += STEP
+    return earlier, totals
+
+
+@triton.jit
+def _store_pairs(job: Job, wave: Wave, table: tl.tensor, start: tl.tensor, values: tl.tensor) -> None:
+    tokens = start + tl.arange(0, values.shape[0])
+    store_rows(
+        table, tokens, tokens < wave.tokens, tl.arange(0, values.shape[1]), job.layer.router.top_k, values
+    )

@@ -1,0 +1,196 @@
+"""The kernel's arguments. A `tl.constexpr` field is compiled in, and an absent option is None.
+
+Pass bundles on, but never assign one to a variable: Triton would turn its constants into tensors.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Tokens(NamedTuple):
+    """An input with one row for each token."""
+
+    ptr: tl.tensor
+    row: tl.tensor  # strides
+    col: tl.tensor
+    folds: tl.tuple  # (size, stride) of the leading dimensions that no single stride covers, inner first
+
+
+class Matrix(NamedTuple):
+    """A parameter [expert, row, col] and its strides. A vector or a bias has no `col`."""
+
+    ptr: tl.tensor
+    expert: tl.constexpr
+    row: tl.constexpr
+    col: tl.constexpr
+    aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
+
+
+class Bank(NamedTuple):
+    """Experts of one width."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    gate_bias: Matrix
+    up_bias: Matrix
+    down_bias: Matrix
+    experts: tl.constexpr
+    width: tl.constexpr
+    choices: tl.constexpr  # of each token; pair = token * choices + choice
+    interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
+
+
+class Router(NamedTuple):
+    matrix: Matrix
+    bias: Matrix
+    select_bias: Matrix
+    expert_scale: Matrix
+    expert_map: Matrix
+    experts: tl.constexpr
+    top_k: tl.constexpr
+    log_score: triton.JITFunction
+    softmax: tl.constexpr  # scores are divided by their sum over all experts
+    renormalize: tl.constexpr
+    epsilon: tl.constexpr
+    scale: tl.constexpr
+    groups: tl.constexpr
+    groups_kept: tl.constexpr
+    groups_best: tl.constexpr
+
+
+class Activation(NamedTuple):
+    function: triton.JITFunction
+    alpha: tl.constexpr
+    limit: tl.constexpr
+    up_offset: tl.constexpr
+    clamp_after: tl.constexpr
+
+
+class Norm(NamedTuple):
+    weight: Matrix
+    bias: Matrix
+    centered: tl.constexpr
+    epsilon: tl.constexpr
+    offset: tl.constexpr
+
+
+class Layer(NamedTuple):
+    hidden: tl.constexpr
+    norm: Norm
+    router: Router
+    routed: Bank
+    shared: Bank
+    shared_router: Matrix
+    activation: Activation
+    weight_on_input: tl.constexpr
+    residual: tl.constexpr
+    holes: tl.constexpr  # a pair can be empty
+
+
+class Tile(NamedTuple):
+    n: tl.constexpr
+    k: tl.constexpr
+    stages: tl.constexpr
+
+
+class Tiling(NamedTuple):
+    few: tl.constexpr  # most tokens of the few-token schedule; 0 selects the many-token one
+    rows: tl.constexpr
+    tail: tl.constexpr
+    gate_up: Tile
+    down: Tile
+    router: Tile
+    router_rows: tl.constexpr
+    router_split: tl.constexpr
+    select_rows: tl.constexpr
+    spans: tl.constexpr  # most items of the select and assign phases
+    group: tl.constexpr
+    threads: tl.constexpr
+    prefetch: tl.constexpr
+    pdl: tl.constexpr
+
+
+class Inputs(NamedTuple):
+    x: Tokens
+    logits: Tokens
+    ids: Tokens
+    weights: Tokens
+    valid: Tokens
+
+
+class Outputs(NamedTuple):
+    """Contiguous results. Under a norm, `normed` is `y` unless the caller wants it kept."""
+
+    y: tl.tensor
+    logits: tl.tensor
+    ids: tl.tensor
+    weights: tl.tensor
+    normed: tl.tensor
+    activations: tl.tensor
+    trace: tl.tensor
+
+
+class Scratch(NamedTuple):
+    """Memory that each wave of tokens reuses. No phase relies on what it held before."""
+
+    counters: tl.tensor  # [wave - 1, sync.COUNTERS]; the first wave's are in the slot
+    logits: tl.tensor  # [token, split, expert]
+    shared_logits: tl.tensor  # [token]
+    ids: tl.tensor  # [pair] the expert here, or -1
+    weights: tl.tensor  # [pair]
+    ranks: tl.tensor  # [pair] earlier pairs of the same span and expert
+    counts: tl.tensor  # [span, expert]
+    tile_experts: tl.tensor  # [tile]
+    tile_sizes: tl.tensor  # [tile]
+    tile_ready: tl.tensor  # [tile] finished gate/up items
+    tile_pairs: tl.tensor  # [tile, row]
+    hidden: tl.tensor  # [pair, width]
+    partial: tl.tensor  # [pair, hidden]
+    shared_hidden: tl.tensor
+    shared_partial: tl.tensor
+
+
+class Maps(NamedTuple):
+    """TMA descriptors of a bank's matrices."""
+
+    gate: tl.tensor_descriptor
+    up: tl.tensor_descriptor
+    down: tl.tensor_descriptor
+
+
+class Job(NamedTuple):
+    inputs: Inputs
+    outputs: Outputs
+    scratch: Scratch
+    layer: Layer
+    tiling: Tiling
+    maps: Maps
+    slot: tl.tensor
+
+
+class Wave(NamedTuple):
+    """The tokens that share the scratch at one time. Tokens and pairs count from its start."""
+
+    first: tl.tensor
+    tokens: tl.tensor
+    live: tl.tensor  # tokens before the padding
+    counters: tl.tensor
+    next_counters: tl.tensor  # the following wave's, which this one clears
+
+
+class Item(NamedTuple):
+    index: tl.tensor  # within its phase
+    record: tl.tensor  # its row of the trace
+
+
+class Routes(NamedTuple):
+    """How a bank's pairs fall into tiles. The few-token schedule holds the vectors in registers."""
+
+    tiles: tl.tensor
+    ready: tl.tensor  # counters of finished gate/up items
+    ids: tl.tensor
+    weights: tl.tensor
+    places: tl.tensor  # tile * rows + row

@@ -1,0 +1,71 @@
+"""Adds each token's weighted expert outputs in fp32, always in the order of its choices."""
+
+import triton
+import triton.language as tl
+
+from . import sync
+from .bundles import Item, Job, Wave
+from .memory import load_tokens, store_rows
+from .portable import widen
+
+
+@triton.constexpr_function
+def tile(hidden: int, top_k: int, threads: int, few: int) -> tuple[int, int]:
+    """Tokens and columns in a step. With many tokens, each thread has up to sixteen loads in flight."""
+    columns = min(triton.next_power_of_2(hidden), 8 * threads)
+    depth = min(4, 16 // triton.next_power_of_2(top_k))
+    return (1 if few else min(64, 8 * threads * depth // columns)), columns
+
+
+@triton.jit
+def _layout(job: Job, wave: Wave) -> tuple:
+    """Tokens in an item, and items across the columns. Long waves take longer items, to draw fewer tickets."""
+    TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
+    return TILE[0] * tl.minimum(tl.cdiv(wave.tokens, 512 * TILE[0]), 8), triton.cdiv(
+        job.layer.hidden, TILE[1]
+    )
+
+
+@triton.jit
+def items(job: Job, wave: Wave) -> tl.tensor:
+    size, across = _layout(job, wave)
+    return tl.cdiv(wave.tokens, size) * across
+
+
+@triton.jit
+def combine(job: Job, wave: Wave, item: Item, projected: tl.tensor) -> tl.tensor:
+    H: tl.constexpr = job.layer.hidden
+    TILE: tl.constexpr = tile(H, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
+    if job.tiling.few and job.layer.holes:
+        sync.wait(wave.counters + sync.SELECTED, 1, item.record)
+    sync.wait(wave.counters + sync.PROJECTED, projected, item.record)
+    size, across = _layout(job, wave)
+    columns = item.index % across * TILE[1] + tl.arange(0, TILE[1])
+    start = item.index // across * size
+    end = tl.minimum(start + size, wave.tokens)
+    while start < end:
+        tokens = start + tl.arange(0, TILE[0])
+        y = _sum_choices(job, wave, tokens[:, None], columns[None, :])
+        store_rows(job.outputs.y, wave.first + tokens, tokens < end, columns, H, y)
+        start += TILE[0]
+    if not job.tiling.few:  # only a later wave waits for this
+        return wave.counters + sync.COMBINED
+
+
+@triton.jit
+def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    H: tl.constexpr = job.layer.hidden
+    K: tl.constexpr = job.layer.router.top_k
+    mask = (tokens < wave.live) & (columns < H)
+    partial = job.scratch.partial + tokens.to(tl.int64) * (K * H) + columns
+    y = tl.zeros(mask.shape, tl.float32)
+    for choice in tl.static_range(K):
+        filled = mask
+        if job.layer.holes:
+            filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
+        y += widen(tl.load(partial + choice * H, filled, 0))
+    if job.layer.shared is not None:
+        y += widen(tl.load(job.scratch.shared_partial + tokens.to(tl.int64) * H + columns, mask, 0))
+    if job.layer.residual is not None:
+        y = widen(load_tokens(job.inputs.x, wave, tokens, columns, mask)) + job.layer.residual * y
+    return y

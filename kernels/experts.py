@@ -1,0 +1,169 @@
+"""The two expert GEMMs. An item multiplies one tile of pairs by one block of its expert's weight rows.
+
+A bank that comes with no routes is the shared expert, which every token uses.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import assign, logits, sync
+from .activations import activate
+from .bundles import Bank, Item, Job, Matrix, Routes, Wave
+from .gemm import Block, multiply, prefetch
+from .memory import layer_input, load_vector, store_rows
+
+
+class Task(NamedTuple):
+    """One item's operands."""
+
+    tile: tl.tensor
+    expert: tl.tensor
+    row: tl.tensor  # the first weight row
+    pairs: tl.tensor
+    live: tl.tensor
+    weights: tl.tensor
+
+
+@triton.jit
+def gate_up(job: Job, wave: Wave, cursor: tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tuple:
+    items = assign.tile_count(job, wave, routes) * triton.cdiv(bank.width, job.tiling.gate_up.n)
+    return sync.drain(job, wave, cursor, phase, items, _gate_up_item, (bank, routes))
+
+
+@triton.jit
+def down(job: Job, wave: Wave, cursor: tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tuple:
+    items = assign.tile_count(job, wave, routes) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
+    return sync.drain(job, wave, cursor, phase, items, _down_item, (bank, routes))
+
+
+@triton.jit
+def prefetch_guess(job: Job, wave: Wave, bank: Bank, index: tl.tensor) -> None:
+    """Prefetch for gate/up item `index` before the routes are known, if most experts will get one tile."""
+    N: tl.constexpr = job.tiling.gate_up.n
+    if wave.live * bank.choices >= 2 * bank.experts and index < bank.experts * triton.cdiv(bank.width, N):
+        expert, row = _locate(job, index, bank.experts, bank.width, N)
+        prefetch(bank.gate, Block(expert, row, N, bank.width, job.layer.hidden), job.tiling.threads)
+        prefetch(bank.up, Block(expert, row, N, bank.width, job.layer.hidden), job.tiling.threads)
+
+
+@triton.jit
+def _locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tuple:
+    """An item's tile and first weight row. A group of tiles walks the rows together, to share them in L2."""
+    GROUP: tl.constexpr = job.tiling.group
+    BLOCKS: tl.constexpr = triton.cdiv(ROWS, N)
+    if GROUP == 1:
+        return index // BLOCKS, index % BLOCKS * N
+    else:
+        first, within = index // (GROUP * BLOCKS) * GROUP, index % (GROUP * BLOCKS)
+        size = tl.minimum(tiles - first, GROUP)
+        return first + within % size, within // size * N
+
+
+@triton.jit
+def _gate_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = _locate(
+        job, item.index, assign.tile_count(job, wave, routes), bank.width, job.tiling.gate_up.n
+    )
+    _run_tile(job, wave, item, bank, routes, tile, row, _gate_up_tile)
+    return wave.counters + sync.SHARED_READY if routes is None else routes.ready + tile
+
+
+@triton.jit
+def _down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = _locate(
+        job, item.index, assign.tile_count(job, wave, routes), job.layer.hidden, job.tiling.down.n
+    )
+    _run_tile(job, wave, item, bank, routes, tile, row, _down_tile)
+    return wave.counters + sync.PROJECTED
+
+
+@triton.jit
+def _run_tile(
+    job: Job,
+    wave: Wave,
+    item: Item,
+    bank: Bank,
+    routes: Routes,
+    tile: tl.tensor,
+    row: tl.tensor,
+    body: tl.constexpr,
+) -> None:
+    expert, size = assign.tile_head(job, wave, routes, tile)
+    # Two `if`s, because shared memory adds up over the arms of an `if/else`.
+    if job.tiling.tail == 0 or size > job.tiling.tail:
+        full = assign.tile_pairs(job, routes, tile, size, job.tiling.rows)
+        body(job, wave, item, bank, routes, Task(tile, expert, row, *full))
+    if job.tiling.tail != 0 and size <= job.tiling.tail:
+        tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail)
+        body(job, wave, item, bank, routes, Task(tile, expert, row, *tail))
+
+
+@triton.jit
+def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    N: tl.constexpr = job.tiling.gate_up.n
+    WOVEN: tl.constexpr = 2 if bank.interleaved else 1
+    SHARED: tl.constexpr = routes is None
+    up, gate = multiply(
+        layer_input(job, wave, task.pairs // bank.choices),
+        task.live,
+        (bank.up, None if SHARED else job.maps.up),
+        (bank.gate, None if SHARED else job.maps.gate),
+        Block(task.expert, task.row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden),
+        job.tiling.gate_up,
+    )
+    if bank.interleaved:
+        gate, up = tl.split(up.reshape(up.shape[0], N, 2))
+    if job.layer.weight_on_input and not SHARED:
+        gate, up = gate * task.weights[:, None], up * task.weights[:, None]
+    columns = task.row + tl.arange(0, N)
+    gate = _add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
+    up = _add_bias(up, bank.up_bias, task.expert, columns, bank.width)
+    hidden = activate(job.layer.activation, gate if bank.gate is not None or bank.interleaved else None, up)
+    buffer = job.scratch.shared_hidden if SHARED else job.scratch.hidden
+    store_rows(buffer, task.pairs, task.live, columns, bank.width, hidden)
+    if job.outputs.activations is not None and not SHARED:
+        pairs = wave.first * bank.choices + task.pairs
+        store_rows(job.outputs.activations, pairs, task.live, columns, bank.width, hidden)
+
+
+@triton.jit
+def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    H: tl.constexpr = job.layer.hidden
+    N: tl.constexpr = job.tiling.down.n
+    BLOCKS: tl.constexpr = triton.cdiv(bank.width, job.tiling.gate_up.n)
+    SHARED: tl.constexpr = routes is None
+    if job.tiling.prefetch:
+        prefetch(bank.down, Block(task.expert, task.row, N, H, bank.width), job.tiling.threads)
+    if SHARED:
+        sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * BLOCKS, item.record)
+        hidden, partial = job.scratch.shared_hidden, job.scratch.shared_partial
+    else:
+        sync.wait(routes.ready + task.tile, BLOCKS, item.record)
+        hidden, partial = job.scratch.hidden, job.scratch.partial
+    out, _ = multiply(
+        (hidden + task.pairs.to(tl.int64) * bank.width, 1),
+        task.live,
+        (bank.down, None if SHARED else job.maps.down),
+        (None, None),
+        Block(task.expert, task.row, N, H, bank.width),
+        job.tiling.down,
+    )
+    columns = task.row + tl.arange(0, N)
+    out = _add_bias(out, bank.down_bias, task.expert, columns, H)
+    if SHARED and job.layer.shared_router is not None:
+        sync.wait(wave.counters + sync.SHARED_SCORED, logits.shared_items(job, wave))
+        out *= tl.sigmoid(tl.load(job.scratch.shared_logits + task.pairs, task.live, 0))[:, None]
+    if not SHARED and not job.layer.weight_on_input:
+        out *= task.weights[:, None]
+    store_rows(partial, task.pairs, task.live, columns, H, out)
+
+
+@triton.jit
+def _add_bias(
+    x: tl.tensor, bias: Matrix, expert: tl.tensor, columns: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
+    if bias is not None:
+        x += load_vector(bias, expert, columns, columns < N)[None, :]
+    return x

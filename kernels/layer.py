@@ -1,0 +1,133 @@
+"""The launched kernel: the phases of a layer, in the order of their tickets.
+
+    norm -> logits -> select -> assign -> gate/up -> down -> combine
+
+A program takes part in each phase that it holds a ticket of, and walks past the others.
+"""
+
+import triton
+import triton.language as tl
+
+from . import assign, combine, experts, logits, norm, route, sync
+from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
+from .sync import drain
+
+PHASES = ("norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down")
+NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN = map(
+    tl.constexpr, range(len(PHASES))
+)
+
+
+@triton.jit(do_not_specialize=["tokens", "wave_tokens"])
+def moe_layer(
+    inputs: Inputs,
+    outputs: Outputs,
+    scratch: Scratch,
+    slot: tl.tensor,
+    tokens: tl.int32,
+    wave_tokens: tl.int32,
+    layer: Layer,
+    tiling: Tiling,
+    gate_map: tl.tensor_descriptor,  # Triton's launcher finds descriptors at the top level only
+    up_map: tl.tensor_descriptor,
+    down_map: tl.tensor_descriptor,
+) -> None:
+    _run(
+        Job(inputs, outputs, scratch, layer, tiling, Maps(gate_map, up_map, down_map), slot),
+        tokens,
+        wave_tokens,
+    )
+
+
+@triton.jit
+def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
+    ticket, side, counters = sync.enter(job)
+    cursor = (ticket, tl.zeros_like(ticket))
+    live = tokens
+    if job.inputs.valid is not None:
+        live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
+    if job.tiling.few:
+        cursor = _few_tokens(job, Wave(0, tokens, live, counters, None), cursor)
+    else:
+        first, later = tl.zeros_like(tokens), job.scratch.counters
+        while first < tokens:
+            size = tl.minimum(tokens - first, wave_tokens)
+            wave = Wave(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later)
+            cursor, last, needed = _many_tokens(job, wave, cursor)
+            first, counters, later = first + size, later, later + sync.COUNTERS
+            if first < tokens:  # the next wave reuses the scratch
+                sync.wait(last, needed)
+    sync.leave(job, side, cursor)
+
+
+@triton.jit
+def _few_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
+    """The shortest chain of waits: once the logits exist, every program works out all the routes itself."""
+    cursor, scored = _score(job, wave, cursor)
+    cursor = _shared_gate_up(job, wave, cursor)
+    if job.layer.router.matrix is not None:
+        sync.wait(wave.counters + sync.SCORED, scored)
+    ids, weights = route.choose(job, wave, 0)
+    REPORTS: tl.constexpr = not (
+        job.outputs.logits is None and job.outputs.ids is None and job.outputs.weights is None
+    )
+    if REPORTS or job.layer.holes:
+        cursor = drain(job, wave, cursor, SELECT, 1, assign.record_few, (ids, weights))
+    if job.layer.routed is not None:
+        local = tl.ravel(route.localize(job, ids))
+        tiles, places = assign.place_few(job, local)
+        routes = Routes(tiles, wave.counters + sync.COUNTERS, local, tl.ravel(weights), places)
+        cursor = _experts(job, wave, cursor, routes)
+    return cursor
+
+
+@triton.jit
+def _many_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
+    """Also returns the counter and the count that mark the wave's end."""
+    cursor, scored = _score(job, wave, cursor)
+    spans = assign.spans(job, wave)
+    cursor = drain(job, wave, cursor, SELECT, spans, assign.select, (scored,))
+    if job.layer.routed is None:
+        return cursor, wave.counters + sync.SELECTED, spans
+    else:
+        cursor = drain(job, wave, cursor, ASSIGN, spans, assign.assign, ())
+        cursor = _shared_gate_up(job, wave, cursor)
+        if job.tiling.prefetch:
+            experts.prefetch_guess(job, wave, job.layer.routed, cursor[0] - cursor[1])
+        sync.wait(wave.counters + sync.ASSIGNED, spans)
+        tiles = tl.load(wave.counters + sync.TILES)
+        cursor = _experts(job, wave, cursor, Routes(tiles, job.scratch.tile_ready, None, None, None))
+        return cursor, wave.counters + sync.COMBINED, combine.items(job, wave)
+
+
+@triton.jit
+def _score(job: Job, wave: Wave, cursor: tuple) -> tuple:
+    if job.layer.norm is not None:
+        cursor = drain(job, wave, cursor, NORM, norm.items(job, wave), norm.normalize, ())
+        sync.wait(wave.counters + sync.NORMED, norm.items(job, wave))
+    scored = logits.items(job, wave)
+    if job.layer.router.matrix is not None:
+        cursor = drain(job, wave, cursor, LOGITS, scored, logits.score, ())
+    if job.layer.shared_router is not None:
+        cursor = drain(job, wave, cursor, LOGITS, logits.shared_items(job, wave), logits.score_shared, ())
+    return cursor, scored
+
+
+@triton.jit
+def _shared_gate_up(job: Job, wave: Wave, cursor: tuple) -> tuple:
+    """The shared expert needs no routes, so it keeps the memory busy while they are found."""
+    if job.layer.shared is not None:
+        cursor = experts.gate_up(job, wave, cursor, SHARED_GATE_UP, job.layer.shared, None)
+    return cursor
+
+
+@triton.jit
+def _experts(job: Job, wave: Wave, cursor: tuple, routes: Routes) -> tuple:
+    cursor = experts.gate_up(job, wave, cursor, GATE_UP, job.layer.routed, routes)
+    first_down = cursor[1]
+    if job.layer.shared is not None:
+        cursor = experts.down(job, wave, cursor, SHARED_DOWN, job.layer.shared, None)
+    cursor = experts.down(job, wave, cursor, DOWN, job.layer.routed, routes)
+    return drain(
+        job, wave, cursor, COMBINE, combine.items(job, wave), combine.combine, (cursor[1] - first_down,)
+    )

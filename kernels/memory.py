@@ -1,0 +1,51 @@
+"""Addresses. Every offset is 64 bits wide, since strides are the caller's."""
+
+import triton
+import triton.language as tl
+
+from .bundles import Job, Matrix, Tokens, Wave
+from .portable import narrow, widen
+
+
+@triton.jit
+def token_rows(view: Tokens, wave: Wave, tokens: tl.tensor) -> tl.tensor:
+    rest = (wave.first + tokens).to(tl.int64)
+    offset = tl.zeros_like(rest)
+    if view.folds is not None:
+        for fold in tl.static_range(len(view.folds)):
+            offset += rest % view.folds[fold][0] * view.folds[fold][1]
+            rest //= view.folds[fold][0]
+    return view.ptr + (offset + rest * view.row)
+
+
+@triton.jit
+def load_tokens(
+    view: Tokens, wave: Wave, tokens: tl.tensor, columns: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.load(token_rows(view, wave, tokens) + columns.to(tl.int64) * view.col, mask, 0)
+
+
+@triton.jit
+def layer_input(job: Job, wave: Wave, tokens: tl.tensor) -> tuple:
+    """The rows that the router and the experts read, and their column stride."""
+    if job.layer.norm is None:
+        return token_rows(job.inputs.x, wave, tokens), job.inputs.x.col
+    else:
+        return job.outputs.normed + (wave.first + tokens).to(tl.int64) * job.layer.hidden, 1
+
+
+@triton.jit
+def load_vector(vector: Matrix, expert: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    offsets = tl.cast(expert, tl.int64) * vector.expert + places.to(tl.int64) * vector.row
+    return widen(tl.load(vector.ptr + offsets, mask, 0))
+
+
+@triton.jit
+def store_rows(
+    base: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, N: tl.constexpr, values: tl.tensor
+) -> None:
+    """Write `values` [rows, columns] into a contiguous matrix of N columns, in that matrix's type."""
+    pointers = base + rows.to(tl.int64)[:, None] * N + columns[None, :]
+    if values.dtype == tl.float32:
+        values = narrow(values, base.dtype.element_ty)
+    tl.store(pointers, values, live[:, None] & (columns < N)[None, :])

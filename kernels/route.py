@@ -1,0 +1,189 @@
+"""Top-k and routing weights for a few rows, each row within one warp."""
+
+import triton
+import triton.language as tl
+
+from .bundles import Job, Router, Wave
+from .memory import load_tokens, load_vector, store_rows
+from .portable import widen
+
+TAKEN = tl.constexpr(-(2**31))  # the key of what cannot be chosen; a NaN's is the next above
+WARP_COLUMNS = tl.constexpr(128)
+
+
+@triton.jit
+def choose(job: Job, wave: Wave, start: tl.tensor) -> tuple:
+    """Ids and weights of `select_rows` tokens from `start`. An empty pair has id -1 and weight 0."""
+    K: tl.constexpr = job.layer.router.top_k
+    tokens = start + tl.arange(0, job.tiling.select_rows)[:, None]
+    choices = tl.arange(0, triton.next_power_of_2(K))[None, :]
+    filled = (tokens < wave.live) & (choices < K)
+    if job.inputs.ids is not None:
+        ids = load_tokens(job.inputs.ids, wave, tokens, choices, filled)
+        filled &= (ids >= 0) & (ids < job.layer.router.experts)
+        weights = widen(load_tokens(job.inputs.weights, wave, tokens, choices, filled))
+    else:
+        ids, weights = _top_k(job.layer.router, _logits(job, wave, start))
+    return tl.where(filled, ids.to(tl.int32), -1), tl.where(filled, weights, 0.0)
+
+
+@triton.jit
+def localize(job: Job, ids: tl.tensor) -> tl.tensor:
+    """Each id's place among the experts held here, or -1."""
+    if job.layer.router.expert_map is None:
+        return ids
+    else:
+        offsets = ids.to(tl.int64) * job.layer.router.expert_map.row
+        local = tl.load(job.layer.router.expert_map.ptr + offsets, ids >= 0, -1)
+        return tl.where((local >= 0) & (local < job.layer.routed.experts), local.to(tl.int32), -1)
+
+
+@triton.jit
+def report(job: Job, wave: Wave, start: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> None:
+    """Write the routing outputs that the caller asked for."""
+    K: tl.constexpr = job.layer.router.top_k
+    tokens = start + tl.arange(0, ids.shape[0])
+    rows, live, choices = wave.first + tokens, tokens < wave.tokens, tl.arange(0, ids.shape[1])
+    if job.outputs.logits is not None:
+        logits = _logits(job, wave, start)
+        store_rows(
+            job.outputs.logits, rows, live, tl.arange(0, logits.shape[1]), job.layer.router.experts, logits
+        )
+    if job.outputs.ids is not None:
+        store_rows(job.outputs.ids, rows, live, choices, K, ids)
+    if job.outputs.weights is not None:
+        store_rows(job.outputs.weights, rows, live, choices, K, weights)
+
+
+@triton.jit
+def _load_places(ROWS: tl.constexpr, E: tl.constexpr) -> tuple:
+    """Rows and experts to load at. In this shape, Triton gives each row to one warp; `_by_row` restores it."""
+    PADDED: tl.constexpr = triton.next_power_of_2(E)
+    COLUMNS: tl.constexpr = min(PADDED, WARP_COLUMNS)
+    line = tl.arange(0, PADDED // COLUMNS * ROWS)[:, None]
+    return line % ROWS, line // ROWS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _by_row(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    PIECES: tl.constexpr = x.shape[0] // ROWS
+    return x.reshape(PIECES, ROWS, x.shape[1]).permute(1, 0, 2).reshape(ROWS, PIECES * x.shape[1])
+
+
+@triton.jit
+def _logits(job: Job, wave: Wave, start: tl.tensor) -> tl.tensor:
+    E: tl.constexpr = job.layer.router.experts
+    SPLIT: tl.constexpr = job.tiling.router_split
+    rows, experts = _load_places(job.tiling.select_rows, E)
+    tokens = start + rows
+    mask = (tokens < wave.tokens) & (experts < E)
+    if job.inputs.logits is not None:
+        logits = widen(load_tokens(job.inputs.logits, wave, tokens, experts, mask))
+    else:
+        parts = job.scratch.logits + tokens * (SPLIT * E) + experts
+        logits = tl.load(parts, mask, 0)
+        for part in tl.static_range(1, SPLIT):
+            logits += tl.load(parts + part * E, mask, 0)
+        if job.layer.router.bias is not None:
+            logits += load_vector(job.layer.router.bias, 0, experts, experts < E)
+    return _by_row(logits, job.tiling.select_rows)
+
+
+@triton.jit
+def _top_k(router: Router, logits: tl.tensor) -> tuple:
+    ROWS: tl.constexpr = logits.shape[0]
+    experts = tl.arange(0, logits.shape[1])[None, :]
+    real = experts < router.experts
+    log_total = tl.zeros((ROWS, 1), tl.float32)
+    if router.softmax:
+        log_total = _log_sum_exp(logits, real)
+    scores = tl.exp(router.log_score(logits) - log_total)  # deleted by the compiler where nothing reads them
+
+    # Logits rank as their scores do, and neither underflow nor saturate.
+    ranking, summand = logits, scores
+    if router.select_bias is not None:
+        _, places = _load_places(ROWS, router.experts)
+        ranking = scores + _by_row(load_vector(router.select_bias, 0, places, places < router.experts), ROWS)
+        summand = ranking
+    keys = tl.where(real, _key(ranking), TAKEN)
+    if router.groups is not None:
+        keys = _keep_groups(router, keys, summand)
+
+    choices = tl.arange(0, triton.next_power_of_2(router.top_k))[None, :]
+    ids = tl.zeros((ROWS, choices.shape[1]), tl.int32)
+    picked = ids
+    for choice in range(router.top_k):
+        key, expert = _best(keys, experts)
+        if router.select_bias is not None:
+            key = tl.max(tl.where(experts == expert, _key(logits), TAKEN), 1, keep_dims=True)
+        keys = tl.where(experts == expert, TAKEN, keys)
+        ids, picked = tl.where(choices == choice, expert, ids), tl.where(choices == choice, key, picked)
+    return ids, _weigh(router, ids, _value(picked), log_total, choices < router.top_k)
+
+
+@triton.jit
+def _weigh(
+    router: Router, ids: tl.tensor, logits: tl.tensor, log_total: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    log_scores = router.log_score(logits)
+    if router.renormalize and router.epsilon == 0:
+        weights, _ = _exp_from_peak(log_scores, real)
+    else:
+        weights = tl.where(real, tl.exp(log_scores - log_total), 0.0)
+    if router.renormalize:
+        weights /= tl.sum(weights, 1, keep_dims=True) + router.epsilon
+    if router.expert_scale is not None:
+        weights *= load_vector(router.expert_scale, 0, ids, real)
+    return weights * router.scale
+
+
+@triton.jit
+def _keep_groups(router: Router, keys: tl.tensor, summand: tl.tensor) -> tl.tensor:
+    experts = tl.arange(0, keys.shape[1])[None, :]
+    groups = experts // (router.experts // router.groups)
+    merits = tl.full(keys.shape, TAKEN, tl.int32)  # each expert holds its group's
+    if router.groups_best == 2:
+        members = _key(summand)
+    else:
+        members = keys
+    for group in range(router.groups):
+        inside = tl.where(groups == group, members, TAKEN)
+        merit, expert = _best(inside, experts)
+        if router.groups_best == 2:
+            second = tl.max(tl.where(experts == expert, TAKEN, inside), 1, keep_dims=True)
+            merit = _key(_value(merit) + _value(second))
+        merits = tl.where(groups == group, merit, merits)
+    for _ in range(router.groups_kept):
+        merits = tl.where(groups == _best(merits, groups)[1], TAKEN, merits)
+    return tl.where(merits == TAKEN, keys, TAKEN)
+
+
+@triton.jit
+def _best(keys: tl.tensor, labels: tl.tensor) -> tuple:
+    """Each row's largest key, and the lowest label that holds it: one REDUX instruction each."""
+    key = tl.max(keys, 1, keep_dims=True)
+    return key, tl.min(tl.where(keys == key, labels, 2**31 - 1), 1, keep_dims=True)
+
+
+@triton.jit
+def _key(x: tl.tensor) -> tl.tensor:
+    """An integer in the order of `x`, with both zeros equal and NaN last."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(x == x, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), TAKEN + 1)
+
+
+@triton.jit
+def _value(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, -key | TAKEN, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _exp_from_peak(x: tl.tensor, real: tl.tensor) -> tuple:
+    peak = _value(tl.max(tl.where(real, _key(x), TAKEN), 1, keep_dims=True))
+    return tl.where(real, tl.exp(x - peak), 0.0), peak
+
+
+@triton.jit
+def _log_sum_exp(x: tl.tensor, real: tl.tensor) -> tl.tensor:
+    terms, peak = _exp_from_peak(x, real)
+    return peak + tl.log(tl.sum(terms, 1, keep_dims=True))

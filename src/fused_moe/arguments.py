@@ -1,0 +1,150 @@
+"""Turns a validated call into the kernel's argument bundles."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fused_moe.config import Config, Tile, bucket, power_of_two
+from fused_moe.kernels import bundles
+from fused_moe.kernels.activations import ACTIVATIONS, LOG_SCORES
+from fused_moe.scratch import SPANS
+from fused_moe.spec import PARAMETERS, Spec, Tensors
+
+
+class Static(NamedTuple):
+    """The kernel's last arguments, which change only with the parameters and the config."""
+
+    layer: bundles.Layer
+    tiling: bundles.Tiling
+    gate_map: Any
+    up_map: Any
+    down_map: Any
+
+
+def inputs(tensors: Tensors) -> bundles.Inputs:
+    return bundles.Inputs(
+        *(_tokens(tensors[name]) if name in tensors else None for name in bundles.Inputs._fields)
+    )
+
+
+def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
+    options, shape, groups = spec.options, spec.shape, spec.options.groups
+    activation = options.activation
+    parameters = {name: tensors[name] for name in PARAMETERS if name in tensors}
+    if spec.source != "router":
+        parameters.pop("router", None)
+    woven = {prefix: _weave(parameters, prefix) for prefix in ("", "shared_")}
+
+    def matrix(name: str) -> Any:
+        return _matrix(parameters[name], PARAMETERS[name]) if name in parameters else None
+
+    def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
+        names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
+        constants = _constants(experts, width, choices, woven[prefix])
+        return bundles.Bank(*(matrix(prefix + name) for name in names), *constants) if width else None
+
+    norm: Any = None
+    if options.norm is not None:
+        constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
+        norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
+    router = bundles.Router(
+        *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
+        *_constants(spec.routed, options.top_k),
+        LOG_SCORES[options.score],
+        *_constants(options.score == "softmax", options.renormalize, options.epsilon, options.scale),
+        *_constants(*((groups.count, groups.keep, groups.best) if groups else (None, None, None))),
+    )
+    layer = bundles.Layer(
+        tl.constexpr(shape.hidden),
+        norm,
+        router,
+        bank("", shape.experts, shape.width, shape.top_k),
+        bank("shared_", 1, shape.shared_width, 1),
+        matrix("shared_router"),
+        bundles.Activation(
+            ACTIVATIONS[activation.function],
+            *_constants(activation.alpha, activation.limit, activation.up_offset, activation.clamp_after),
+        ),
+        *_constants(options.weight_on_input, options.residual, spec.has_holes),
+    )
+    gate_up_rows = config.gate_up.n * (2 if woven[""] else 1)
+    blocks = {"gate": (gate_up_rows, config.gate_up.k), "up": (gate_up_rows, config.gate_up.k)}
+    blocks["down"] = (config.down.n, config.down.k)
+    maps = [_map(parameters.get(name), *block) if config.tma else None for name, block in blocks.items()]
+    return Static(layer, _tiling(spec, config, tokens), *maps)
+
+
+def _constants(*values: object) -> list[Any]:
+    return [None if value is None else tl.constexpr(value) for value in values]
+
+
+def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
+    def tile(tile: Tile) -> bundles.Tile:
+        return bundles.Tile(*_constants(tile.n, tile.k, tile.stages))
+
+    # Top-k gives each row a warp. Beyond that, more rows cost registers and the square of their pairs.
+    if config.few:
+        select_rows = max(config.warps, bucket(tokens))
+        few = 1 if tokens == 1 else select_rows
+    else:
+        roomy = spec.routed <= 512 and config.warps * power_of_two(spec.shape.top_k) <= 64
+        select_rows, few = config.warps * (2 if roomy else 1), 0
+    return bundles.Tiling(
+        *_constants(few, config.rows, 0 if few else config.tail),
+        *map(tile, (config.gate_up, config.down, config.router)),
+        *_constants(config.router_rows, config.router_split, select_rows, SPANS, config.group),
+        *_constants(32 * config.warps, config.prefetch, config.pdl),
+    )
+
+
+def _tokens(tensor: Tensor) -> bundles.Tokens:
+    """Describe [..., C] as rows, merging the leading dimensions wherever their strides allow."""
+    if tensor.ndim == 0:
+        return bundles.Tokens(tensor, 0, 1, None)
+    runs: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True):
+        if runs and runs[-1][0] * runs[-1][1] == stride:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, stride))
+    # A stride that is never used takes its contiguous value, so that it compiles nothing new.
+    row = runs[-1][1] if runs else tensor.shape[-1]
+    return bundles.Tokens(
+        tensor, row, tensor.stride(-1) if tensor.shape[-1] > 1 else 1, tuple(runs[:-1]) or None
+    )
+
+
+def _aligned(tensor: Tensor) -> bool:
+    starts = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
+    return tensor.stride(-1) == 1 and all(start % 16 == 0 for start in starts)
+
+
+def _matrix(tensor: Tensor, axes: str) -> bundles.Matrix:
+    strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
+    return bundles.Matrix(tensor, *_constants(*(*strides, None)[:3], _aligned(tensor)))
+
+
+def interleaved(gate: Tensor, up: Tensor) -> bool:
+    """Whether gate and up are the even and odd rows of one transposed matrix, as in gpt-oss."""
+    adjacent = up.data_ptr() - gate.data_ptr() == gate.element_size()
+    return adjacent and gate.stride() == up.stride() and gate.stride(-2) == 2
+
+
+def _weave(parameters: dict[str, Tensor], prefix: str) -> bool:
+    """Replace interleaved gate and up by their common matrix: apart, each would need 2-byte loads."""
+    gate, up = parameters.get(prefix + "gate"), parameters.get(prefix + "up")
+    if gate is None or up is None or not interleaved(gate, up):
+        return False
+    sizes, strides = list(gate.shape), list(gate.stride())
+    sizes[-2], strides[-2] = 2 * sizes[-2], 1
+    parameters[prefix + "up"] = torch.as_strided(parameters.pop(prefix + "gate"), sizes, strides)
+    return True
+
+
+def _map(tensor: Tensor | None, rows: int, inner: int) -> Any:
+    if tensor is None or not _aligned(tensor) or rows > 256 or min(tensor.stride()) == 0:
+        return None
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), [1, rows, inner])

@@ -1,0 +1,97 @@
+"""Compiles the kernel for any card with no GPU, and reads what came out."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+
+from fused_moe.config import Card, Config
+from fused_moe.launch import Launch
+from fused_moe.options import Options
+from fused_moe.spec import Shape, Tensors, describe
+
+_REGISTERS_PER_SM = 65536
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    stack: int  # bytes; above 0 means spills
+    shared: int
+    resident: int  # programs that fit on an SM
+
+
+@dataclass(frozen=True)
+class _OfflineDriver:
+    card: Card
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.card.capability, 32)
+
+    def get_current_device(self) -> Card:
+        return self.card  # Triton only keys its caches on this
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+
+def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
+    """An ordinary call's tensors, with no memory behind them."""
+
+    def empty(*size: int) -> Tensor:
+        return torch.empty(size, dtype=getattr(torch, shape.dtype), device="meta")
+
+    tensors = {"x": empty(tokens, shape.hidden), "router": empty(shape.experts, shape.hidden)}
+    for prefix, lead, width in (("", (shape.experts,), shape.width), ("shared_", (), shape.shared_width)):
+        if width:
+            tensors[prefix + "gate"], tensors[prefix + "up"] = empty(*lead, 2 * width, shape.hidden).chunk(
+                2, -2
+            )
+            tensors[prefix + "down"] = empty(*lead, shape.hidden, width)
+    return tensors
+
+
+def compile_call(
+    card: Card, config: Config, options: Options, tensors: Tensors, outputs: tuple[str, ...] = ("y",)
+) -> Any:
+    """Triton's compiled kernel for a call. It swaps Triton's driver meanwhile, so keep other threads off it."""
+    driver = triton.runtime.driver
+    previous = driver._active
+    driver.set_active(_OfflineDriver(card))
+    try:
+        return Launch(describe(options, tensors, outputs), tensors, config, card).compile(tensors)
+    finally:
+        driver.set_active(previous)
+
+
+def build(card: Card, shape: Shape, config: Config, tokens: int) -> Resources:
+    """Compile the plain layer into Triton's disk cache. `tokens` matters to the few-token schedule only."""
+    return resources(compile_call(card, config, Options(shape.top_k), plain_tensors(shape, tokens)), card)
+
+
+def resources(kernel: Any, card: Card) -> Resources:
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
+    registers, shared = int(usage["REG"]), kernel.metadata.shared
+    by_registers = _REGISTERS_PER_SM // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
+    by_shared = (card.shared + 1024) // (shared + 1024)  # the driver keeps 1 KiB for each program
+    return Resources(registers, int(usage["STACK"]), shared, min(by_registers, by_shared))
+
+
+def instructions(kernel: Any) -> list[str]:
+    """The machine code, one instruction a line."""
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", _dump(kernel, "-sass"))
+
+
+def _dump(kernel: Any, flag: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        return subprocess.run([tool, flag, str(cubin)], check=True, capture_output=True, text=True).stdout
