@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
+from fused_moe.config import BUCKETS, bucket
 from fused_moe.options import MAX_TOP_K, require, require_choice, require_count
-from fused_moe.spec import FLOATS, MAX_EXPERTS, Shape
+from fused_moe.spec import FLOATS, MAX_EXPERTS, MAX_TOKENS, Shape
 
 DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in FLOATS)
 
@@ -58,6 +59,17 @@ def shapes_from(arguments: argparse.Namespace, default: Sequence[str] = ()) -> d
     changes = {name: getattr(arguments, name) for name in ("dtype", "shared_width")}
     changes = {name: value for name, value in changes.items() if value is not None}
     return {label: validated(replace(shape, **changes)) for label, shape in shapes.items()}
+
+
+def add_bucket_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = f"token counts, each standing for its bucket (default: every bucket, 1 to {BUCKETS[-1]})"
+    parser.add_argument("--tokens", type=int, nargs="+", default=BUCKETS, metavar="T", help=meaning)
+
+
+def buckets_from(arguments: argparse.Namespace) -> list[int]:
+    for tokens in arguments.tokens:
+        require(1 <= tokens <= MAX_TOKENS, f"--tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
+    return sorted(set(map(bucket, arguments.tokens)))
 
 
 def validated(shape: Shape) -> Shape:

@@ -1,0 +1,141 @@
+"""The steps that lead from one config to another worth racing. Pure functions."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+from fused_moe.config import Card, Config, Tile, _fit, check
+from fused_moe.spec import Shape
+
+Changes = dict[str, Any]
+Move = Callable[[Config], Changes]
+
+_EXPERTS = ("gate_up", "down")
+
+
+def _set(**changes: Any) -> Move:
+    return lambda config: changes
+
+
+def _flip(name: str) -> Move:
+    return lambda config: {name: not getattr(config, name)}
+
+
+def _scale(name: str, factor: float) -> Move:
+    return lambda config: {name: max(1, int(getattr(config, name) * factor))}
+
+
+def _tiles(*names: str, n: float = 1, k: float = 1, stages: int = 0, programs: int = 0) -> Move:
+    """Scale the tiles' sides, and add stages and programs."""
+
+    def move(config: Config) -> Changes:
+        changes: Changes = {"programs": config.programs + programs}
+        for name in names:
+            tile = getattr(config, name)
+            changes[name] = Tile(int(tile.n * n), int(tile.k * k), tile.stages + stages)
+        return changes
+
+    return move
+
+
+def _rows(factor: float) -> Move:
+    def move(config: Config) -> Changes:
+        rows = int(config.rows * factor)
+        return {"rows": rows, "tail": config.tail if config.tail < rows else 0}
+
+    return move
+
+
+def _pair_of_programs(warps: int) -> Move:
+    """128x128 tiles, two programs an SM: one's epilogue and waits hide behind the other's product."""
+    tiles = {"gate_up": Tile(64, 64, 3), "down": Tile(128, 64, 3), "router": Tile(64, 64, 3)}
+    return _set(rows=128, programs=2, warps=warps, **tiles)
+
+
+MOVES: dict[str, Move] = {
+    "few": _flip("few"),
+    "prefetch": _flip("prefetch"),
+    "pdl": _flip("pdl"),
+    "tma": _flip("tma"),
+    "warps": lambda config: {"warps": 8 if config.warps == 4 else 4},
+    "more programs": _tiles(programs=1),
+    "fewer programs": _tiles(programs=-1),
+    "fewer, deeper programs": _tiles(*_EXPERTS, k=2, programs=-1),
+    "more, shallower programs": _tiles(*_EXPERTS, k=0.5, programs=1),
+    "pair of programs": _pair_of_programs(8),
+    "pair of small programs": _pair_of_programs(4),
+    "more rows": _rows(2),
+    "fewer rows": _rows(0.5),
+    "tail": lambda config: {"tail": 0 if config.tail else config.rows // 2},
+    "short tail": lambda config: {"tail": max(16, config.rows // 4)},
+    "larger group": _scale("group", 4),
+    "smaller group": _scale("group", 0.25),
+    "more stages": _tiles(*_EXPERTS, stages=1),
+    "fewer stages": _tiles(*_EXPERTS, stages=-1),
+    "finer steps": _tiles(*_EXPERTS, k=0.5, stages=3),
+    "more splits": _scale("router_split", 2),
+    "fewer splits": _scale("router_split", 0.5),
+    "more router rows": _scale("router_rows", 2),
+    "fewer router rows": _scale("router_rows", 0.5),
+}
+for _name in (*_EXPERTS, "router"):
+    MOVES |= {
+        f"wider {_name}": _tiles(_name, n=2, k=0.5),
+        f"narrower {_name}": _tiles(_name, n=0.5, k=2),
+        f"double {_name}": _tiles(_name, n=2),
+        f"half {_name}": _tiles(_name, n=0.5),
+        f"deeper {_name}": _tiles(_name, k=2, stages=-1),
+        f"shallower {_name}": _tiles(_name, k=0.5, stages=1),
+    }
+
+# A budget covers about fifteen compiles for each default, so each regime has its likeliest wins first.
+_LATENCY = (
+    "prefetch", "narrower gate_up", "wider gate_up", "narrower down", "wider down", "more splits", "pdl",
+    "fewer, deeper programs", "more, shallower programs", "warps", "fewer splits", "few", "tma",
+)  # fmt: skip
+_BANDWIDTH = (
+    "prefetch", "tma", "more, shallower programs", "fewer, deeper programs", "narrower gate_up", "wider down",
+    "more rows", "fewer rows", "few", "narrower router", "more splits", "pdl", "tail", "narrower down",
+)  # fmt: skip
+_COMPUTE = (
+    "pair of programs", "tma", "tail", "fewer rows", "larger group", "smaller group", "half down",
+    "pair of small programs", "fewer stages", "short tail", "prefetch", "fewer router rows", "wider router",
+)  # fmt: skip
+
+
+@functools.lru_cache(maxsize=1024)
+def around(config: Config, card: Card, shape: Shape, tokens: int) -> tuple[tuple[str, Config], ...]:
+    """Each move's name and the legal config that it leads to, the most promising first."""
+    first = _LATENCY if config.few else _BANDWIDTH if config.rows <= 64 else _COMPUTE
+    reached = {name: apply(config, MOVES[name](config), card, shape, tokens) for name in (*first, *MOVES)}
+    return tuple((name, moved) for name, moved in reached.items() if moved is not None and moved != config)
+
+
+def apply(config: Config, changes: Changes, card: Card, shape: Shape, tokens: int) -> Config | None:
+    """`config` with the changes, trimmed to the layer and to shared memory; None if that is not legal."""
+    config = replace(config, **changes)
+    tiles = (config.gate_up, config.down, config.router)
+    if config.programs < 1 or any(min(tile.n, tile.k) < 16 or tile.stages < 2 for tile in tiles):
+        return None
+    if config.few and (config.rows > 16 or config.router_rows > 16):  # it never has more tokens than that
+        return None
+    try:
+        config = _fit(config, card, shape)
+    except ValueError:
+        return None
+    return config if serves(config, card, shape, tokens) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def serves(config: Config, card: Card, shape: Shape, tokens: int) -> bool:
+    try:
+        check(config, card, shape, tokens)
+    except ValueError:
+        return False
+    return True
+
+
+def difference(before: Config, after: Config) -> Changes:
+    names = (field.name for field in fields(Config))
+    return {name: getattr(after, name) for name in names if getattr(after, name) != getattr(before, name)}

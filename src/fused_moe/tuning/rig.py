@@ -1,0 +1,124 @@
+"""What the worker processes run: compile a config, check its output, and time it."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from fused_moe import registry
+from fused_moe.bench import routes, timing
+from fused_moe.bench.workload import Batch, Layer, Workload
+from fused_moe.config import Card, Config
+from fused_moe.spec import Shape
+from fused_moe.tuning.workers import watched
+
+if TYPE_CHECKING:
+    from fused_moe.compiled import Resources
+
+ROUNDS = 9
+_SECONDS = 0.01  # of replays in one timing
+
+# Takes the µs above which a first replay is enough, and gives the µs of one call.
+Timer = Callable[[float], float]
+
+
+@dataclass(frozen=True)
+class Rig:
+    card: Card
+    shape: Shape
+    device: torch.device
+    timeout: float  # seconds after which a kernel counts as hung
+
+    def build(self, config: Config) -> "Resources | None":
+        """Compile into Triton's disk cache, where the timing process finds it."""
+        if self.device.type != "cuda":
+            return None  # the interpreter compiles nothing
+        from fused_moe import compiled
+
+        return compiled.build(self.card, self.shape, config)
+
+    def prepare(self) -> None:
+        """Allocate the layers. If this fails, no config is to blame."""
+        _workload(self.shape, self.device)
+
+    def time(self, tokens: int, config: Config, give_up: float) -> float:
+        return self.timer(tokens, config)(give_up)
+
+    def final(self, tokens: int, configs: Sequence[Config]) -> list[list[float]]:
+        """`ROUNDS` times for each config. They take turns, so that a drifting clock favours none."""
+        for config in configs:
+            self.check(tokens // 2 + 1, config)  # the bucket's shortest call, which fills no tile
+        timers = [self.timer(tokens, config) for config in configs]
+        times: list[list[float]] = [[] for _ in configs]
+        turns = list(zip(timers, times, strict=True))
+        for _ in range(ROUNDS):
+            for timer, samples in turns:
+                samples.append(timer(math.inf))
+            turns.reverse()
+        return times
+
+    def check(self, tokens: int, config: Config) -> None:
+        batch = _batch(self.shape, self.device, tokens)
+        calls = batch.calls(self.layers(config))[:2]
+        with self._running(config), _poisoned_allocations():
+            outputs = [call() for call in calls]
+        batch.judge(outputs)
+
+    def timer(self, tokens: int, config: Config) -> Timer:
+        """A timer for a config whose output is right."""
+        self.check(tokens, config)
+        batch = _batch(self.shape, self.device, tokens)
+        calls = batch.calls(self.layers(config))
+        sample: Callable[[float, float], timing.Timing]
+        if self.device.type == "cuda":
+            with self._running(config):
+                graph = timing.Graph(calls)
+            batch.judge(graph.outputs)  # launches that follow each other closely can fail where one does not
+            sample = graph.time
+        else:
+            sample = functools.partial(timing.eager, calls[:1], self.device)
+
+        def timer(give_up: float) -> float:
+            with self._running(config):
+                return sample(_SECONDS, give_up).median
+
+        return timer
+
+    def layers(self, config: Config) -> Sequence[Layer]:
+        return _workload(self.shape, self.device).layers
+
+    @contextmanager
+    def _running(self, config: Config) -> Iterator[None]:
+        with watched(self.timeout), registry.override(backend="triton", config=config), torch.no_grad():
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+
+
+@contextmanager
+def _poisoned_allocations() -> Iterator[None]:
+    """Fill each `torch.empty` with NaN, or a kernel could pass on what the last one left in its scratch."""
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode("default")
+
+
+@functools.cache
+def _workload(shape: Shape, device: torch.device) -> Workload:
+    return Workload(shape, device)
+
+
+@functools.cache
+def _batch(shape: Shape, device: torch.device, tokens: int) -> Batch:
+    """Calls that alternate between skewed and uniform routes, so that a winner is good at both."""
+    steerable = shape.experts <= shape.hidden
+    kinds = itertools.cycle((routes.skewed, routes.uniform))
+    routing = (lambda *arguments: next(kinds)(*arguments)) if steerable else routes.uniform
+    return _workload(shape, device).batch(tokens, routing, most=16)

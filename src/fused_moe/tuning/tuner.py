@@ -1,0 +1,153 @@
+"""Runs a search: many processes compile, while one checks and times."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fused_moe.config import Config
+from fused_moe.tuning import workers
+from fused_moe.tuning.journal import Journal
+from fused_moe.tuning.rig import Rig
+from fused_moe.tuning.search import Search, Trial, clearly_faster
+from fused_moe.tuning.workers import Failure, Worker
+
+if TYPE_CHECKING:
+    from fused_moe.compiled import Resources
+
+# Shares of the budget. New moves stop first, which leaves time to combine the wins, then to confirm them.
+_EXPLORE, _SEARCH = 0.65, 0.85
+_GIVE_UP = 1.15  # a config this much slower than the leader is replayed only once
+_BACKLOG = 32  # no more compiles start while this many timings wait
+_PREPARE = "prepare"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    config: Config
+    us: float
+    default_us: float | None  # None if the default failed
+
+
+class Tuner(ExitStack):
+    """Its processes end with the `with` block."""
+
+    def __init__(self, rig: Rig, search: Search, journal: Journal, jobs: int) -> None:
+        super().__init__()
+        self.rig, self.search, self.journal = rig, search, journal
+        self.built: dict[Config, Resources | None] = {}
+        self._timer, self._compilers = Worker(), [Worker() for _ in range(jobs)]
+        for worker in (self._timer, *self._compilers):
+            self.callback(worker.stop)
+
+    def run(self, budget: float, progress: Callable[[float], None]) -> bool:
+        """Search for part of `budget` seconds, and say whether nothing is left to try."""
+        start = time.monotonic()
+        try:
+            while (spent := (time.monotonic() - start) / budget) < _SEARCH:
+                explore = spent < _EXPLORE
+                self._start_timing()
+                self._start_compiles(explore)
+                if any(worker.label is not None for worker in (self._timer, *self._compilers)):
+                    self._collect()
+                elif not self.search.pending():
+                    return explore or not self.search.propose()
+                progress(spent)
+            return False
+        finally:
+            for worker in self._compilers:
+                worker.stop()
+
+    def decide(self, tokens: int) -> Verdict | None:
+        """The default, unless a finalist clearly beats it in a fresh race. None if nothing ran."""
+        while self._timer.label is not None:
+            self._collect()
+        default = self.search.defaults[tokens]
+        raced = set()
+        while finalists := [config for config in self.search.finalists(tokens) if config not in raced]:
+            raced.add(challenger := finalists[0])
+            rivals = [] if default in self.search.failures else [default]
+            times = self._final(tokens, [challenger, *rivals])
+            if isinstance(times, Failure):
+                # Either of the two may be at fault, and the default alone shows which.
+                alone = self._final(tokens, rivals) if rivals else None
+                if isinstance(alone, Failure):
+                    self._fail(default, alone.reason)
+                    raced.remove(challenger)
+                else:
+                    self._fail(challenger, times.reason)
+            elif not rivals:
+                return Verdict(challenger, statistics.median(times[0]), None)
+            elif clearly_faster(*times):
+                return Verdict(challenger, statistics.median(times[0]), statistics.median(times[1]))
+        us = self.search.times(tokens).get(default)
+        return None if us is None else Verdict(default, us, us)
+
+    def _start_compiles(self, explore: bool) -> None:
+        idle = [worker for worker in self._compilers if worker.label is None]
+        while idle:
+            compiling = {worker.label for worker in self._compilers}
+            pending = [trial.config for trial in self.search.pending()]
+            # The defaults are built even when their times are known: they set the limit on spills.
+            wanted = (*self.search.defaults.values(), *pending)
+            done = compiling | self.built.keys() | self.search.failures.keys()
+            if config := next((config for config in wanted if config not in done), None):
+                idle.pop().submit(config, self.rig.build, config)
+            elif sum(map(self.built.__contains__, pending)) >= _BACKLOG or not self.search.propose(explore):
+                return
+
+    def _start_timing(self) -> None:
+        if self._timer.label is None and self._timer.fresh:
+            self._timer.submit(_PREPARE, self.rig.prepare)
+        for trial in self.search.pending() if self._timer.label is None else ():
+            default = self.search.defaults[trial.tokens]
+            if trial.config not in self.built or not (
+                default in self.built or default in self.search.failures
+            ):
+                continue
+            if reason := self._pruned(trial.config, default):
+                self._fail(trial.config, reason)
+                continue
+            best = min(self.search.times(trial.tokens).values(), default=math.inf)
+            give_up = math.inf if trial.config == default else _GIVE_UP * best
+            self._timer.submit(trial, self.rig.time, trial.tokens, trial.config, give_up)
+            return
+
+    def _pruned(self, config: Config, default: Config) -> str | None:
+        resources, baseline = self.built[config], self.built.get(default)
+        if resources is None:
+            return None
+        if resources.shared > self.rig.card.shared:
+            return "too much shared memory"
+        spills = resources.stack > (baseline.stack if baseline else 0)
+        return "spills registers" if spills and config not in self.search.defaults.values() else None
+
+    def _collect(self) -> None:
+        for label, result in workers.wait((self._timer, *self._compilers), 0.25):
+            if label == _PREPARE:
+                _require_prepared(result)
+            elif isinstance(result, Failure):
+                self._fail(label.config if isinstance(label, Trial) else label, result.reason)
+            elif isinstance(label, Trial):
+                label.us = result
+                self.journal.timed(label)
+            else:
+                self.built[label] = result
+
+    def _final(self, tokens: int, configs: list[Config]) -> Any:
+        if self._timer.fresh:
+            _require_prepared(self._timer.call(self.rig.prepare))
+        return self._timer.call(self.rig.final, tokens, configs)
+
+    def _fail(self, config: Config, reason: str) -> None:
+        if config not in self.search.failures:
+            self.search.failures[config] = reason
+            self.journal.failed(config, reason)
+
+
+def _require_prepared(result: object) -> None:
+    if isinstance(result, Failure):
+        raise ValueError(f"cannot set up the layers to time: {result.reason}")

@@ -1,0 +1,144 @@
+"""Processes that may crash or hang, and cost only the job that they were running."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from multiprocessing import connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+# A fork of a server that has imported torch starts in milliseconds, and holds no CUDA state.
+_CONTEXT = multiprocessing.get_context("forkserver")
+PATIENCE = 300  # seconds that a job may take outside `watched`
+
+_to_parent: ContextVar[connection.Connection] = ContextVar("pipe")
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    seconds: float
+
+
+@contextmanager
+def watched(seconds: float) -> Iterator[None]:
+    """Within a job: it counts as hung unless this block ends in time."""
+    _to_parent.get().send(_Allowance(seconds))
+    yield
+    _to_parent.get().send(_Allowance(PATIENCE))
+
+
+class Worker:
+    """Runs one job at a time. A failure ends its process, because a CUDA fault poisons all later calls."""
+
+    def __init__(self) -> None:
+        self.label: Any = None  # names the job in flight; None when idle
+        self.deadline = 0.0
+        self._process: BaseProcess | None = None
+
+    @property
+    def fresh(self) -> bool:
+        """Whether the next job starts a new process."""
+        return self._process is None
+
+    def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        if self._process is not None and not self._process.is_alive():
+            self.stop()
+        if self._process is None:
+            _CONTEXT.set_forkserver_preload(["fused_moe.tuning.rig", "triton"])
+            self.pipe, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
+            process.start()
+            self._process = process
+            theirs.close()
+        self.pipe.send((function, arguments))
+        self.label = label
+        self._allow(PATIENCE)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a job to its end, and return its result or `Failure`."""
+        self.submit(function, function, *arguments)
+        while not (ended := wait([self], PATIENCE)):
+            pass
+        return ended[0][1]
+
+    def poll(self) -> tuple[Any, Any] | None:
+        """The label and the result or `Failure` of a job that has ended."""
+        try:
+            if not self.pipe.poll():
+                if time.monotonic() < self.deadline:
+                    return None
+                result: Any = Failure(f"hung for {self._seconds:g} s")
+            elif isinstance(result := self.pipe.recv(), _Allowance):
+                self._allow(result.seconds)
+                return None
+        except (EOFError, OSError):
+            result = Failure(f"crashed with exit code {self._exit_code()}")
+        label, self.label = self.label, None
+        if isinstance(result, Failure):
+            self.stop()
+        return label, result
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._exit_code()  # its GPU memory is free only once it has gone
+            self.pipe.close()
+        self._process = self.label = None
+
+    def _allow(self, seconds: float) -> None:
+        self._seconds, self.deadline = seconds, time.monotonic() + seconds
+
+    def _exit_code(self) -> int | None:
+        assert self._process is not None
+        self._process.join(30)
+        return self._process.exitcode
+
+
+def wait(workers: Iterable[Worker], seconds: float) -> list[tuple[Any, Any]]:
+    """The label and result of the jobs that have ended, after a wait of at most `seconds`."""
+    busy = [worker for worker in workers if worker.label is not None]
+    seconds = min([seconds, *(worker.deadline - time.monotonic() for worker in busy)])
+    connection.wait([worker.pipe for worker in busy], max(seconds, 0))
+    return [ended for worker in busy if (ended := worker.poll()) is not None]
+
+
+def _serve(pipe: connection.Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    _to_parent.set(pipe)
+    try:
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                result = function(*arguments)
+            except Exception as error:
+                result = Failure(_one_line(error))
+            pipe.send(result)
+    except (EOFError, OSError):
+        pass
+
+
+def _follow_parent() -> None:
+    """A hung kernel must not hold the GPU after the tuner is killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _one_line(error: BaseException) -> str:
+    while error.__cause__ is not None:  # Triton wraps the cause once for each enclosing function
+        error = error.__cause__
+    message = str(getattr(error, "error_message", None) or error).strip()
+    return f"{type(error).__name__}: {' '.join(message.split())}"[:200]
