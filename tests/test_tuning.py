@@ -22,7 +22,7 @@ from fused_moe.shapes import PRESETS
 from fused_moe.tuning import command, moves, workers
 from fused_moe.tuning.journal import Journal
 from fused_moe.tuning.rig import ROUNDS, Rig
-from fused_moe.tuning.search import Search, Trial, clearly_faster
+from fused_moe.tuning.search import Search, Trial, clearly_faster, kernel_for
 
 CARD, SHAPE, TOKENS = CARDS["h100"], PRESETS["tiny"], 32
 DEFAULT = heuristic(CARD, SHAPE, TOKENS)
@@ -33,7 +33,7 @@ def variant(group):
 
 
 # What a config does is written in its `group`. Each faulty one would be the fastest.
-GOOD, MARGINAL, LUCKY = 101, 102, 103
+GOOD, MARGINAL, LUCKY, WRONG_AT_33 = 101, 102, 103, 104
 FAULTS = {
     201: "RuntimeError: cannot compile",
     202: "crashed with exit code -9",
@@ -54,7 +54,7 @@ class Scripted(Rig):
     log: Path
     broken_default: bool = False
 
-    def build(self, config):
+    def build(self, config, tokens):
         if config.group == 201:
             raise RuntimeError("cannot compile")
         if config.group == 202:
@@ -76,7 +76,7 @@ class Scripted(Rig):
                     time.sleep(3600)
                 with fused_moe.backend("torch"):
                     y = layer(x)
-                if config.group == 205 or (config.group == 206 and len(x) % 2):
+                if config.group == 205 or (config.group, len(x)) in ((206, 17), (WRONG_AT_33, 33)):
                     y[-1] = 0
                 return y + 0 * torch.empty_like(y) if config.group == 207 else y
 
@@ -92,7 +92,11 @@ class Scripted(Rig):
 
     def timer(self, tokens, config):
         self.check(tokens, config)
-        us = 10 if config.group in FAULTS else {GOOD: 80, MARGINAL: 98.5}.get(config.group, 100)
+        us = (
+            10
+            if config.group in FAULTS
+            else {GOOD: 80, WRONG_AT_33: 80, MARGINAL: 98.5}.get(config.group, 100)
+        )
         return lambda give_up: us
 
 
@@ -118,10 +122,10 @@ def timed(path):
 def test_every_kind_of_fault_is_skipped_and_the_best_sound_config_wins(path, capsys):
     search = tune(path, [*FAULTS, GOOD, MARGINAL], timeout=5)
     assert tables.lookup(CARD, SHAPE, TOKENS) == (variant(GOOD), path)
-    assert {config.group for config in search.failures} == set(FAULTS)
+    assert {kernel.config.group for kernel in search.failures} == set(FAULTS)
     report = capsys.readouterr().out
     for group, reason in FAULTS.items():
-        assert reason in search.failures[variant(group)]
+        assert reason in search.failures[kernel_for(variant(group), TOKENS)]
         assert reason in report
     assert {group for group, _ in timed(path)}.isdisjoint((201, 202, 203, 204))
     measured = json.loads(path.read_text())["buckets"][str(TOKENS)]["measured"]
@@ -145,6 +149,15 @@ def test_an_earlier_winner_must_be_beaten_to_go(path):
     tables.store(path, CARD, SHAPE, TOKENS, variant(GOOD), {})
     tune(path, [MARGINAL])
     assert tables.lookup(CARD, SHAPE, TOKENS)[0] == variant(GOOD)
+
+
+def test_a_config_that_fails_in_one_bucket_wins_in_none(path):
+    search = Search(CARD, SHAPE, [TOKENS, 2 * TOKENS], limit=1)
+    for tokens in search.trials:
+        search.enter(Trial(tokens, variant(WRONG_AT_33), "test"))
+    rig = Scripted(CARD, SHAPE, torch.device("cpu"), 60, path.with_name("log"))
+    assert command.tune(rig, search, path, budget=500, jobs=1)
+    assert tables.read_configs(path, CARD, SHAPE)[0] == search.defaults
 
 
 def test_a_budget_too_short_for_a_race_writes_no_table(path, capsys):
@@ -196,7 +209,7 @@ def test_a_killed_run_leaves_no_process_and_the_next_resumes(path):
 
 
 def test_failures_are_forgotten_if_nothing_ever_ran(path):
-    Journal(path).failed(DEFAULT, "no C compiler")
+    Journal(path).failed(kernel_for(DEFAULT, TOKENS), "no C compiler")
     search = Search(CARD, SHAPE, [TOKENS])
     Journal(path).replay(search)
     assert not search.failures
@@ -248,10 +261,10 @@ def test_the_search_shares_compiles_and_combines_wins():
         return 100 + 20 * wrong_schedule - 5 * config.prefetch - 5 * (config.tma == (tokens <= 256))
 
     for wave in range(8):
-        while len({trial.config for trial in search.pending()} - compiled) < 15 and search.propose(wave < 6):
+        while len({trial.kernel for trial in search.pending()} - compiled) < 15 and search.propose(wave < 6):
             pass
         for trial in search.pending():
-            compiled.add(trial.config)
+            compiled.add(trial.kernel)
             trial.us = cost(trial.tokens, trial.config)
     assert len(compiled) <= 120
     assert sum(map(len, search.trials.values())) > 2 * len(compiled)

@@ -6,7 +6,9 @@ import math
 import os
 import tempfile
 import time
+import warnings
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,38 +94,39 @@ def tune(rig: Rig, search: Search, path: Path, budget: float, jobs: int) -> bool
                 bar.update(share - bar.n)
 
             exhausted = tuner.run(budget, progress)
-        print(f"{'tokens':>6} {'raced':>5} {'default µs':>11} {'tuned µs':>11}  change")
-        written = [_settle(tuner, tokens, path, exhausted) for tokens in search.trials]
-    for reason, count in Counter(search.failures.values()).most_common():
-        print(f"skipped {count}: {reason}")
-    if all(written):
+            bar.set_postfix_str("confirming the winners")
+            # A bucket in the table is never tuned again unasked, so it takes a real race to get there.
+            verdicts = tuner.verdicts(
+                [tokens for tokens in search.trials if exhausted or search.raced(tokens)]
+            )
+    winners = {tokens: verdict for tokens, verdict in verdicts.items() if verdict is not None}
+    for tokens, verdict in winners.items():
+        tables.store(path, rig.card, rig.shape, tokens, verdict.config, {"measured": _notes(verdict)})
+    print(*_report(search, verdicts), sep="\n")
+    if complete := len(winners) == len(search.trials):
         journal.discard()
     elif not exhausted:
         print("Time ran out. The same command goes on from here, and a larger --budget gets further.")
-    took = f"{len(tuner.built)} configs in {time.monotonic() - start:.0f} s"
-    print(f"{took}; wrote {sum(written)} of {len(written)} buckets to {path}")
-    return all(written)
+    took = f"{len(tuner.built)} kernels in {time.monotonic() - start:.0f} s"
+    print(f"{took}; wrote {len(winners)} of {len(search.trials)} buckets to {path}")
+    return complete
 
 
-def _settle(tuner: Tuner, tokens: int, path: Path, exhausted: bool) -> bool:
-    """Decide a bucket, print its line, and say whether the table now holds it."""
-    search, rig = tuner.search, tuner.rig
-    default, times = search.defaults[tokens], search.times(tokens)
-    # A bucket in the table is never tuned again unasked, so it takes a real race to get there.
-    waiting = {trial.move for trial in search.pending() if trial.tokens == tokens}
-    raced = exhausted or (len(times) > 1 and waiting.isdisjoint(("default", "table")))
-    verdict = tuner.decide(tokens) if raced else None
-    if verdict is None:
-        outcome = f"{'-':>11} {'-':>11}  {'no config works' if raced else 'unfinished'}"
-    else:
-        tables.store(path, rig.card, rig.shape, tokens, verdict.config, {"measured": _notes(verdict)})
-        before = "failed" if verdict.default_us is None else f"{verdict.default_us:.1f}"
-        change = settings(difference(default, verdict.config)) or "the default stays"
-        outcome = f"{before:>11} {verdict.us:>11.1f}  {change}"
-    print(f"{tokens:>6} {len(times):>5} {outcome}", flush=True)
-    if default in search.failures:
-        print(f"{'':>6} the default failed: {search.failures[default]}")
-    return verdict is not None
+def _report(search: Search, verdicts: Mapping[int, Verdict | None]) -> Iterator[str]:
+    row = "{:>6} {:>5} {:>11} {:>11}  {}".format
+    yield row("tokens", "raced", "default us", "tuned us", "change")
+    for tokens, default in search.defaults.items():
+        raced = len(search.times(tokens))
+        if (verdict := verdicts.get(tokens)) is None:
+            yield row(tokens, raced, "-", "-", "no config works" if tokens in verdicts else "unfinished")
+        else:
+            before = "failed" if verdict.default_us is None else f"{verdict.default_us:.1f}"
+            change = settings(difference(default, verdict.config)) or "the default stays"
+            yield row(tokens, raced, before, f"{verdict.us:.1f}", change)
+        if reason := search.failures.get(search.default_kernel(tokens)):
+            yield f"       the default failed: {reason}"
+    for reason, count in Counter(search.failures.values()).most_common():
+        yield f"skipped {count}: {reason}"
 
 
 def _notes(verdict: Verdict) -> dict[str, Any]:
@@ -141,7 +144,7 @@ def _target(shape: Shape) -> tuple[Card, torch.device]:
     interpreter = os.environ.get("TRITON_INTERPRET") == "1"
     require(interpreter or torch.cuda.is_available(), "tuning needs a CUDA GPU, and torch sees none")
     device = torch.device("cpu" if interpreter else "cuda:0")
-    with registry.backend("triton"):
+    with registry.backend("triton"), warnings.catch_warnings(action="ignore", category=tables.TableWarning):
         card = registry.choose(shape, 1, device).card
     assert card is not None
     return card, device

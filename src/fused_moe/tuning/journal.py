@@ -5,9 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fused_moe.config import Config
 from fused_moe.tables import parse_config
-from fused_moe.tuning.search import Search, Trial
+from fused_moe.tuning.search import Kernel, Search, Trial
 
 VERSION = 1
 
@@ -19,12 +18,12 @@ class Journal:
     def timed(self, trial: Trial) -> None:
         self._append(asdict(trial))
 
-    def failed(self, config: Config, reason: str) -> None:
-        self._append({"config": asdict(config), "failure": reason})
+    def failed(self, kernel: Kernel, reason: str) -> None:
+        self._append({"tokens": kernel.tokens, "config": asdict(kernel.config), "failure": reason})
 
     def replay(self, search: Search) -> int:
         """Restore what an earlier run found, and return how many timings that was."""
-        failures = {}
+        failures: dict[Kernel, str] = {}
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             try:
                 record = json.loads(line)
@@ -32,7 +31,7 @@ class Journal:
                     continue
                 config = parse_config(record["config"])
                 if "failure" in record:
-                    failures |= {config: str(record["failure"])}
+                    failures[Kernel(config, record["tokens"])] = str(record["failure"])
                 else:
                     parent = record["parent"] and parse_config(record["parent"])
                     search.enter(Trial(record["tokens"], config, record["move"], parent, float(record["us"])))

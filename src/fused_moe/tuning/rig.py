@@ -34,13 +34,13 @@ class Rig:
     device: torch.device
     timeout: float  # seconds after which a kernel counts as hung
 
-    def build(self, config: Config) -> "Resources | None":
+    def build(self, config: Config, tokens: int) -> "Resources | None":
         """Compile into Triton's disk cache, where the timing process finds it."""
         if self.device.type != "cuda":
             return None  # the interpreter compiles nothing
         from fused_moe import compiled
 
-        return compiled.build(self.card, self.shape, config)
+        return compiled.build(self.card, self.shape, config, tokens)
 
     def prepare(self) -> None:
         """Allocate the layers. If this fails, no config is to blame."""
@@ -65,6 +65,8 @@ class Rig:
     def check(self, tokens: int, config: Config) -> None:
         batch = _batch(self.shape, self.device, tokens)
         calls = batch.calls(self.layers(config))[:2]
+        if self.device.type == "cuda":
+            self._load(config, batch.inputs[0])
         with self._running(config), _poisoned_allocations():
             outputs = [call() for call in calls]
         batch.judge(outputs)
@@ -91,6 +93,14 @@ class Rig:
 
     def layers(self, config: Config) -> Sequence[Layer]:
         return _workload(self.shape, self.device).layers
+
+    def _load(self, config: Config, x: torch.Tensor) -> None:
+        """Fetch the kernel before the watch starts: should the disk cache miss, a compile is no hang."""
+        from fused_moe.launch import Launch
+
+        layer = _workload(self.shape, self.device).layers[0]
+        tensors = {"x": x, **layer.tensors}
+        Launch(layer.spec, tensors, config, self.card).compile(tensors)
 
     @contextmanager
     def _running(self, config: Config) -> Iterator[None]:

@@ -8,6 +8,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fused_moe.config import BUCKETS, Card, Config, heuristic
 from fused_moe.spec import Shape
@@ -21,6 +22,18 @@ _FINALISTS = 3
 _MERGE = "merge"
 
 
+class Kernel(NamedTuple):
+    """What one compile gives: a config, and a token count that stands for all the buckets that share it."""
+
+    config: Config
+    tokens: int
+
+
+def kernel_for(config: Config, tokens: int) -> Kernel:
+    # Only the few-token schedule is compiled for its bucket, and it rounds 2 tokens up to a warp each.
+    return Kernel(config, BUCKETS[-1] if not config.few else 1 if tokens == 1 else max(tokens, config.warps))
+
+
 @dataclass
 class Trial:
     tokens: int
@@ -29,13 +42,17 @@ class Trial:
     parent: Config | None = None
     us: float | None = None  # None until it is timed
 
+    @property
+    def kernel(self) -> Kernel:
+        return kernel_for(self.config, self.tokens)
+
 
 class Search:
     def __init__(self, card: Card, shape: Shape, buckets: Sequence[int], limit: float = math.inf) -> None:
         """`limit` is the most configs that a bucket races, its default included."""
         self.card, self.shape, self.limit = card, shape, limit
         self.defaults = {tokens: heuristic(card, shape, tokens) for tokens in buckets}
-        self.failures: dict[Config, str] = {}  # a config that fails in one bucket is trusted in none
+        self.failures: dict[Kernel, str] = {}  # a kernel that fails in one bucket is trusted in none
         self.trials = {
             tokens: {config: Trial(tokens, config, "default")} for tokens, config in self.defaults.items()
         }
@@ -45,6 +62,9 @@ class Search:
         if trial.tokens in self.trials and moves.serves(trial.config, self.card, self.shape, trial.tokens):
             known = self.trials[trial.tokens].setdefault(trial.config, trial)
             known.us = known.us or trial.us
+
+    def default_kernel(self, tokens: int) -> Kernel:
+        return kernel_for(self.defaults[tokens], tokens)
 
     def pending(self) -> list[Trial]:
         """The trials that wait for a timing, defaults first."""
@@ -58,6 +78,11 @@ class Search:
         times, default = self.times(tokens), self.defaults[tokens]
         best = min(times, key=times.__getitem__, default=default)
         return default if default in times and times[best] > (1 - _NOISE) * times[default] else best
+
+    def raced(self, tokens: int) -> bool:
+        """Whether two configs have times, and neither the default nor a table's config still waits for one."""
+        waiting = {trial.move for trial in self._live(tokens) if trial.us is None}
+        return len(self.times(tokens)) > 1 and waiting.isdisjoint(("default", "table"))
 
     def finalists(self, tokens: int) -> list[Config]:
         """The fastest configs that may beat the default."""
@@ -73,14 +98,14 @@ class Search:
         for source in sources:
             for tokens in open_buckets:
                 for trial in source(tokens):
-                    if trial.config not in self.trials[tokens] and trial.config not in self.failures:
+                    if trial.config not in self.trials[tokens] and trial.kernel not in self.failures:
                         self.enter(trial)
                         self._share(trial, open_buckets)
                         return True
         return False
 
     def _live(self, tokens: int) -> list[Trial]:
-        return [trial for trial in self.trials[tokens].values() if trial.config not in self.failures]
+        return [trial for trial in self.trials[tokens].values() if trial.kernel not in self.failures]
 
     def _share(self, trial: Trial, buckets: Sequence[int]) -> None:
         for tokens in buckets:

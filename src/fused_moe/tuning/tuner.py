@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from fused_moe.config import Config
 from fused_moe.tuning import workers
 from fused_moe.tuning.journal import Journal
 from fused_moe.tuning.rig import Rig
-from fused_moe.tuning.search import Search, Trial, clearly_faster
+from fused_moe.tuning.search import Kernel, Search, Trial, clearly_faster, kernel_for
 from fused_moe.tuning.workers import Failure, Worker
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ class Tuner(ExitStack):
     def __init__(self, rig: Rig, search: Search, journal: Journal, jobs: int) -> None:
         super().__init__()
         self.rig, self.search, self.journal = rig, search, journal
-        self.built: dict[Config, Resources | None] = {}
+        self.built: dict[Kernel, Resources | None] = {}
+        self._defaults = [search.default_kernel(tokens) for tokens in search.defaults]
         self._timer, self._compilers = Worker(), [Worker() for _ in range(jobs)]
         for worker in (self._timer, *self._compilers):
             self.callback(worker.stop)
@@ -61,24 +62,37 @@ class Tuner(ExitStack):
             for worker in self._compilers:
                 worker.stop()
 
-    def decide(self, tokens: int) -> Verdict | None:
-        """The default, unless a finalist clearly beats it in a fresh race. None if nothing ran."""
+    def verdicts(self, buckets: Sequence[int]) -> dict[int, Verdict | None]:
+        """What each bucket should use, or None where no config works."""
         while self._timer.label is not None:
             self._collect()
-        default = self.search.defaults[tokens]
+        verdicts: dict[int, Verdict | None] = {}
+        while buckets:
+            verdicts |= {tokens: self._decide(tokens) for tokens in buckets}
+            # One bucket's winner may have failed since, in another's final.
+            buckets = [
+                tokens
+                for tokens, verdict in verdicts.items()
+                if verdict is not None and kernel_for(verdict.config, tokens) in self.search.failures
+            ]
+        return verdicts
+
+    def _decide(self, tokens: int) -> Verdict | None:
+        """The default, unless a finalist clearly beats it in a fresh race."""
+        default, baseline = self.search.defaults[tokens], self.search.default_kernel(tokens)
         raced = set()
         while finalists := [config for config in self.search.finalists(tokens) if config not in raced]:
             raced.add(challenger := finalists[0])
-            rivals = [] if default in self.search.failures else [default]
+            rivals = [] if baseline in self.search.failures else [default]
             times = self._final(tokens, [challenger, *rivals])
             if isinstance(times, Failure):
                 # Either of the two may be at fault, and the default alone shows which.
                 alone = self._final(tokens, rivals) if rivals else None
                 if isinstance(alone, Failure):
-                    self._fail(default, alone.reason)
-                    raced.remove(challenger)
+                    self._fail(baseline, alone.reason)
+                    raced.clear()
                 else:
-                    self._fail(challenger, times.reason)
+                    self._fail(kernel_for(challenger, tokens), times.reason)
             elif not rivals:
                 return Verdict(challenger, statistics.median(times[0]), None)
             elif clearly_faster(*times):
@@ -89,48 +103,48 @@ class Tuner(ExitStack):
     def _start_compiles(self, explore: bool) -> None:
         idle = [worker for worker in self._compilers if worker.label is None]
         while idle:
-            compiling = {worker.label for worker in self._compilers}
-            pending = [trial.config for trial in self.search.pending()]
+            pending = [trial.kernel for trial in self.search.pending()]
+            done = (
+                {worker.label for worker in self._compilers} | self.built.keys() | self.search.failures.keys()
+            )
             # The defaults are built even when their times are known: they set the limit on spills.
-            wanted = (*self.search.defaults.values(), *pending)
-            done = compiling | self.built.keys() | self.search.failures.keys()
-            if config := next((config for config in wanted if config not in done), None):
-                idle.pop().submit(config, self.rig.build, config)
-            elif sum(map(self.built.__contains__, pending)) >= _BACKLOG or not self.search.propose(explore):
+            if kernel := next((kernel for kernel in (*self._defaults, *pending) if kernel not in done), None):
+                idle.pop().submit(kernel, self.rig.build, *kernel)
+            elif sum(kernel in self.built for kernel in pending) >= _BACKLOG or not self.search.propose(
+                explore
+            ):
                 return
 
     def _start_timing(self) -> None:
         if self._timer.label is None and self._timer.fresh:
             self._timer.submit(_PREPARE, self.rig.prepare)
         for trial in self.search.pending() if self._timer.label is None else ():
-            default = self.search.defaults[trial.tokens]
-            if trial.config not in self.built or not (
-                default in self.built or default in self.search.failures
-            ):
+            kernel, default = trial.kernel, self.search.default_kernel(trial.tokens)
+            if kernel not in self.built or not (default in self.built or default in self.search.failures):
                 continue
-            if reason := self._pruned(trial.config, default):
-                self._fail(trial.config, reason)
+            if reason := self._pruned(kernel, default):
+                self._fail(kernel, reason)
                 continue
             best = min(self.search.times(trial.tokens).values(), default=math.inf)
-            give_up = math.inf if trial.config == default else _GIVE_UP * best
+            give_up = math.inf if kernel == default else _GIVE_UP * best
             self._timer.submit(trial, self.rig.time, trial.tokens, trial.config, give_up)
             return
 
-    def _pruned(self, config: Config, default: Config) -> str | None:
-        resources, baseline = self.built[config], self.built.get(default)
+    def _pruned(self, kernel: Kernel, default: Kernel) -> str | None:
+        resources, baseline = self.built[kernel], self.built.get(default)
         if resources is None:
             return None
         if resources.shared > self.rig.card.shared:
             return "too much shared memory"
         spills = resources.stack > (baseline.stack if baseline else 0)
-        return "spills registers" if spills and config not in self.search.defaults.values() else None
+        return "spills registers" if spills and kernel not in self._defaults else None
 
     def _collect(self) -> None:
         for label, result in workers.wait((self._timer, *self._compilers), 0.25):
             if label == _PREPARE:
                 _require_prepared(result)
             elif isinstance(result, Failure):
-                self._fail(label.config if isinstance(label, Trial) else label, result.reason)
+                self._fail(label.kernel if isinstance(label, Trial) else label, result.reason)
             elif isinstance(label, Trial):
                 label.us = result
                 self.journal.timed(label)
@@ -142,10 +156,10 @@ class Tuner(ExitStack):
             _require_prepared(self._timer.call(self.rig.prepare))
         return self._timer.call(self.rig.final, tokens, configs)
 
-    def _fail(self, config: Config, reason: str) -> None:
-        if config not in self.search.failures:
-            self.search.failures[config] = reason
-            self.journal.failed(config, reason)
+    def _fail(self, kernel: Kernel, reason: str) -> None:
+        if kernel not in self.search.failures:
+            self.search.failures[kernel] = reason
+            self.journal.failed(kernel, reason)
 
 
 def _require_prepared(result: object) -> None:
