@@ -20,7 +20,7 @@ def spans(job: Job, wave: Wave) -> tl.tensor:
 @triton.jit
 def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
     """Top-k for a span of tokens, and how many of its pairs each expert gets."""
-    if job.layer.routed is not None:
+    if job.layer.routed.width:
         E: tl.constexpr = job.layer.routed.experts
         counts = job.scratch.counts + item.index * E
         experts = tl.arange(0, triton.next_power_of_2(E))
@@ -35,7 +35,7 @@ def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
     while start < end:
         ids, weights = route.choose(job, wave, start)
         route.report(job, wave, start, ids, weights)
-        if job.layer.routed is not None:
+        if job.layer.routed.width:
             ids = route.localize(job, ids)
             flat = tl.ravel(ids)
             tl.debug_barrier()  # the counts so far come from other threads
@@ -80,7 +80,7 @@ def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
 
 
 @triton.jit
-def place_few(job: Job, ids: tl.tensor) -> tuple:
+def place_few(job: Job, ids: tl.tensor) -> tl.tuple:
     """The number of tiles and the flat pairs' places, with no memory access."""
     ROWS: tl.constexpr = job.tiling.rows
     if job.tiling.few == 1 and not job.layer.holes:  # one token's experts are distinct
@@ -109,7 +109,7 @@ def tile_count(job: Job, wave: Wave, routes: Routes) -> tl.tensor:
 
 
 @triton.jit
-def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tuple:
+def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tl.tuple:
     """A tile's expert and its number of pairs."""
     ROWS: tl.constexpr = job.tiling.rows
     if routes is None:
@@ -121,7 +121,7 @@ def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tuple:
 
 
 @triton.jit
-def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tuple:
+def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """A tile's first ROWS pairs, which of them exist, and their routing weights."""
     rows = tl.arange(0, ROWS)
     places = tile * job.tiling.rows + rows
@@ -152,13 +152,13 @@ def _span_tokens(job: Job, wave: Wave) -> tl.tensor:
 
 
 @triton.jit
-def _span(job: Job, wave: Wave, item: Item) -> tuple:
+def _span(job: Job, wave: Wave, item: Item) -> tl.tuple:
     size = _span_tokens(job, wave)
     return item.index * size, tl.minimum((item.index + 1) * size, wave.tokens)
 
 
 @triton.jit
-def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tuple:
+def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
     """Each expert's pairs in the spans before `own`, and in all spans."""
     E: tl.constexpr = job.layer.routed.experts
     PADDED: tl.constexpr = triton.next_power_of_2(E)

@@ -1,6 +1,10 @@
 """The kernel's arguments. A `tl.constexpr` field is compiled in, and an absent option is None.
 
-Pass bundles on, but never assign one to a variable: Triton would turn its constants into tensors.
+Three rules keep bundles whole under Triton 3.6:
+
+* Pass a bundle on, but never assign it to a variable. That turns its constants into tensors.
+* A bundle that holds a None cannot be compared with None, so `Bank` and `Norm` are always there.
+* A bundle of bundles ends with a constant. Otherwise a loop can lose the inner ones' constants.
 """
 
 from typing import NamedTuple
@@ -13,13 +17,14 @@ class Tokens(NamedTuple):
     """An input with one row for each token."""
 
     ptr: tl.tensor
-    row: tl.tensor  # strides
-    col: tl.tensor
-    folds: tl.tuple  # (size, stride) of the leading dimensions that no single stride covers, inner first
+    col: tl.tensor  # stride
+    sizes: tl.tuple  # of the leading dimensions, inner first; the last is unused
+    strides: tl.tuple
+    rank: tl.constexpr
 
 
 class Matrix(NamedTuple):
-    """A parameter [expert, row, col] and its strides. A vector or a bias has no `col`."""
+    """A parameter [expert, row, col] and its strides. A missing axis has stride 0."""
 
     ptr: tl.tensor
     expert: tl.constexpr
@@ -29,7 +34,7 @@ class Matrix(NamedTuple):
 
 
 class Bank(NamedTuple):
-    """Experts of one width."""
+    """Experts of one width, which is 0 in an absent bank."""
 
     gate: Matrix
     up: Matrix
@@ -119,6 +124,7 @@ class Inputs(NamedTuple):
     ids: Tokens
     weights: Tokens
     valid: Tokens
+    padded: tl.constexpr  # `valid` counts the tokens before the padding
 
 
 class Outputs(NamedTuple):
@@ -169,6 +175,7 @@ class Job(NamedTuple):
     tiling: Tiling
     maps: Maps
     slot: tl.tensor
+    traced: tl.constexpr
 
 
 class Wave(NamedTuple):

@@ -18,7 +18,7 @@ def tile(hidden: int, top_k: int, threads: int, few: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _layout(job: Job, wave: Wave) -> tuple:
+def _layout(job: Job, wave: Wave) -> tl.tuple:
     """Tokens in an item, and items across the columns. Long waves take longer items, to draw fewer tickets."""
     TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
     return TILE[0] * tl.minimum(tl.cdiv(wave.tokens, 512 * TILE[0]), 8), triton.cdiv(
@@ -64,7 +64,7 @@ def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) ->
         if job.layer.holes:
             filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
         y += widen(tl.load(partial + choice * H, filled, 0))
-    if job.layer.shared is not None:
+    if job.layer.shared.width:
         y += widen(tl.load(job.scratch.shared_partial + tokens.to(tl.int64) * H + columns, mask, 0))
     if job.layer.residual is not None:
         y = widen(load_tokens(job.inputs.x, wave, tokens, columns, mask)) + job.layer.residual * y

@@ -27,13 +27,15 @@ class Task(NamedTuple):
 
 
 @triton.jit
-def gate_up(job: Job, wave: Wave, cursor: tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tuple:
+def gate_up(
+    job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
+) -> tl.tuple:
     items = assign.tile_count(job, wave, routes) * triton.cdiv(bank.width, job.tiling.gate_up.n)
     return sync.drain(job, wave, cursor, phase, items, _gate_up_item, (bank, routes))
 
 
 @triton.jit
-def down(job: Job, wave: Wave, cursor: tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tuple:
+def down(job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tl.tuple:
     items = assign.tile_count(job, wave, routes) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
     return sync.drain(job, wave, cursor, phase, items, _down_item, (bank, routes))
 
@@ -49,7 +51,7 @@ def prefetch_guess(job: Job, wave: Wave, bank: Bank, index: tl.tensor) -> None:
 
 
 @triton.jit
-def _locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tuple:
+def _locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tl.tuple:
     """An item's tile and first weight row. A group of tiles walks the rows together, to share them in L2."""
     GROUP: tl.constexpr = job.tiling.group
     BLOCKS: tl.constexpr = triton.cdiv(ROWS, N)
@@ -108,10 +110,12 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     up, gate = multiply(
         layer_input(job, wave, task.pairs // bank.choices),
         task.live,
-        (bank.up, None if SHARED else job.maps.up),
-        (bank.gate, None if SHARED else job.maps.gate),
         Block(task.expert, task.row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden),
         job.tiling.gate_up,
+        bank.up,
+        None if SHARED else job.maps.up,
+        bank.gate,
+        None if SHARED else job.maps.gate,
     )
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
@@ -145,10 +149,10 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     out, _ = multiply(
         (hidden + task.pairs.to(tl.int64) * bank.width, 1),
         task.live,
-        (bank.down, None if SHARED else job.maps.down),
-        (None, None),
         Block(task.expert, task.row, N, H, bank.width),
         job.tiling.down,
+        bank.down,
+        None if SHARED else job.maps.down,
     )
     columns = task.row + tl.arange(0, N)
     out = _add_bias(out, bank.down_bias, task.expert, columns, H)

@@ -23,19 +23,21 @@ class Block(NamedTuple):
 
 @triton.jit
 def multiply(
-    x: tuple,
+    x: tl.tuple,
     live: tl.tensor,
-    first: tuple,
-    second: tuple,
     block: Block,
     tile: Tile,
+    first: Matrix,
+    first_map: tl.tensor_descriptor = None,
+    second: Matrix = None,
+    second_map: tl.tensor_descriptor = None,
     part: tl.tensor = 0,
     PARTS: tl.constexpr = 1,
-) -> tuple:
+) -> tl.tuple:
     """Two fp32 products [tokens, block.n], over one of PARTS equal parts of the inner dimension.
 
-    `x` is the tokens' row pointers and their column stride. `first` and `second` are each a matrix and
-    its TMA descriptor; with no second matrix, the second product is zero.
+    `x` is the tokens' row pointers and their column stride. A matrix that comes with a map is
+    loaded by TMA. With no second matrix, the second product is zero.
     """
     TOKENS: tl.constexpr = live.shape[0]
     # wgmma needs 64 rows on its M side, and takes as few as 16 on the other.
@@ -49,16 +51,16 @@ def multiply(
     two = one
     for step in tl.range(STEPS, num_stages=tile.stages):
         k = (part * STEPS + step) * tile.k
-        w_one = _load_weights(first[0], first[1], block, k, tile.k, RAGGED)
-        if second[0] is not None:
-            w_two = _load_weights(second[0], second[1], block, k, tile.k, RAGGED)
+        w_one = _load_weights(first, first_map, block, k, tile.k, RAGGED)
+        if second is not None:
+            w_two = _load_weights(second, second_map, block, k, tile.k, RAGGED)
         inner = k + tl.arange(0, tile.k)[None, :]
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
         tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0)
         one = _accumulate(one, tokens, w_one, SWAP)
-        if second[0] is not None:
+        if second is not None:
             two = _accumulate(two, tokens, w_two, SWAP)
     if SWAP:
         return tl.trans(one), tl.trans(two)
@@ -122,7 +124,7 @@ def _accumulate(acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) 
 
 
 @triton.jit
-def _peel(x: tl.tensor) -> tuple:
+def _peel(x: tl.tensor) -> tl.tuple:
     top = (x.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
     return narrow(top, tl.bfloat16), x - top
 

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from . import assign, combine, experts, logits, norm, route, sync
 from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
+from .portable import condition
 from .sync import drain
 
 PHASES = ("norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down")
@@ -32,11 +33,9 @@ def moe_layer(
     up_map: tl.tensor_descriptor,
     down_map: tl.tensor_descriptor,
 ) -> None:
-    _run(
-        Job(inputs, outputs, scratch, layer, tiling, Maps(gate_map, up_map, down_map), slot),
-        tokens,
-        wave_tokens,
-    )
+    maps = Maps(gate_map, up_map, down_map)
+    TRACED: tl.constexpr = outputs.trace is not None
+    _run(Job(inputs, outputs, scratch, layer, tiling, maps, slot, TRACED), tokens, wave_tokens)
 
 
 @triton.jit
@@ -44,13 +43,14 @@ def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
     ticket, side, counters = sync.enter(job)
     cursor = (ticket, tl.zeros_like(ticket))
     live = tokens
-    if job.inputs.valid is not None:
+    if job.inputs.padded:
         live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
     if job.tiling.few:
         cursor = _few_tokens(job, Wave(0, tokens, live, counters, None), cursor)
     else:
         first, later = tl.zeros_like(tokens), job.scratch.counters
-        while first < tokens:
+        # Hoisting each phase's invariants out of this loop would keep them all in registers at once.
+        while condition(first < tokens, disable_licm=True):
             size = tl.minimum(tokens - first, wave_tokens)
             wave = Wave(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later)
             cursor, last, needed = _many_tokens(job, wave, cursor)
@@ -61,7 +61,7 @@ def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
 
 
 @triton.jit
-def _few_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
+def _few_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     """The shortest chain of waits: once the logits exist, every program works out all the routes itself."""
     cursor, scored = _score(job, wave, cursor)
     cursor = _shared_gate_up(job, wave, cursor)
@@ -73,7 +73,7 @@ def _few_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
     )
     if REPORTS or job.layer.holes:
         cursor = drain(job, wave, cursor, SELECT, 1, assign.record_few, (ids, weights))
-    if job.layer.routed is not None:
+    if job.layer.routed.width:
         local = tl.ravel(route.localize(job, ids))
         tiles, places = assign.place_few(job, local)
         routes = Routes(tiles, wave.counters + sync.COUNTERS, local, tl.ravel(weights), places)
@@ -82,12 +82,12 @@ def _few_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
 
 
 @triton.jit
-def _many_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
+def _many_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     """Also returns the counter and the count that mark the wave's end."""
     cursor, scored = _score(job, wave, cursor)
     spans = assign.spans(job, wave)
     cursor = drain(job, wave, cursor, SELECT, spans, assign.select, (scored,))
-    if job.layer.routed is None:
+    if not job.layer.routed.width:
         return cursor, wave.counters + sync.SELECTED, spans
     else:
         cursor = drain(job, wave, cursor, ASSIGN, spans, assign.assign, ())
@@ -96,13 +96,13 @@ def _many_tokens(job: Job, wave: Wave, cursor: tuple) -> tuple:
             experts.prefetch_guess(job, wave, job.layer.routed, cursor[0] - cursor[1])
         sync.wait(wave.counters + sync.ASSIGNED, spans)
         tiles = tl.load(wave.counters + sync.TILES)
-        cursor = _experts(job, wave, cursor, Routes(tiles, job.scratch.tile_ready, None, None, None))
+        cursor = _experts(job, wave, cursor, Routes(tiles, job.scratch.tile_ready, 0, 0, 0))
         return cursor, wave.counters + sync.COMBINED, combine.items(job, wave)
 
 
 @triton.jit
-def _score(job: Job, wave: Wave, cursor: tuple) -> tuple:
-    if job.layer.norm is not None:
+def _score(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
+    if job.layer.norm.weight is not None:
         cursor = drain(job, wave, cursor, NORM, norm.items(job, wave), norm.normalize, ())
         sync.wait(wave.counters + sync.NORMED, norm.items(job, wave))
     scored = logits.items(job, wave)
@@ -114,18 +114,18 @@ def _score(job: Job, wave: Wave, cursor: tuple) -> tuple:
 
 
 @triton.jit
-def _shared_gate_up(job: Job, wave: Wave, cursor: tuple) -> tuple:
+def _shared_gate_up(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     """The shared expert needs no routes, so it keeps the memory busy while they are found."""
-    if job.layer.shared is not None:
+    if job.layer.shared.width:
         cursor = experts.gate_up(job, wave, cursor, SHARED_GATE_UP, job.layer.shared, None)
     return cursor
 
 
 @triton.jit
-def _experts(job: Job, wave: Wave, cursor: tuple, routes: Routes) -> tuple:
+def _experts(job: Job, wave: Wave, cursor: tl.tuple, routes: Routes) -> tl.tuple:
     cursor = experts.gate_up(job, wave, cursor, GATE_UP, job.layer.routed, routes)
     first_down = cursor[1]
-    if job.layer.shared is not None:
+    if job.layer.shared.width:
         cursor = experts.down(job, wave, cursor, SHARED_DOWN, job.layer.shared, None)
     cursor = experts.down(job, wave, cursor, DOWN, job.layer.routed, routes)
     return drain(

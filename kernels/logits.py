@@ -27,12 +27,11 @@ def score(job: Job, wave: Wave, item: Item) -> tl.tensor:
     logits, _ = multiply(
         layer_input(job, wave, tokens),
         live,
-        (job.layer.router.matrix, None),
-        (None, None),
         Block(0, row, N, E, job.layer.hidden),
         job.tiling.router,
-        part,
-        SPLIT,
+        job.layer.router.matrix,
+        part=part,
+        PARTS=SPLIT,
     )
     store_rows(job.scratch.logits, tokens * SPLIT + part, live, row + tl.arange(0, N), E, logits)
     return wave.counters + sync.SCORED
@@ -50,10 +49,9 @@ def score_shared(job: Job, wave: Wave, item: Item) -> tl.tensor:
     logits, _ = multiply(
         layer_input(job, wave, tokens),
         live,
-        (job.layer.shared_router, None),
-        (None, None),
         Block(0, 0, 16, 1, job.layer.hidden),
         job.tiling.router,
+        job.layer.shared_router,
     )
     store_rows(job.scratch.shared_logits, tokens, live, tl.arange(0, 16), 1, logits)
     return wave.counters + sync.SHARED_SCORED

@@ -11,11 +11,10 @@ from .portable import narrow, widen
 def token_rows(view: Tokens, wave: Wave, tokens: tl.tensor) -> tl.tensor:
     rest = (wave.first + tokens).to(tl.int64)
     offset = tl.zeros_like(rest)
-    if view.folds is not None:
-        for fold in tl.static_range(len(view.folds)):
-            offset += rest % view.folds[fold][0] * view.folds[fold][1]
-            rest //= view.folds[fold][0]
-    return view.ptr + (offset + rest * view.row)
+    for axis in tl.static_range(view.rank - 1):
+        offset += rest % view.sizes[axis] * view.strides[axis]
+        rest //= view.sizes[axis]
+    return view.ptr + (offset + rest * view.strides[view.rank - 1])
 
 
 @triton.jit
@@ -26,9 +25,9 @@ def load_tokens(
 
 
 @triton.jit
-def layer_input(job: Job, wave: Wave, tokens: tl.tensor) -> tuple:
+def layer_input(job: Job, wave: Wave, tokens: tl.tensor) -> tl.tuple:
     """The rows that the router and the experts read, and their column stride."""
-    if job.layer.norm is None:
+    if job.layer.norm.weight is None:
         return token_rows(job.inputs.x, wave, tokens), job.inputs.x.col
     else:
         return job.outputs.normed + (wave.first + tokens).to(tl.int64) * job.layer.hidden, 1

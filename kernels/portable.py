@@ -12,7 +12,11 @@ if INTERPRETED:
     def clock() -> tl.tensor:
         return tl.full((), time.perf_counter_ns(), tl.int64)
 
+    def condition(value: tl.tensor, disable_licm: bool) -> tl.tensor:
+        return value
+
 else:
+    condition = tl.condition
 
     @triton.jit
     def clock() -> tl.tensor:

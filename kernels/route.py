@@ -12,7 +12,7 @@ WARP_COLUMNS = tl.constexpr(128)
 
 
 @triton.jit
-def choose(job: Job, wave: Wave, start: tl.tensor) -> tuple:
+def choose(job: Job, wave: Wave, start: tl.tensor) -> tl.tuple:
     """Ids and weights of `select_rows` tokens from `start`. An empty pair has id -1 and weight 0."""
     K: tl.constexpr = job.layer.router.top_k
     tokens = start + tl.arange(0, job.tiling.select_rows)[:, None]
@@ -56,7 +56,7 @@ def report(job: Job, wave: Wave, start: tl.tensor, ids: tl.tensor, weights: tl.t
 
 
 @triton.jit
-def _load_places(ROWS: tl.constexpr, E: tl.constexpr) -> tuple:
+def _load_places(ROWS: tl.constexpr, E: tl.constexpr) -> tl.tuple:
     """Rows and experts to load at. In this shape, Triton gives each row to one warp; `_by_row` restores it."""
     PADDED: tl.constexpr = triton.next_power_of_2(E)
     COLUMNS: tl.constexpr = min(PADDED, WARP_COLUMNS)
@@ -90,7 +90,7 @@ def _logits(job: Job, wave: Wave, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _top_k(router: Router, logits: tl.tensor) -> tuple:
+def _top_k(router: Router, logits: tl.tensor) -> tl.tuple:
     ROWS: tl.constexpr = logits.shape[0]
     experts = tl.arange(0, logits.shape[1])[None, :]
     real = experts < router.experts
@@ -159,7 +159,7 @@ def _keep_groups(router: Router, keys: tl.tensor, summand: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _best(keys: tl.tensor, labels: tl.tensor) -> tuple:
+def _best(keys: tl.tensor, labels: tl.tensor) -> tl.tuple:
     """Each row's largest key, and the lowest label that holds it: one REDUX instruction each."""
     key = tl.max(keys, 1, keep_dims=True)
     return key, tl.min(tl.where(keys == key, labels, 2**31 - 1), 1, keep_dims=True)
@@ -178,7 +178,7 @@ def _value(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exp_from_peak(x: tl.tensor, real: tl.tensor) -> tuple:
+def _exp_from_peak(x: tl.tensor, real: tl.tensor) -> tl.tuple:
     peak = _value(tl.max(tl.where(real, _key(x), TAKEN), 1, keep_dims=True))
     return tl.where(real, tl.exp(x - peak), 0.0), peak
 

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from .bundles import Item, Job, Wave
-from .portable import clock, join_stream
+from .portable import clock, condition, join_stream
 
 # A wave's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
@@ -48,7 +48,7 @@ RECORD = tl.constexpr(5)
 
 
 @triton.jit
-def enter(job: Job) -> tuple:
+def enter(job: Job) -> tl.tuple:
     """Draw this program's first ticket. Returns it, the launch's side, and that side's counters."""
     if job.tiling.pdl:
         join_stream()
@@ -61,7 +61,7 @@ def enter(job: Job) -> tuple:
 
 
 @triton.jit
-def leave(job: Job, side: tl.tensor, cursor: tuple) -> None:
+def leave(job: Job, side: tl.tensor, cursor: tl.tuple) -> None:
     """Every program overdraws once. The last to do so rewinds the ticket word and flips the side."""
     ticket, end = cursor
     if ticket == end + tl.num_programs(0) - 1:
@@ -81,20 +81,20 @@ def wait(counter: tl.tensor, needed: tl.tensor, record: tl.tensor = None) -> Non
 def drain(
     job: Job,
     wave: Wave,
-    cursor: tuple,
+    cursor: tl.tuple,
     phase: tl.constexpr,
     items: tl.tensor,
     work: tl.constexpr,
-    args: tuple,
-) -> tuple:
+    args: tl.tuple,
+) -> tl.tuple:
     """Run `work(job, wave, item, *args)` for each of this program's tickets among the next `items`.
 
     `cursor` is the ticket in hand and the phase's first ticket. `work` returns the counter to release.
     """
     ticket, start = cursor
-    while ticket < start + items:
+    while condition(ticket < start + items, disable_licm=True):
         record = None
-        if job.outputs.trace is not None:
+        if job.traced:
             record = job.outputs.trace + ticket.to(tl.int64) * RECORD
             tl.store(record + PHASE, phase)
             tl.store(record + READY, clock())
@@ -114,7 +114,7 @@ def drain(
 
 @triton.jit
 def _stamp_draw(job: Job, ticket: tl.tensor) -> None:
-    if job.outputs.trace is not None:
+    if job.traced:
         record = job.outputs.trace + ticket.to(tl.int64) * RECORD
         tl.store(record + PROGRAM, tl.program_id(0))
         tl.store(record + DRAWN, clock())

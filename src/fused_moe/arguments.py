@@ -11,7 +11,7 @@ from fused_moe.config import Config, Tile, bucket, power_of_two
 from fused_moe.kernels import bundles
 from fused_moe.kernels.activations import ACTIVATIONS, LOG_SCORES
 from fused_moe.scratch import SPANS
-from fused_moe.spec import PARAMETERS, Spec, Tensors
+from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors
 
 
 class Static(NamedTuple):
@@ -25,9 +25,8 @@ class Static(NamedTuple):
 
 
 def inputs(tensors: Tensors) -> bundles.Inputs:
-    return bundles.Inputs(
-        *(_tokens(tensors[name]) if name in tensors else None for name in bundles.Inputs._fields)
-    )
+    views: list[Any] = [_tokens(tensors[name]) if name in tensors else None for name in (*INPUTS, "valid")]
+    return bundles.Inputs(*views, *_constants("valid" in tensors))
 
 
 def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
@@ -44,12 +43,10 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
         constants = _constants(experts, width, choices, woven[prefix])
-        return bundles.Bank(*(matrix(prefix + name) for name in names), *constants) if width else None
+        return bundles.Bank(*(matrix(prefix + name) for name in names), *constants)
 
-    norm: Any = None
-    if options.norm is not None:
-        constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
-        norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
+    constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
+    norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
     router = bundles.Router(
         *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
         *_constants(spec.routed, options.top_k),
@@ -102,8 +99,7 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
 
 def _tokens(tensor: Tensor) -> bundles.Tokens:
     """Describe [..., C] as rows, merging the leading dimensions wherever their strides allow."""
-    if tensor.ndim == 0:
-        return bundles.Tokens(tensor, 0, 1, None)
+    tensor = torch.atleast_1d(tensor)
     runs: list[tuple[int, int]] = []
     for size, stride in zip(tensor.shape[-2::-1], tensor.stride()[-2::-1], strict=True):
         if runs and runs[-1][0] * runs[-1][1] == stride:
@@ -111,10 +107,10 @@ def _tokens(tensor: Tensor) -> bundles.Tokens:
         elif size != 1:
             runs.append((size, stride))
     # A stride that is never used takes its contiguous value, so that it compiles nothing new.
-    row = runs[-1][1] if runs else tensor.shape[-1]
-    return bundles.Tokens(
-        tensor, row, tensor.stride(-1) if tensor.shape[-1] > 1 else 1, tuple(runs[:-1]) or None
-    )
+    outer = runs[-1][1] if runs else tensor.shape[-1]
+    sizes, strides = zip(*runs[:-1], (1, outer), strict=True)
+    col = tensor.stride(-1) if tensor.shape[-1] > 1 else 1
+    return bundles.Tokens(tensor, col, sizes, strides, tl.constexpr(len(sizes)))
 
 
 def _aligned(tensor: Tensor) -> bool:
@@ -124,7 +120,7 @@ def _aligned(tensor: Tensor) -> bool:
 
 def _matrix(tensor: Tensor, axes: str) -> bundles.Matrix:
     strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
-    return bundles.Matrix(tensor, *_constants(*(*strides, None)[:3], _aligned(tensor)))
+    return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor)))
 
 
 def interleaved(gate: Tensor, up: Tensor) -> bool:

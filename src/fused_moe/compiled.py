@@ -12,12 +12,10 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fused_moe.config import Card, Config
+from fused_moe.config import REGISTERS_PER_SM, Card, Config
 from fused_moe.launch import Launch
 from fused_moe.options import Options
 from fused_moe.spec import Shape, Tensors, describe
-
-_REGISTERS_PER_SM = 65536
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def build(card: Card, shape: Shape, config: Config, tokens: int) -> Resources:
 def resources(kernel: Any, card: Card) -> Resources:
     usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
     registers, shared = int(usage["REG"]), kernel.metadata.shared
-    by_registers = _REGISTERS_PER_SM // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
+    by_registers = REGISTERS_PER_SM // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
     by_shared = (card.shared + 1024) // (shared + 1024)  # the driver keeps 1 KiB for each program
     return Resources(registers, int(usage["STACK"]), shared, min(by_registers, by_shared))
 

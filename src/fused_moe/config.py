@@ -7,6 +7,7 @@ from fused_moe.spec import Shape
 
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
 MAX_FEW_PAIRS = 128
+REGISTERS_PER_SM = 65536
 _RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
 
 
@@ -74,6 +75,11 @@ def shared_bytes(config: Config, shape: Shape) -> int:
         config.down.stages * config.down.k * (config.down.n + config.rows) * size,
         config.router.stages * config.router.k * (config.router.n * 4 + config.router_rows * size),
     )
+
+
+def registers_per_thread(config: Config) -> int:
+    """The most that still lets `config.programs` programs share an SM."""
+    return max(24, min(255, REGISTERS_PER_SM // (config.programs * config.warps * 32) // 8 * 8))
 
 
 def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,7 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_moe import arguments, registry, scratch, slots
-from fused_moe.config import Card, Config, power_of_two
+from fused_moe.config import Card, Config, power_of_two, registers_per_thread
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
 from fused_moe.options import require
@@ -103,6 +105,7 @@ class Launch:
             *self.arguments(tensors, *self.allocate(meta), slot),
             grid=(1,),
             num_warps=self.config.warps,
+            maxnreg=registers_per_thread(self.config),
             num_stages=1,  # each K loop names its own
             enable_fp_fusion=True,
             launch_pdl=self.config.pdl,
@@ -136,9 +139,9 @@ class Compiled(Launch):
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         super().__init__(spec, tensors, config, card)
         self.index = self.device.index
+        views = zip(bundles.Inputs._fields, arguments.inputs(tensors), strict=True)
         self.inputs = [
-            view and (self.names.index(name), view[1:])
-            for name, view in arguments.inputs(tensors)._asdict().items()
+            (self.names.index(name), view[1:]) if name in tensors else None for name, view in views
         ]
         self.parameters = [place for place, name in enumerate(self.names) if name in PARAMETERS]
         regions = self.layout.regions
@@ -167,11 +170,18 @@ class Compiled(Launch):
         )  # fmt: skip
         return self.finish(outputs)
 
+    def load(self, tensors: Tensors) -> Any:
+        with _compile_lock:
+            kernel = self.compile(tensors)
+            kernel[1, 1, 1]  # loads it onto the device
+        return kernel
+
+    def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
+        return self.key, *(tensor.data_ptr() % 16 for tensor in tensors.values())
+
     def _bind(self, key: tuple[object, ...], tensors: Sequence[Tensor]) -> tuple[Any, tuple[Any, ...]]:
         named = dict(zip(self.names, tensors, strict=True))
-        with _compile_lock:
-            kernel = self.compile(named)
-            kernel[1, 1, 1]  # loads it onto the device
+        kernel = self.load(named)
         if len(_bound) >= _MAX_BOUND:
             _bound.clear()
         _bound[key] = found = kernel, _addresses(arguments.static(self.spec, named, self.config, self.tokens))
@@ -202,11 +212,12 @@ def _specialization(tensors: Tensors, tokens: int) -> list[object]:
     def integer(value: Any) -> object:
         if isinstance(value, tuple):
             return tuple(map(integer, value))
-        return value and (value == 1, value % 16 == 0, value >> 31 > 0)
+        return (value == 1, value % 16 == 0, value >> 31 > 0)
 
     views = [
-        view and (view.ptr.dtype, view.ptr.data_ptr() % 16, integer(view[1:]))
+        (view.ptr.dtype, view.ptr.data_ptr() % 16, integer((view.col, view.sizes, view.strides)))
         for view in arguments.inputs(tensors)
+        if isinstance(view, bundles.Tokens)
     ]
     layouts = [
         (name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in PARAMETERS
@@ -225,6 +236,17 @@ def _intern(*values: object) -> object:
 # What Triton and Inductor call too. The public forms build a Python object on each call.
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 _current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
+    """Compile in threads, since Triton's passes and ptxas release the GIL, then load each kernel."""
+    with _compile_lock, ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
+        for launch, tensors in calls:
+            with torch.cuda.device(launch.index):
+                launch.compile(tensors)
+    for launch, tensors in calls:
+        with torch.cuda.device(launch.index):
+            launch.load(tensors)
 
 
 def plan(spec: Spec, tensors: Tensors, config: Config, card: Card) -> Interpreted | Compiled:

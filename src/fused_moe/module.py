@@ -175,6 +175,10 @@ class MoE(nn.Module):
         )
         return tuple(results) if outputs else results[0]
 
+    def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:
+        """What `warmup` compiles."""
+        return [(self.options, example_inputs(self.options, self.tensors, tokens) | self.tensors, ("y",))]
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
         super()._apply(fn, recurse)

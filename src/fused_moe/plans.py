@@ -44,7 +44,7 @@ def execute(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
     if plan is None:
         if len(_plans) >= _MAX_PLANS:
             forget()
-        plan = _plans[tuple(key)] = _plan(recipe, tensors)
+        plan = _plans[tuple(key)] = make(recipe, tensors)
     return plan(tensors, addresses)
 
 
@@ -53,7 +53,7 @@ def forget() -> None:
     _plans.clear()
 
 
-def _plan(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
+def make(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
     spec, named = recipe.describe(tensors)
     first = principal(named)
     tokens = math.prod(first.shape[:-1])
