@@ -21,7 +21,7 @@ def _plain_softmax(settings: Settings) -> Options:
 
 
 def _flagged_softmax(settings: Settings) -> Options:
-    return replace(_softmax(settings), renormalize=settings["norm_topk_prob"])
+    return replace(_softmax(settings), renormalize=settings.flag("norm_topk_prob"))
 
 
 def _sigmoid(settings: Settings) -> Options:
@@ -29,7 +29,7 @@ def _sigmoid(settings: Settings) -> Options:
 
 
 def _scaled_sigmoid(settings: Settings, epsilon: float) -> Options:
-    renormalize, scale = settings["norm_topk_prob"], settings["routed_scaling_factor"]
+    renormalize, scale = settings.flag("norm_topk_prob"), settings.number("routed_scaling_factor")
     return replace(_sigmoid(settings), renormalize=renormalize, epsilon=epsilon, scale=scale)
 
 
@@ -42,7 +42,7 @@ def _deepseek_v2(settings: Settings) -> Options:
     method = settings["topk_method"]
     require_choice("topk_method", method, ("greedy", "group_limited_greedy"))
     groups = None if method == "greedy" else _groups(settings, best=1)
-    return replace(_plain_softmax(settings), scale=settings["routed_scaling_factor"], groups=groups)
+    return replace(_plain_softmax(settings), scale=settings.number("routed_scaling_factor"), groups=groups)
 
 
 def _deepseek_v3(settings: Settings) -> Options:
@@ -84,8 +84,9 @@ class InputNorm:
     residual: str | float = 1.0
 
     def add_to(self, options: Options, settings: Settings) -> Options:
-        epsilon, residual = (settings[v] if isinstance(v, str) else v for v in (self.epsilon, self.residual))
-        require(residual is not None, f"{self.residual} in {settings.origin} must be a number")
+        epsilon, residual = (
+            settings.number(v) if isinstance(v, str) else v for v in (self.epsilon, self.residual)
+        )
         return replace(
             options, norm=self.kind, norm_epsilon=epsilon, norm_offset=self.offset, residual=residual
         )
@@ -118,7 +119,8 @@ class Family:
 
     def options(self, settings: Settings, block: bool) -> Options:
         for key, value in self.assumes.items():
-            require_choice(f"{key} in {settings.origin}", settings.values.get(key, value), (value,))
+            found = settings.values.get(key, value)
+            require(found == value, f"{settings.origin} sets {key} to {found!r}; only {value!r} is supported")
         options = replace(self.routing(settings), activation=self.activation(settings))
         if not block:
             return options

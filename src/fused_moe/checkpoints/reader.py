@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
@@ -26,6 +25,8 @@ _CLOSINGS = 16
 
 
 def open_file(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open  # the ops alone need only torch and Triton
+
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:

@@ -5,8 +5,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
@@ -20,6 +18,9 @@ VERSION = "1"
 
 def save(layer: MoE, path: Source) -> None:
     """Write a layer for `load(path)`. The file at `path` is replaced only by a complete one."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
     require(isinstance(layer, MoE), f"save takes a fused_moe.MoE; got {type(layer).__name__}")
     target = local_path(path).resolve()
     require(not target.is_dir(), f"{path} is a folder; name a file")

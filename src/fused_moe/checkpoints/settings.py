@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fused_moe.options import require, require_count
+from fused_moe.options import require, require_choice, require_count
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,16 @@ class Settings:
 
     def count_or_zero(self, key: str) -> int:
         return self.count(key) if self[key] else 0
+
+    def flag(self, key: str) -> bool:
+        require_choice(f"{key} in {self.origin}", self[key], (True, False))
+        return bool(self[key])
+
+    def number(self, key: str) -> float:
+        require(
+            isinstance(self[key], int | float), f"{key} in {self.origin} must be a number; got {self[key]!r}"
+        )
+        return float(self[key])
 
     def section(self, key: str) -> dict[str, Any]:
         """The object under `key`, or an empty one."""
