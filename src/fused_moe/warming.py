@@ -1,3 +1,30 @@
+"""Compiles ahead of serving."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn
+
+from fused_moe import plans
+from fused_moe.config import BUCKETS
+from fused_moe.options import Options, require
+
+Call = tuple[Options, dict[str, Tensor], tuple[str, ...]]  # options, tensors by name, outputs
+ExampleCalls = Callable[[int], list[Call]]
+
+
+def warmup(model: nn.Module) -> None:
+    """Compile every token bucket of each MoE layer in `model`, in parallel. It launches nothing.
+
+    Afterwards no token count compiles anything, for contiguous inputs and the layer's ordinary call.
+    """
+    require(isinstance(model, nn.Module), f"warmup takes a layer or a model; got {type(model).__name__}")
+    sources = [found for module in model.modules() if (found := getattr(module, "example_calls", None))]
+    require(sources, f"{type(model).__name__} holds no fused_moe layer; call fused_moe.patch(model) first")
+    warm(sources)
+
+
+def warm(sources: Iterable[ExampleCalls]) -> None:
+    """As `warmup`, for functions that give a layer's calls at a token count."""
     launches = {}  # one for each kernel, however many layers share it
     for source in sources:
         for tokens in BUCKETS:
