@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,14 +29,20 @@ class Timing:
         return cls(median, high - low, len(samples))
 
 
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    # A capture that fails leaves its own stream current; the outer context restores ours.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+        yield
+
+
 class Graph:
     """The calls as one CUDA graph. `outputs` holds what the latest replay gave."""
 
     def __init__(self, calls: Calls) -> None:
         calls[0]()  # compiling and loading cannot be captured
         self._graph = torch.cuda.CUDAGraph()
-        # A capture that fails leaves its own stream current; the outer context restores ours.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph):
+        with capturing(self._graph):
             self.outputs = [call() for call in calls]
         self._graph.replay()
 

@@ -8,6 +8,7 @@ timing.measure(batch.calls(workload.layers), device)
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,6 +71,26 @@ def weight_bytes(shape: Shape, experts: float) -> float:
     return rows * shape.hidden * getattr(torch, shape.dtype).itemsize
 
 
+def working_bytes(shape: Shape, tokens: int) -> float:
+    """A generous estimate of one layer, a batch, its float64 check and a call's scratch."""
+    per_token = 48 * (shape.hidden + shape.experts + shape.shared_width) + 32 * shape.width
+    per_token += 2 * shape.top_k * (shape.hidden + 3 * shape.width)
+    return weight_bytes(shape, shape.experts) + 24 * shape.hidden * shape.width + tokens * per_token
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+
+
+def require_room(shape: Shape, tokens: int, device: torch.device) -> None:
+    require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
+    needed, free = working_bytes(shape, tokens) / 1e9, free_bytes(device) / 1e9
+    require(needed < free, f"this layer needs {needed:.1f} GB at {tokens} tokens; {device} has {free:.1f} GB")
+
+
 @dataclass
 class Batch:
     """Inputs of one length, each with routes of its own. Call i runs on layer i, modulo their number."""
@@ -106,21 +127,22 @@ class Workload:
     """Copies of one random layer, enough of them that no call finds its weights in the cache.
 
     `shortest` is the least token count that will be asked for: longer calls need fewer copies.
+    `most` caps the copies.
     """
 
-    def __init__(self, shape: Shape, device: torch.device | str, shortest: int = 1) -> None:
+    def __init__(
+        self, shape: Shape, device: torch.device | str, shortest: int = 1, most: int = _MAX_LAYERS
+    ) -> None:
         self.shape, self.device = shape, torch.device(device)
         self._generator = torch.Generator(self.device).manual_seed(0)
-        self._cache, room = _CPU_CACHE, 4 << 30
-        size = weight_bytes(shape, shape.experts)
+        self._cache, room = _CPU_CACHE, min(free_bytes(self.device) / 3, 4 << 30)
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()
             self._cache = torch.cuda.get_device_properties(self.device).L2_cache_size
-            free, _ = torch.cuda.mem_get_info(self.device)
-            require(size < free, f"a layer takes {size / 1e9:.1f} GB; the GPU has {free / 1e9:.1f} GB free")
-            room = free // 3  # some peers keep a reordered copy
+            room = free_bytes(self.device) / 3  # some peers keep a reordered copy
+        require_room(shape, shortest, self.device)
+        size = weight_bytes(shape, shape.experts)
         first = self._random_weights()
-        copies = min(self._depth(shortest), int(room / size), _MAX_LAYERS)
+        copies = min(self._depth(shortest), int(room / size), most)
         self.weights = [first, *(Weights(*(tensor.clone() for tensor in first)) for _ in range(copies - 1))]
         self.layers = [weights.layer(shape.top_k) for weights in self.weights]
 
@@ -131,14 +153,15 @@ class Workload:
 
     def batch(self, tokens: int, routing: Routing = uniform, most: int = _MAX_LAYERS) -> Batch:
         """At most `most` calls: many if they are short, so that a graph's own launch is spread thin."""
-        require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
         depth = min(self._depth(tokens), len(self.layers), most)
         wanted = min(4e9 / self._bytes(tokens), 8192 / tokens) if self.device.type == "cuda" else 4
         count = min(depth * math.ceil(max(wanted, 2) / depth), most // depth * depth)
         generator = torch.Generator().manual_seed(tokens)
         self._generator.manual_seed(tokens)
         if self.shape.experts > self.shape.hidden:
-            require(routing is uniform, "a layer with more experts than hidden size takes uniform routing only")
+            require(
+                routing is uniform, "a layer with more experts than hidden size takes uniform routing only"
+            )
             pairs = [self._unsteered(tokens) for _ in range(count)]
         else:
             pairs = [self._steered(routing(self.shape, tokens, generator)) for _ in range(count)]

@@ -1,0 +1,149 @@
+"""Checks and times every contender on the same weights and inputs."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import PurePath
+
+import torch
+
+from fused_moe import registry
+from fused_moe.bench import costs, floor, timing
+from fused_moe.bench.peers import OURS, Contender, Setting
+from fused_moe.bench.rehearsal import Entry, rehearse
+from fused_moe.bench.results import Case, Result
+from fused_moe.bench.routes import Routing
+from fused_moe.bench.workload import Batch, Layer, Workload, weight_bytes
+from fused_moe.spec import Shape
+
+_TRIAL_SECONDS, _FINAL_SECONDS = 0.01, 0.1
+
+
+def reason(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return text if type(error) is ValueError else f"{type(error).__name__}: {text}"[:300]
+
+
+@dataclass
+class Race:
+    """One shape's cases."""
+
+    label: str
+    shape: Shape
+    tokens: Sequence[int]
+    routings: Mapping[str, Routing]
+    peers: Sequence[Contender]
+    limit: int  # shipped configs to try for each peer
+    device: torch.device
+
+    def cases(self) -> Iterator[Case]:
+        settings, absent = self._entrants()
+        workload = Workload(self.shape, self.device, min(self.tokens))
+        layers: dict[str, list[Layer]] = {}
+        for name, routing in self.routings.items():
+            for tokens in self.tokens:
+                batch = workload.batch(tokens, routing, **{"most": 1} if self.interpreted else {})
+                case = self._blank(name, tokens, batch, workload.is_cold(batch))
+                for who in (OURS, *self.peers):
+                    if not settings[who.name, tokens]:
+                        case.absent[who.name] = absent[who.name, tokens]
+                        continue
+                    try:
+                        if who.name not in layers:
+                            layers[who.name] = [who.build(copy, self.shape) for copy in workload.weights]
+                        result = self._best(who, settings[who.name, tokens], batch, layers[who.name])
+                        case.results[who.name] = result
+                    except Exception as error:
+                        case.absent[who.name] = self._survive(error)
+                yield case
+
+    @property
+    def interpreted(self) -> bool:
+        return registry.choose(self.shape, 1, self.device).card is registry.INTERPRETER
+
+    def _entrants(self) -> tuple[dict[tuple[str, int], list[Setting]], dict[tuple[str, int], str]]:
+        """By contender and token count: the settings that can run, and why the first of the others cannot."""
+        settings: dict[tuple[str, int], list[Setting]] = {}
+        absent, entries = {}, []
+        kernel = registry.choose(self.shape, 1, self.device).backend == "triton"
+        for who in (OURS, *self.peers):
+            for tokens in self.tokens:
+                settings[who.name, tokens] = []
+                try:
+                    who.admit(self.shape, tokens, self.device)
+                    candidates = who.settings(self.shape, tokens, self.limit)
+                except Exception as error:
+                    absent[who.name, tokens] = reason(error)
+                    continue
+                if kernel if who is OURS else who.compiles:
+                    entries += [Entry(who.name, tokens, setting) for setting in candidates]
+                else:
+                    settings[who.name, tokens] = candidates
+        failures = rehearse(self.shape, entries, self.device)
+        for place, (name, tokens, setting) in enumerate(entries):
+            if place in failures:
+                absent.setdefault((name, tokens), failures[place])
+            else:
+                settings[name, tokens].append(setting)
+        return settings, absent
+
+    def _blank(self, routing: str, tokens: int, batch: Batch, cold: bool) -> Case:
+        shape, loads = self.shape, [ids.flatten().bincount() for ids in batch.ids]
+        nbytes = weight_bytes(shape, statistics.mean(int(load.count_nonzero()) for load in loads))
+        flops = floor.flops(shape, tokens)
+        choice = registry.choose(shape, tokens, self.device)
+        return Case(
+            self.label,
+            shape,
+            routing,
+            tokens,
+            nbytes,
+            flops,
+            floor=floor.ceilings(self.device, shape.dtype).floor(nbytes, flops),
+            cold=cold,
+            busiest=statistics.mean(int(load.max()) for load in loads)
+            * shape.experts
+            / (tokens * shape.top_k),
+            backend="triton interpreter" if self.interpreted else choice.backend,
+            config=asdict(choice.config) if choice.config else None,
+            origin=choice.origin and PurePath(choice.origin).name,
+        )
+
+    @torch.no_grad()
+    def _best(self, who: Contender, settings: list[Setting], batch: Batch, layers: list[Layer]) -> Result:
+        """A short trial of each setting, then a fresh timing of the winner, so that luck does not count."""
+        times: dict[int, float] = {}
+        for place, setting in enumerate(settings if len(settings) > 1 else []):
+            try:
+                with who.using(setting):
+                    batch.check(layers)
+                    give_up = 1.2 * min(times.values(), default=math.inf)
+                    times[place] = timing.measure(
+                        batch.calls(layers), self.device, _TRIAL_SECONDS, give_up
+                    ).median
+            except Exception as error:
+                self._survive(error)
+        setting = settings[min(times, key=times.__getitem__, default=0)]
+        with who.using(setting):
+            return self._measure(setting, max(len(times), 1), batch, layers)
+
+    def _measure(self, setting: Setting, tried: int, batch: Batch, layers: list[Layer]) -> Result:
+        calls, error = batch.calls(layers), batch.check(layers)
+        eager = timing.eager(calls, self.device, _FINAL_SECONDS, 0 if self.interpreted else math.inf)
+        result = Result(setting, tried, error, eager)
+        if self.device.type == "cuda":
+            result.scratch = costs.scratch(calls[0])
+            if not costs.reads_back(calls[0]):
+                graph = timing.Graph(calls)
+                batch.judge(graph.outputs)
+                result.graph = graph.time(_FINAL_SECONDS)
+                batch.judge(graph.outputs)  # the timed replays, too, must have been right
+                result.launches = costs.launches(calls[0])
+        return result
+
+    def _survive(self, error: Exception) -> str:
+        """Why a contender failed. After a CUDA fault nothing else can run, so that raises again."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return reason(error)

@@ -1,0 +1,73 @@
+"""Runs everything once in parallel processes before the race.
+
+That fills Triton's disk cache on all cores, and finds what faults or hangs where it can do no harm.
+"""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from fused_moe.bench.peers import Setting, contender
+from fused_moe.bench.workload import Layer, Workload, free_bytes, working_bytes
+from fused_moe.spec import Shape
+from fused_moe.tuning.workers import Failure, Worker, wait
+
+_TIMEOUT = 120
+_CONTEXT_BYTES = 1e9
+
+
+class Entry(NamedTuple):
+    """One contender at one setting and token count."""
+
+    name: str
+    tokens: int
+    setting: Setting
+
+
+def rehearse(shape: Shape, entries: Sequence[Entry], device: torch.device) -> dict[int, str]:
+    """Why entries failed, by their place in `entries`."""
+    jobs = {place: (_run, shape, entry, device) for place, entry in enumerate(entries)}
+    return in_parallel(jobs, shape, max((entry.tokens for entry in entries), default=1), device)
+
+
+def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: torch.device) -> dict[int, str]:
+    """Run each job, a function and its arguments, and say why some failed. Each may hold one layer."""
+    each = 2 * working_bytes(shape, tokens) + _CONTEXT_BYTES
+    workers = [Worker() for _ in range(max(1, int(min(os.cpu_count() or 1, 32, free_bytes(device) / each))))]
+    queue, failures = list(jobs), {}
+    try:
+        with tqdm(total=len(jobs), desc="compiling", leave=False, disable=None if jobs else True) as progress:
+            while queue or any(worker.label is not None for worker in workers):
+                for worker in workers:
+                    if queue and worker.label is None:
+                        worker.submit(queue[0], _TIMEOUT, *jobs[queue.pop(0)])
+                for _, label, result in wait(workers, 1):
+                    progress.update()
+                    if isinstance(result, Failure):
+                        failures[label] = result.reason
+    finally:
+        for worker in workers:
+            worker.stop()
+    return failures
+
+
+@functools.lru_cache(maxsize=1)
+def _workload(shape: Shape, device: torch.device) -> Workload:
+    return Workload(shape, device, most=1)
+
+
+@functools.lru_cache(maxsize=1)
+def _layer(name: str, shape: Shape, device: torch.device) -> Layer:
+    return contender(name).build(_workload(shape, device).weights[0], shape)
+
+
+@torch.no_grad()
+def _run(shape: Shape, entry: Entry, device: torch.device) -> None:
+    (x,) = _workload(shape, device).batch(entry.tokens, most=1).inputs
+    with contender(entry.name).using(entry.setting):
+        _layer(entry.name, shape, device)(x).sum().item()  # reading the result brings a fault to light
+    torch.cuda.empty_cache()

@@ -1,0 +1,107 @@
+"""What a benchmark found, and its JSON file. Times are in µs and sizes in bytes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fused_moe.bench.peers import OURS, Setting
+from fused_moe.bench.timing import Timing
+from fused_moe.options import require
+from fused_moe.spec import Shape
+
+FORMAT = "fused-moe results"
+VERSION = 1
+
+
+@dataclass
+class Result:
+    """One contender in one case, at its best setting."""
+
+    setting: Setting
+    tried: int  # settings that ran and were right
+    error: float  # of the worst token, relative to its norm
+    eager: Timing
+    graph: Timing | None = None
+    launches: int | None = None
+    scratch: int | None = None
+    extra_dram: float | None = None  # what one call reads and writes beyond the chosen weights
+
+
+@dataclass
+class Case:
+    label: str
+    shape: Shape
+    routing: str
+    tokens: int
+    weight_bytes: float  # of the router and the distinct chosen experts
+    flops: int
+    floor: float
+    cold: bool
+    busiest: float  # the busiest expert's tokens over the mean
+    backend: str
+    config: dict[str, Any] | None
+    origin: str | None  # of the config
+    results: dict[str, Result] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)  # contender -> why it has no result
+
+    @property
+    def ours(self) -> Result | None:
+        return self.results.get(OURS.name)
+
+    @property
+    def mode(self) -> str:
+        """The timing that leads: "graph" where this package has one, else "eager"."""
+        return (
+            "graph"
+            if any(result.graph for result in ([self.ours] if self.ours else self.results.values()))
+            else "eager"
+        )
+
+    def times(self, mode: str) -> dict[str, float]:
+        timings = {name: getattr(result, mode) for name, result in self.results.items()}
+        return {name: timing.median for name, timing in timings.items() if timing}
+
+    def best_peer(self, mode: str) -> str | None:
+        times = self.times(mode)
+        return min((name for name in times if name != OURS.name), key=times.__getitem__, default=None)
+
+
+@dataclass
+class Run:
+    date: str
+    device: str
+    versions: dict[str, str]
+    not_raced: dict[str, str]  # peer -> why
+    ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by dtype
+    cases: list[Case] = field(default_factory=list)
+
+
+def save(path: Path, runs: Sequence[Run]) -> None:
+    """Replace the file in one step, so that a run that is killed leaves its last whole version."""
+    text = json.dumps({"format": FORMAT, "version": VERSION, "runs": [asdict(run) for run in runs]}, indent=1)
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def load(path: Path) -> list[Run]:
+    try:
+        file = json.loads(path.read_bytes())
+        require(isinstance(file, dict) and file.get("format") == FORMAT, f"it does not hold {FORMAT}")
+        require(
+            file["version"] == VERSION, f"its version is {file['version']!r}; this release reads {VERSION}"
+        )
+        return [Run(**run | {"cases": [_case(case) for case in run["cases"]]}) for run in file["runs"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+
+
+def _case(case: dict[str, Any]) -> Case:
+    results = {
+        name: Result(**result | {mode: Timing(**result[mode]) for mode in ("graph", "eager") if result[mode]})
+        for name, result in case["results"].items()
+    }
+    return Case(**case | {"shape": Shape(**case["shape"]), "results": results})
