@@ -1,12 +1,15 @@
-"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies no weights."""
+"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies none of them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.options import Activation, Groups
+from fused_moe.reference_products import exact_linear, join, project
 from fused_moe.spec import INPUTS, Spec, Tensors, principal
 
 # Logarithms, so that renormalising is exact however small the scores are.
@@ -23,7 +26,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu2": lambda g, _: F.relu(g).square(),
 }
 _WAVE_BYTES = 1 << 28
-_LAST = -(1 << 31)
+_BATCH_ROWS = 256
 
 
 def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
@@ -32,10 +35,12 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
         raise ValueError("the torch backend reads the routes on the host, so no CUDA graph can capture it")
     lead, shape = tuple(first.shape[:-1]), spec.shape
     tokens = first.numel() // first.shape[-1]
-    inputs = {name: tensors[name].reshape(tokens, tensors[name].shape[-1]) for name in INPUTS if name in tensors}
+    inputs = {
+        name: tensors[name].reshape(tokens, tensors[name].shape[-1]) for name in INPUTS if name in tensors
+    }
     outputs = [first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(lead)]
     wave = max(1, _WAVE_BYTES // (8 * (shape.hidden + shape.width + spec.routed)))
-    with torch.autocast(first.device.type, enabled=False):
+    with torch.inference_mode(), torch.autocast(first.device.type, enabled=False):
         for start in range(0, tokens, wave):
             part = {name: tensor[start : start + wave] for name, tensor in inputs.items()}
             results = _layer(spec, {**tensors, **part}, start)
@@ -86,36 +91,24 @@ def _normalize(spec: Spec, tensors: Tensors) -> Tensor:
     return (x + tensors["norm_bias"] if "norm_bias" in tensors else x).to(spec.dtype)
 
 
-def _exact_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """An fp32 product that `set_float32_matmul_precision` cannot turn into tf32 or bf16."""
-    backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    lowered = backend.matmul.fp32_precision not in ("ieee", "none")
-    wide = torch.float64 if lowered else torch.float32
-    return F.linear(x.to(wide), weight.to(wide)).float()
-
-
 def _logits(x: Tensor, tensors: Tensors) -> Tensor:
-    logits = _exact_linear(x, tensors["router"])
+    logits = exact_linear(x, tensors["router"])
     return logits + tensors["router_bias"] if "router_bias" in tensors else logits
 
 
-def _keys(values: Tensor) -> Tensor:
-    """Integers in the order of fp32 `values`, with NaN below -inf."""
-    bits = (values + 0.0).view(torch.int32)
-    return torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).masked_fill_(values.isnan(), _LAST + 1)
+def _top(values: Tensor, count: int) -> Tensor:
+    """The places of the `count` largest values, best first. Ties go to the lower place; NaN comes last."""
+    # One zero and one NaN, for sorts that compare bits.
+    keys = (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
+    return keys.argsort(stable=True)[..., :count]
 
 
-def _top(keys: Tensor, count: int) -> Tensor:
-    """The places of the `count` largest keys, best first; a tie goes to the lower place."""
-    size = keys.shape[-1]
-    return (keys.long() * size - torch.arange(size, device=keys.device)).topk(count).indices
-
-
-def _outside_groups(groups: Groups, ranking: Tensor) -> Tensor:
-    grouped = ranking.unflatten(-1, (groups.count, -1))
-    merit = grouped.gather(-1, _top(_keys(grouped), groups.best)).sum(-1)
-    outside = torch.ones_like(merit, dtype=torch.bool).scatter_(-1, _top(_keys(merit), groups.keep), False)
-    return outside.repeat_interleave(grouped.shape[-1], -1)
+def _candidates(groups: Groups, merits: Tensor) -> Tensor:
+    """The experts of each token's best groups, in rising order."""
+    grouped = merits.unflatten(-1, (groups.count, -1))
+    size = grouped.shape[-1]
+    kept = _top(grouped.gather(-1, _top(grouped, groups.best)).sum(-1), groups.keep).sort().values
+    return (kept[..., None] * size + torch.arange(size, device=kept.device)).flatten(1)
 
 
 def _choose(spec: Spec, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
@@ -124,11 +117,12 @@ def _choose(spec: Spec, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tenso
     ranking = logits
     if "select_bias" in tensors:
         ranking = log_score(logits).exp() + tensors["select_bias"]
-    keys = _keys(ranking)
-    if groups is not None:
-        summed_logits = groups.best == 2 and "select_bias" not in tensors
-        keys.masked_fill_(_outside_groups(groups, log_score(logits).exp() if summed_logits else ranking), _LAST)
-    ids = _top(keys, options.top_k)
+    if groups is None:
+        ids = _top(ranking, options.top_k)
+    else:
+        sums_scores = groups.best == 2 and "select_bias" not in tensors
+        candidates = _candidates(groups, log_score(logits).exp() if sums_scores else ranking)
+        ids = candidates.gather(-1, _top(ranking.gather(-1, candidates), options.top_k))
 
     if options.renormalize and not options.epsilon:
         weights = log_score(logits.gather(-1, ids)).softmax(-1)
@@ -153,40 +147,77 @@ def _activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor
         return value
     if limit is not None:
         up = up.clamp(-limit, limit)
-    return value * (up + activation.up_offset if activation.up_offset else up)
+    return value.mul_(up + activation.up_offset if activation.up_offset else up)
+
+
+class _Batch(NamedTuple):
+    """The rows of a few experts: enough to share each elementwise call, and few enough to stay in cache."""
+
+    counts: dict[int, int]  # expert -> its number of rows
+    slots: Tensor  # each row's place among the (token, choice) pairs
+    experts: Tensor
+    weights: Tensor
+
+
+def _batches(ids: Tensor, weights: Tensor) -> Iterator[_Batch]:
+    experts, slots = ids.flatten().sort(stable=True)
+    weights = weights.take(slots)[:, None]
+    chosen, sizes = experts.unique_consecutive(return_counts=True)
+    counts: dict[int, int] = {}
+    start = end = 0
+    for expert, size in zip(chosen.tolist(), sizes.tolist(), strict=True):
+        end += size
+        if expert < 0:
+            start = end
+            continue
+        counts[expert] = size
+        if end - start >= _BATCH_ROWS or end == ids.numel():
+            yield _Batch(counts, slots[start:end], experts[start:end], weights[start:end])
+            counts, start = {}, end
 
 
 def _experts(
     spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
 ) -> Tensor:
-    on_input = spec.options.weight_on_input
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    sorted_ids, order = ids.flatten().sort(stable=True)
-    experts, counts = sorted_ids.unique_consecutive(return_counts=True)
-    for expert, pairs in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
-        if expert < 0:
-            continue
-        tokens, weight = pairs // ids.shape[1], weights.flatten()[pairs, None]
-        products: dict[str, Tensor] = {}
-        for name in {"gate", "up"} & spec.names:
-            product = F.linear(x[tokens], tensors[name][expert]).float()
-            product = product * weight if on_input else product
-            bias = tensors.get(f"{name}_bias")
-            products[name] = product if bias is None else product + bias[expert]
-        hidden = _activate(spec.options.activation, products.get("gate"), products["up"])
+    for batch in _batches(ids, weights):
+        tokens = batch.slots // ids.shape[1]
+        hidden = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
         if activations is not None:
-            activations.flatten(0, 1)[pairs] = hidden.to(x.dtype)
-        # Weighting before the product keeps an fp16 result finite whenever the weighted one fits.
-        out = F.linear((hidden if on_input else hidden * weight).to(x.dtype), tensors["down"][expert]).float()
-        if "down_bias" in tensors:
-            out += tensors["down_bias"][expert] * (1 if on_input else weight)
-        y.index_add_(0, tokens, out)
+            activations.flatten(0, 1)[batch.slots] = hidden.to(x.dtype)
+        if y.is_cpu:
+            y.index_add_(0, tokens, _down(spec, hidden, batch, tensors))
+        else:  # where index_add_ adds in no fixed order
+            y.index_put_((tokens,), _down(spec, hidden, batch, tensors), accumulate=True)
     return y
 
 
+def _gate_up(spec: Spec, rows: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
+    if "gate" in tensors and (joined := join(tensors["gate"], tensors["up"])):
+        matrices, gate_rows, up_rows = joined
+        both = project(rows, matrices, batch.counts)
+        products = {"gate": both[:, gate_rows], "up": both[:, up_rows]}
+    else:
+        products = {name: project(rows, tensors[name], batch.counts) for name in {"gate", "up"} & spec.names}
+    for name, product in products.items():
+        if spec.options.weight_on_input:
+            product *= batch.weights
+        if f"{name}_bias" in tensors:
+            product += tensors[f"{name}_bias"][batch.experts]
+    return _activate(spec.options.activation, products.get("gate"), products["up"])
+
+
+def _down(spec: Spec, hidden: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
+    out = project(hidden, tensors["down"], batch.counts)
+    if "down_bias" in tensors:
+        out += tensors["down_bias"][batch.experts]
+    return out if spec.options.weight_on_input else out.mul_(batch.weights)
+
+
 def _shared(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
-    gate = F.linear(x, tensors["shared_gate"]).float() if "shared_gate" in tensors else None
-    hidden = _activate(spec.options.activation, gate, F.linear(x, tensors["shared_up"]).float())
-    if "shared_router" in tensors:
-        hidden *= _exact_linear(x, tensors["shared_router"]).sigmoid()
-    return F.linear(hidden.to(x.dtype), tensors["shared_down"])
+    def times(rows: Tensor, name: str) -> Tensor:
+        return project(rows, tensors[name][None], {0: len(rows)})
+
+    gate = times(x, "shared_gate") if "shared_gate" in tensors else None
+    out = times(_activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
+    return out * exact_linear(x, tensors["shared_router"]).sigmoid() if "shared_router" in tensors else out
