@@ -227,3 +227,10 @@ def test_every_shipped_table_is_legal_and_was_measured_on_a_gpu():
         assert path.name == tables.file_name(card, shape)
         assert tables.read_configs(path, card, shape)[1] == []
         assert all(entry["measured"]["us"] > 0 for entry in table["buckets"].values())
+
+
+def test_the_manuals_table_is_valid(path):
+    manual = (Path(__file__).parents[1] / "docs" / "tuning.md").read_text(encoding="utf-8")
+    assert path.name in manual
+    path.write_text(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
+    assert tables.lookup(CARD, SHAPE, 64)[0].down == Tile(64, 128, 3)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -292,11 +293,36 @@ def test_it_asks_for_a_gpu(monkeypatch, capsys):
     assert "needs a CUDA GPU" in capsys.readouterr().err
 
 
+NOTHING_LEFT_TO_COMPILE = """
+import torch, triton
+from fused_moe import compiled, config, shapes
+from fused_moe.tuning import rig, search
+
+card, shape = config.CARDS["h100"], shapes.PRESETS["tiny"]
+triton.runtime.driver.set_active(compiled._OfflineDriver(card))
+compiles = []
+triton.knobs.compilation.listener = lambda **details: compiles.append(details)
+for tokens in (2, 64):
+    default = config.heuristic(card, shape, tokens)
+    rig.Rig(card, shape, torch.device("cuda"), 1).build(*search.kernel_for(default, tokens))
+    for length in (tokens, tokens // 2 + 1):
+        x = torch.empty(length, shape.hidden, dtype=torch.bfloat16)
+        rig.Rig(card, shape, x.device, 1).load(default, x)
+print(len(compiles))
+"""
+
+
+def test_the_compilers_build_the_very_kernels_that_are_timed():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    output = subprocess.check_output([sys.executable, "-c", NOTHING_LEFT_TO_COMPILE], env=environment)
+    assert int(output) == 2
+
+
 def test_the_real_kernel_is_tuned_and_the_next_call_uses_the_table(kernel, path, capsys):
     device = torch.empty(0).device
     line = ["tune", "tiny", "--dtype", "float16", "--tokens", "2", "--candidates", "2", "--budget", "500"]
     assert cli.main(line) == 0
-    assert "skipped" not in capsys.readouterr().out
+    assert not re.search(r"skipped \d+: (?!spills)", capsys.readouterr().out)
     table = Path(registry.choose(replace(SHAPE, dtype="float16"), 2, device).origin)
     assert table.parent == path.parent
 

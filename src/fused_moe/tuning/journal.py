@@ -1,4 +1,4 @@
-"""Every result of a search, a line each, so that a run that is killed loses at most one."""
+"""Every result of a search, one a line, so that a run that is killed loses at most one."""
 
 import json
 from dataclasses import asdict

@@ -89,7 +89,7 @@ for _name in (*_EXPERTS, "router"):
         f"shallower {_name}": _tiles(_name, k=0.5, stages=1),
     }
 
-# A budget covers about fifteen compiles for each default, so each regime has its likeliest wins first.
+# A short budget ends before the moves do, so each regime has its likeliest wins first.
 _LATENCY = (
     "prefetch", "narrower gate_up", "wider gate_up", "narrower down", "wider down", "more splits", "pdl",
     "fewer, deeper programs", "more, shallower programs", "warps", "fewer splits", "few", "tma",

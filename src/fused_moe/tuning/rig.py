@@ -66,7 +66,7 @@ class Rig:
         batch = _batch(self.shape, self.device, tokens)
         calls = batch.calls(self.layers(config))[:2]
         if self.device.type == "cuda":
-            self._load(config, batch.inputs[0])
+            self.load(config, batch.inputs[0])
         with self._running(config), _poisoned_allocations():
             outputs = [call() for call in calls]
         batch.judge(outputs)
@@ -76,25 +76,24 @@ class Rig:
         self.check(tokens, config)
         batch = _batch(self.shape, self.device, tokens)
         calls = batch.calls(self.layers(config))
-        sample: Callable[[float, float], timing.Timing]
+        graph = None
         if self.device.type == "cuda":
             with self._running(config):
                 graph = timing.Graph(calls)
             batch.judge(graph.outputs)  # launches that follow each other closely can fail where one does not
-            sample = graph.time
-        else:
-            sample = functools.partial(timing.eager, calls[:1], self.device)
 
         def timer(give_up: float) -> float:
             with self._running(config):
-                return sample(_SECONDS, give_up).median
+                if graph is None:  # the interpreter is slow, and its times mean nothing, so one call will do
+                    return timing.eager(calls[:1], self.device, give_up=0).median
+                return graph.time(_SECONDS, give_up).median
 
         return timer
 
     def layers(self, config: Config) -> Sequence[Layer]:
         return _workload(self.shape, self.device).layers
 
-    def _load(self, config: Config, x: torch.Tensor) -> None:
+    def load(self, config: Config, x: torch.Tensor) -> None:
         """Fetch the kernel before the watch starts: should the disk cache miss, a compile is no hang."""
         from fused_moe.launch import Launch
 

@@ -1,9 +1,10 @@
 """Decides what to race next, and what won. It runs nothing itself.
 
-A compile costs a hundred times what a timing does. So every bucket climbs from its own leader, one move at
+A compile costs many times what a timing does. So every bucket climbs from its own leader, one move at
 a time, but a config that one bucket asks for is also timed on each other bucket where it stands a chance.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -67,9 +68,10 @@ class Search:
         return kernel_for(self.defaults[tokens], tokens)
 
     def pending(self) -> list[Trial]:
-        """The trials that wait for a timing, defaults first."""
-        waiting = [trial for tokens in self.trials for trial in self._live(tokens) if trial.us is None]
-        return sorted(waiting, key=lambda trial: trial.move != "default")
+        """The trials that wait for a timing. The buckets take turns, so the defaults come first."""
+        turns = itertools.zip_longest(*(trials.values() for trials in self.trials.values()))
+        waiting = (trial for turn in turns for trial in turn if trial is not None and trial.us is None)
+        return [trial for trial in waiting if trial.kernel not in self.failures]
 
     def times(self, tokens: int) -> dict[Config, float]:
         return {trial.config: trial.us for trial in self._live(tokens) if trial.us is not None}
@@ -80,7 +82,7 @@ class Search:
         return default if default in times and times[best] > (1 - _NOISE) * times[default] else best
 
     def raced(self, tokens: int) -> bool:
-        """Whether two configs have times, and neither the default nor a table's config still waits for one."""
+        """Whether two configs have times, and the default and any table's config are among them."""
         waiting = {trial.move for trial in self._live(tokens) if trial.us is None}
         return len(self.times(tokens)) > 1 and waiting.isdisjoint(("default", "table"))
 

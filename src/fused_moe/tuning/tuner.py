@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from fused_moe.compiled import Resources
 
 # Shares of the budget. New moves stop first, which leaves time to combine the wins, then to confirm them.
-_EXPLORE, _SEARCH = 0.65, 0.85
+_EXPLORE, _SEARCH = 0.75, 0.85
 _GIVE_UP = 1.15  # a config this much slower than the leader is replayed only once
 _BACKLOG = 32  # no more compiles start while this many timings wait
+_SMALL_SPILL = 32  # bytes; a few spilled words need not lie in a hot loop, so the clock judges those
 _PREPARE = "prepare"
 
 
@@ -40,6 +41,7 @@ class Tuner(ExitStack):
         self.rig, self.search, self.journal = rig, search, journal
         self.built: dict[Kernel, Resources | None] = {}
         self._defaults = [search.default_kernel(tokens) for tokens in search.defaults]
+        self._deadline = math.inf
         self._timer, self._compilers = Worker(), [Worker() for _ in range(jobs)]
         for worker in (self._timer, *self._compilers):
             self.callback(worker.stop)
@@ -47,6 +49,7 @@ class Tuner(ExitStack):
     def run(self, budget: float, progress: Callable[[float], None]) -> bool:
         """Search for part of `budget` seconds, and say whether nothing is left to try."""
         start = time.monotonic()
+        self._deadline = start + budget
         try:
             while (spent := (time.monotonic() - start) / budget) < _SEARCH:
                 explore = spent < _EXPLORE
@@ -97,6 +100,8 @@ class Tuner(ExitStack):
                 return Verdict(challenger, statistics.median(times[0]), None)
             elif clearly_faster(*times):
                 return Verdict(challenger, statistics.median(times[0]), statistics.median(times[1]))
+            elif time.monotonic() > self._deadline:
+                break
         us = self.search.times(tokens).get(default)
         return None if us is None else Verdict(default, us, us)
 
@@ -136,7 +141,7 @@ class Tuner(ExitStack):
             return None
         if resources.shared > self.rig.card.shared:
             return "too much shared memory"
-        spills = resources.stack > (baseline.stack if baseline else 0)
+        spills = resources.stack > (baseline.stack if baseline else 0) + _SMALL_SPILL
         return "spills registers" if spills and kernel not in self._defaults else None
 
     def _collect(self) -> None:
