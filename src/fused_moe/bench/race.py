@@ -1,8 +1,10 @@
 """Checks and times every contender on the same weights and inputs."""
 
+import functools
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 
@@ -14,7 +16,8 @@ from fused_moe.bench.peers import OURS, Contender, Setting
 from fused_moe.bench.rehearsal import Entry, rehearse
 from fused_moe.bench.results import Case, Result
 from fused_moe.bench.routes import Routing
-from fused_moe.bench.workload import Batch, Layer, Workload, weight_bytes
+from fused_moe.bench.workload import MAX_LAYERS, Batch, Layer, Workload, weight_bytes
+from fused_moe.options import require
 from fused_moe.spec import Shape
 
 _TRIAL_SECONDS, _FINAL_SECONDS = 0.01, 0.1
@@ -39,23 +42,25 @@ class Race:
 
     def cases(self) -> Iterator[Case]:
         settings, absent = self._entrants()
-        workload = Workload(self.shape, self.device, min(self.tokens))
-        layers: dict[str, list[Layer]] = {}
+        workload = Workload(self.shape, self.device, min(self.tokens), 1 if self.interpreted else MAX_LAYERS)
+
+        @functools.cache
+        def layers(who: Contender) -> list[Layer]:
+            return [who.build(weights, self.shape) for weights in workload.weights]
+
         for name, routing in self.routings.items():
             for tokens in self.tokens:
-                batch = workload.batch(tokens, routing, **{"most": 1} if self.interpreted else {})
+                batch = workload.batch(tokens, routing, 1 if self.interpreted else MAX_LAYERS)
                 case = self._blank(name, tokens, batch, workload.is_cold(batch))
+                finalists = {}
                 for who in (OURS, *self.peers):
-                    if not settings[who.name, tokens]:
-                        case.absent[who.name] = absent[who.name, tokens]
-                        continue
-                    try:
-                        if who.name not in layers:
-                            layers[who.name] = [who.build(copy, self.shape) for copy in workload.weights]
-                        result = self._best(who, settings[who.name, tokens], batch, layers[who.name])
-                        case.results[who.name] = result
-                    except Exception as error:
-                        case.absent[who.name] = self._survive(error)
+                    with self._excused(who, case):
+                        require(settings[who.name, tokens], absent.get((who.name, tokens), ""))
+                        finalists[who] = self._best(who, settings[who.name, tokens], batch, layers(who))
+                # Timed afresh and in a row, so that neither a lucky trial nor a cooler chip favours anyone.
+                for who, (setting, tried) in finalists.items():
+                    with self._excused(who, case), who.using(setting):
+                        case.results[who.name] = self._measure(setting, tried, batch, layers(who))
                 yield case
 
     @property
@@ -111,23 +116,21 @@ class Race:
         )
 
     @torch.no_grad()
-    def _best(self, who: Contender, settings: list[Setting], batch: Batch, layers: list[Layer]) -> Result:
-        """A short trial of each setting, then a fresh timing of the winner, so that luck does not count."""
+    def _best(
+        self, who: Contender, settings: list[Setting], batch: Batch, layers: list[Layer]
+    ) -> tuple[Setting, int]:
+        """The fastest setting in a short trial, and how many were right."""
         times: dict[int, float] = {}
         for place, setting in enumerate(settings if len(settings) > 1 else []):
-            try:
-                with who.using(setting):
-                    batch.check(layers)
-                    give_up = 1.2 * min(times.values(), default=math.inf)
-                    times[place] = timing.measure(
-                        batch.calls(layers), self.device, _TRIAL_SECONDS, give_up
-                    ).median
-            except Exception as error:
-                self._survive(error)
-        setting = settings[min(times, key=times.__getitem__, default=0)]
-        with who.using(setting):
-            return self._measure(setting, max(len(times), 1), batch, layers)
+            with self._excused(who), who.using(setting):
+                batch.check(layers)
+                give_up = 1.2 * min(times.values(), default=math.inf)
+                times[place] = timing.measure(
+                    batch.calls(layers), self.device, _TRIAL_SECONDS, give_up
+                ).median
+        return settings[min(times, key=times.__getitem__, default=0)], max(len(times), 1)
 
+    @torch.no_grad()
     def _measure(self, setting: Setting, tried: int, batch: Batch, layers: list[Layer]) -> Result:
         calls, error = batch.calls(layers), batch.check(layers)
         eager = timing.eager(calls, self.device, _FINAL_SECONDS, 0 if self.interpreted else math.inf)
@@ -142,8 +145,13 @@ class Race:
                 result.launches = costs.launches(calls[0])
         return result
 
-    def _survive(self, error: Exception) -> str:
-        """Why a contender failed. After a CUDA fault nothing else can run, so that raises again."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return reason(error)
+    @contextmanager
+    def _excused(self, who: Contender, case: Case | None = None) -> Iterator[None]:
+        """A failure in here is the contender's alone, and `case` notes it."""
+        try:
+            yield
+        except Exception as error:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()  # raises again after a CUDA fault, when nothing else can run
+            if case is not None:
+                case.absent[who.name] = reason(error)

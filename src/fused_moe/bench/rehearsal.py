@@ -5,18 +5,18 @@ That fills Triton's disk cache on all cores, and finds what faults or hangs wher
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from fused_moe.bench.peers import Setting, contender
-from fused_moe.bench.workload import Layer, Workload, free_bytes, working_bytes
+from fused_moe.bench.workload import Layer, Workload, call_bytes, free_bytes, weight_bytes
 from fused_moe.spec import Shape
-from fused_moe.tuning.workers import Failure, Worker, wait
+from fused_moe.tuning.workers import Failure, Worker, wait, watched
 
-_TIMEOUT = 120
+_TIMEOUT = 120  # seconds for one job, compiling included
 _CONTEXT_BYTES = 1e9
 
 
@@ -36,7 +36,7 @@ def rehearse(shape: Shape, entries: Sequence[Entry], device: torch.device) -> di
 
 def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: torch.device) -> dict[int, str]:
     """Run each job, a function and its arguments, and say why some failed. Each may hold one layer."""
-    each = 2 * working_bytes(shape, tokens) + _CONTEXT_BYTES
+    each = 2 * weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + _CONTEXT_BYTES
     workers = [Worker() for _ in range(max(1, int(min(os.cpu_count() or 1, 32, free_bytes(device) / each))))]
     queue, failures = list(jobs), {}
     try:
@@ -44,8 +44,8 @@ def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: to
             while queue or any(worker.label is not None for worker in workers):
                 for worker in workers:
                     if queue and worker.label is None:
-                        worker.submit(queue[0], _TIMEOUT, *jobs[queue.pop(0)])
-                for _, label, result in wait(workers, 1):
+                        worker.submit(queue[0], _watched, *jobs[queue.pop(0)])
+                for label, result in wait(workers, 1):
                     progress.update()
                     if isinstance(result, Failure):
                         failures[label] = result.reason
@@ -53,6 +53,11 @@ def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: to
         for worker in workers:
             worker.stop()
     return failures
+
+
+def _watched(function: Callable[..., Any], *arguments: Any) -> None:
+    with watched(_TIMEOUT):
+        function(*arguments)
 
 
 @functools.lru_cache(maxsize=1)

@@ -28,7 +28,7 @@ Layer = Callable[[Tensor], Tensor]
 TOLERANCE = {torch.bfloat16: 0.025, torch.float16: 0.004, torch.float32: 1e-4}
 _CPU_CACHE = 32 << 20
 _CACHE_TURNS = 3  # how often the cache is overwritten before a weight is read again
-_MAX_LAYERS = 32
+MAX_LAYERS = 32
 
 
 class WrongOutput(ArithmeticError):
@@ -71,11 +71,10 @@ def weight_bytes(shape: Shape, experts: float) -> float:
     return rows * shape.hidden * getattr(torch, shape.dtype).itemsize
 
 
-def working_bytes(shape: Shape, tokens: int) -> float:
-    """A generous estimate of one layer, a batch, its float64 check and a call's scratch."""
-    per_token = 48 * (shape.hidden + shape.experts + shape.shared_width) + 32 * shape.width
-    per_token += 2 * shape.top_k * (shape.hidden + 3 * shape.width)
-    return weight_bytes(shape, shape.experts) + 24 * shape.hidden * shape.width + tokens * per_token
+def call_bytes(shape: Shape, tokens: int) -> int:
+    """An estimate of what making one input and running any contender on it takes."""
+    values = 6 * (shape.hidden + shape.experts) + shape.top_k * (shape.hidden + 3 * shape.width)
+    return tokens * (values + 3 * shape.shared_width) * getattr(torch, shape.dtype).itemsize
 
 
 def free_bytes(device: torch.device) -> float:
@@ -87,7 +86,9 @@ def free_bytes(device: torch.device) -> float:
 
 def require_room(shape: Shape, tokens: int, device: torch.device) -> None:
     require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
-    needed, free = working_bytes(shape, tokens) / 1e9, free_bytes(device) / 1e9
+    check = 24 * shape.hidden * shape.width + 32 * tokens * (shape.hidden + shape.width + shape.shared_width)
+    needed = (weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + check) / 1e9
+    free = free_bytes(device) / 1e9
     require(needed < free, f"this layer needs {needed:.1f} GB at {tokens} tokens; {device} has {free:.1f} GB")
 
 
@@ -131,7 +132,7 @@ class Workload:
     """
 
     def __init__(
-        self, shape: Shape, device: torch.device | str, shortest: int = 1, most: int = _MAX_LAYERS
+        self, shape: Shape, device: torch.device | str, shortest: int = 1, most: int = MAX_LAYERS
     ) -> None:
         self.shape, self.device = shape, torch.device(device)
         self._generator = torch.Generator(self.device).manual_seed(0)
@@ -151,7 +152,7 @@ class Workload:
         read = weight_bytes(self.shape, batch.ids[0].unique().numel())
         return batch.depth * read >= _CACHE_TURNS * self._cache
 
-    def batch(self, tokens: int, routing: Routing = uniform, most: int = _MAX_LAYERS) -> Batch:
+    def batch(self, tokens: int, routing: Routing = uniform, most: int = MAX_LAYERS) -> Batch:
         """At most `most` calls: many if they are short, so that a graph's own launch is spread thin."""
         depth = min(self._depth(tokens), len(self.layers), most)
         wanted = min(4e9 / self._bytes(tokens), 8192 / tokens) if self.device.type == "cuda" else 4
