@@ -7,8 +7,14 @@ from .bundles import Activation
 
 
 @triton.jit
+def sigmoid(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+    root = tl.rsqrt(1 + tl.exp2(x * (-1.4426950408889634 * alpha)))  # a division costs four more instructions
+    return root * root
+
+
+@triton.jit
 def silu(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
-    return x / (1 + tl.exp2(x * (-1.4426950408889634 * alpha)))
+    return x * sigmoid(x, alpha)
 
 
 @triton.jit
@@ -18,7 +24,7 @@ def gelu(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def gelu_tanh(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
-    return x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return x * sigmoid(x * (1 + 0.044715 * x * x), 1.5957691216057308)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 from . import route, sync
 from .bundles import Item, Job, Routes, Wave
 from .memory import store_rows
+from .portable import condition
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
 
     first, end = _span(job, wave, item)
     start = first
-    while start < end:
+    while condition(start < end, disable_licm=True):
         ids, weights = route.choose(job, wave, start)
         route.report(job, wave, start, ids, weights)
         if job.layer.routed.width:
@@ -143,7 +144,10 @@ def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS:
 def _ranks(ids: tl.tensor) -> tl.tensor:
     """How many earlier entries hold the same id."""
     index = tl.arange(0, ids.shape[0])
-    return tl.sum(((ids[:, None] == ids[None, :]) & (index[:, None] < index[None, :])).to(tl.int32), 0)
+    keys = ids * ids.shape[0] + index
+    # Those entries, and no others, have a key between 1 and `index` below this one's.
+    gaps = (keys[None, :] - 1 - keys[:, None]).to(tl.uint32, bitcast=True)
+    return tl.sum((gaps < index.to(tl.uint32)[None, :]).to(tl.int32), 0)
 
 
 @triton.jit

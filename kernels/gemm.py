@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .bundles import Matrix, Tile
-from .portable import dot, narrow, prefetch_l2, widen
+from .portable import dot, narrow, opaque, prefetch_l2, widen
 
 PREFETCH_BYTES = tl.constexpr(32768)  # of each matrix; all programs together must fit in L2
 
@@ -49,7 +49,7 @@ def multiply(
     else:
         one = tl.zeros((TOKENS, block.n), tl.float32)
     two = one
-    for step in tl.range(STEPS, num_stages=tile.stages):
+    for step in tl.range(opaque(STEPS), num_stages=tile.stages):
         k = (part * STEPS + step) * tile.k
         w_one = _load_weights(first, first_map, block, k, tile.k, RAGGED)
         if second is not None:

@@ -40,7 +40,7 @@ def moe_layer(
 
 @triton.jit
 def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
-    ticket, side, counters = sync.enter(job)
+    ticket, counters = sync.enter(job)
     cursor = (ticket, tl.zeros_like(ticket))
     live = tokens
     if job.inputs.padded:
@@ -57,7 +57,7 @@ def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
             first, counters, later = first + size, later, later + sync.COUNTERS
             if first < tokens:  # the next wave reuses the scratch
                 sync.wait(last, needed)
-    sync.leave(job, side, cursor)
+    sync.leave(job, cursor)
 
 
 @triton.jit

@@ -15,8 +15,16 @@ if INTERPRETED:
     def condition(value: tl.tensor, disable_licm: bool) -> tl.tensor:
         return value
 
+    def opaque(count: int) -> int:
+        return count
+
 else:
     condition = tl.condition
+
+    @triton.jit
+    def opaque(count: tl.constexpr) -> tl.tensor:
+        """`count`, hidden from LLVM. It would unroll a K loop whole, and overflow the instruction cache."""
+        return count * tl.num_programs(1)
 
     @triton.jit
     def clock() -> tl.tensor:

@@ -49,7 +49,7 @@ RECORD = tl.constexpr(5)
 
 @triton.jit
 def enter(job: Job) -> tl.tuple:
-    """Draw this program's first ticket. Returns it, the launch's side, and that side's counters."""
+    """Draw this program's first ticket. Returns it, and the counters of the launch's side."""
     if job.tiling.pdl:
         join_stream()
     word = tl.atomic_add(job.slot, 1, sem="relaxed")
@@ -57,15 +57,15 @@ def enter(job: Job) -> tl.tuple:
     if ticket == 0:
         tl.store(job.slot + TICKET_LINE + (1 - side) * SIDE + tl.arange(0, SIDE), 0)
     _stamp_draw(job, ticket)
-    return ticket, side, job.slot + TICKET_LINE + side * SIDE
+    return ticket, job.slot + TICKET_LINE + side * SIDE
 
 
 @triton.jit
-def leave(job: Job, side: tl.tensor, cursor: tl.tuple) -> None:
+def leave(job: Job, cursor: tl.tuple) -> None:
     """Every program overdraws once. The last to do so rewinds the ticket word and flips the side."""
     ticket, end = cursor
     if ticket == end + tl.num_programs(0) - 1:
-        tl.atomic_xchg(job.slot, (1 - side) << TICKET_BITS, sem="relaxed")
+        tl.atomic_xor(job.slot, (ticket + 1) | (TICKET_MASK + 1), sem="relaxed")
 
 
 @triton.jit

@@ -18,6 +18,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreter():
+    """The interpreter patches Triton's language again at every device call. Once a launch is enough."""
+    if not INTERPRETER:
+        return
+    from triton.runtime import interpreter
+
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__name__ == "moe_layer":
+            patched.clear()
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    interpreter._patch_lang = patch_once
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (INTERPRETER or not GPU):
         pytest.skip("needs a CUDA GPU")

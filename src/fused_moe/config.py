@@ -77,9 +77,10 @@ def shared_bytes(config: Config, shape: Shape) -> int:
     )
 
 
-def registers_per_thread(config: Config) -> int:
-    """The most that still lets `config.programs` programs share an SM."""
-    return max(24, min(255, REGISTERS_PER_SM // (config.programs * config.warps * 32) // 8 * 8))
+def register_limit(config: Config) -> int | None:
+    """The most registers a thread may have if `config.programs` programs are to share an SM."""
+    limit = max(24, REGISTERS_PER_SM // (config.programs * config.warps * 32) // 8 * 8)
+    return limit if limit < 255 else None  # given any limit, ptxas spills more readily
 
 
 def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_moe import arguments, registry, scratch, slots
-from fused_moe.config import Card, Config, power_of_two, registers_per_thread
+from fused_moe.config import Card, Config, power_of_two, register_limit
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
 from fused_moe.options import require
@@ -105,7 +105,7 @@ class Launch:
             *self.arguments(tensors, *self.allocate(meta), slot),
             grid=(1,),
             num_warps=self.config.warps,
-            maxnreg=registers_per_thread(self.config),
+            maxnreg=register_limit(self.config),
             num_stages=1,  # each K loop names its own
             enable_fp_fusion=True,
             launch_pdl=self.config.pdl,

@@ -16,6 +16,7 @@ _SLOT_BYTES = 4 * SLOT_WORDS
 _SLAB_SLOTS = 960  # just under the driver's 2 MiB page
 _PER_THREAD_STREAM = 2  # CUDA's one handle for every thread's own default stream
 
+_capturing = torch.cuda.is_current_stream_capturing
 _lock = threading.Lock()
 _unused: dict[int, Iterator[int]] = {}
 _of_stream: dict[tuple[int, int, int], int] = {}
@@ -23,7 +24,7 @@ _of_stream: dict[tuple[int, int, int], int] = {}
 
 def slot_for(device: int, stream: int) -> int:
     """The address of the slot for a launch on `stream`, which is current on the current device."""
-    if torch.cuda.is_current_stream_capturing():
+    if _capturing():
         return _fresh(device)
     key = (device, stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
     return _of_stream.get(key) or _of_stream.setdefault(key, _fresh(device))

@@ -1,0 +1,65 @@
+"""Host time of an eager call, up to the launch itself. It needs no GPU: the launcher is a stub.
+
+    python bench/host_time.py
+
+The tensors are on the CPU, so CUDA's allocator and the stream and capture queries are not counted.
+"""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+import fused_moe
+from fused_moe import launch, plans, registry, slots
+from fused_moe.config import CARDS
+
+
+@contextlib.contextmanager
+def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
+    """Send CPU tensors down the path of an H100, with `run` in place of Triton's launcher."""
+    kernel = SimpleNamespace(run=run, function=0, packed_metadata=())
+    with (
+        mock.patch.multiple(
+            registry, _triton_declines=lambda *_: None, interpreting=bool, card_of=lambda _: CARDS["h100"]
+        ),
+        mock.patch.multiple(launch, _current_device=type(None), _current_stream=bool, _bound={}),
+        mock.patch.multiple(slots, _capturing=bool, _zeroed_slab=lambda _: 4096, _unused={}, _of_stream={}),
+        mock.patch.object(launch.Compiled, "load", lambda *_: kernel),
+        mock.patch.object(plans, "_plans", {}),
+    ):
+        yield
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    def batch() -> float:
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        return (time.perf_counter() - start) * 1e4
+
+    return statistics.median(batch() for _ in range(101))
+
+
+def main() -> None:
+    hidden, width, experts, top_k = 2048, 768, 128, 8
+    gate, up = torch.empty(experts, 2 * width, hidden, dtype=torch.bfloat16).chunk(2, dim=1)
+    router, down = gate.new_empty(experts, hidden), gate.new_empty(experts, hidden, width)
+    x, layer = gate.new_empty(1, hidden), fused_moe.MoE(router, gate, up, down, top_k)
+    calls = {
+        "op": lambda: torch.ops.fused_moe.moe(x, router, gate, up, down, top_k),
+        "module": lambda: layer(x),
+    }
+    with stub_gpu(lambda *_: None):
+        for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
+            with mode():
+                figures = (f"{name} {microseconds(call):5.1f} µs" for name, call in calls.items())
+                print(f"{mode.__name__:<16}", *figures, sep="   ")
+
+
+if __name__ == "__main__":
+    main()

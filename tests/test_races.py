@@ -1,0 +1,110 @@
+"""The ticket protocol under interleaving, and proof that the check notices each missing piece of it."""
+
+import functools
+import re
+
+import pytest
+import torch
+
+import cases
+import fused_moe
+import oracle
+from fused_moe import registry
+from races import KERNELS, Fault, Race
+
+pytestmark = pytest.mark.interpreter
+
+H, WIDTH, E, K = 32, 24, 4, 2
+# name: config, tokens, wave, whether every option is on, whether the call brings ids
+SCENARIOS = {
+    "one token": (cases.FEW, 1, None, False, False),
+    "few": (cases.FEW, 5, None, False, False),
+    "few, every option": (cases.FEW, 3, None, True, False),
+    "few, ids": (cases.FEW, 9, None, True, True),
+    "few, all padding": (cases.FEW, 1, None, True, False),
+    "many": (cases.MANY, 40, None, False, False),
+    "waves, every option": (cases.MANY, 20, 10, True, False),
+    "waves, ids": (cases.MANY, 20, 10, False, True),
+}
+
+
+@functools.cache
+def problem(name):
+    _, tokens, _, optioned, routed = SCENARIOS[name]
+    torch.manual_seed(1)
+    x, parameters = torch.randn(tokens, H), cases.weights(H, WIDTH, E)
+    options = cases.every_option(H, WIDTH, E) if optioned else {}
+    call = {"valid": torch.tensor(tokens - 1)} if optioned else {}
+    if routed:
+        call |= {"ids": torch.randint(-1, 2, (tokens, K)), "weights": torch.rand(tokens, K)}
+    layer = fused_moe.MoE(*parameters, K, **options)
+    return functools.partial(layer, x, **call), oracle.layer(x, *parameters, K, **options, **call)["y"]
+
+
+def run(name, race, grid=6):
+    config, _, wave, *_ = SCENARIOS[name]
+    call, expected = problem(name)
+    # Two spans, so that each takes several steps.
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        registry.override(backend="triton", config=config, wave=wave, grid=grid),
+        race.installed(),
+    ):
+        patch.setattr("fused_moe.arguments.SPANS", 2)
+        y = call()
+    cases.assert_close(y, expected)
+    return y
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_any_interleaving_gives_the_same_bits(name):
+    """Launches follow one another on one slot, so this also covers its reset."""
+    first = run(name, Race(0), grid=1)
+    for seed, (grid, resident) in enumerate([(8, None), (3, None), (7, 2), (5, 1)]):
+        assert torch.equal(run(name, Race(seed, resident), grid), first)
+
+
+def test_routing_alone_in_waves():
+    x, router = torch.randn(40, H), cases.randn(E, H)
+    with registry.override(backend="triton", config=cases.MANY, wave=14, grid=5), Race(0).installed():
+        ids, _ = torch.ops.fused_moe.route(x, router, K)
+    assert torch.equal(ids.long(), (x @ router.T).topk(K).indices)
+
+
+@functools.cache
+def pieces():
+    """Each wait, release and barrier, and the scenarios that reach it."""
+    found = {}
+    for name in ("few, all padding", "few, every option", "many", "waves, every option"):
+        race = Race(0)
+        run(name, race)
+        for piece in race.seen:
+            found.setdefault(piece, []).append(name)
+    return found
+
+
+def test_the_scenarios_reach_every_wait_and_barrier_in_the_source():
+    in_source = {
+        f"{kind} {path.name}:{number}"
+        for path in KERNELS.glob("*.py")
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        for kind in re.findall(r"(?:sync\.|tl\.debug_)(wait|barrier)\(", line)
+    }
+    assert in_source == {piece for piece in pieces() if not piece.startswith("release")}
+
+
+def caught(piece):
+    for seed in range(4):
+        for name in pieces()[piece]:
+            try:
+                run(name, Race(seed, removed=piece))
+            except Fault:
+                return True
+    return False
+
+
+@pytest.mark.parametrize(("kind", "count"), [("wait", 11), ("release", 11), ("barrier", 3)])
+def test_removing_any_piece_is_caught(kind, count):
+    of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
+    assert len(of_kind) == count
+    assert [piece for piece in of_kind if not caught(piece)] == []
