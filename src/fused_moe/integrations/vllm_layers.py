@@ -1,0 +1,105 @@
+"""Reads a vLLM MoE layer: its options and tensors, or a ValueError that says why it stays with vLLM."""
+
+from dataclasses import replace
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+from fused_moe.options import Activation, Groups, Options, require
+
+_PLAIN = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
+_SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+
+
+def check_supported(layer: RoutedExperts) -> None:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    forwards = ("forward_modular", "forward_monolithic")
+    obstacles = {
+        "it is quantised or has its own method": type(layer.quant_method) is not UnquantizedFusedMoEMethod,
+        "its experts have a forward pass of their own": any(
+            getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in forwards
+        ),
+        "it takes LoRA adapters": moe.is_lora_enabled,
+        "its tokens travel between ranks": max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1,
+        "its experts move between ranks": parallel.enable_eplb,
+        "its shared experts lie among the routed ones": layer.expert_map_manager.num_fused_shared_experts,
+        "its hidden size is padded": moe.hidden_dim != moe.hidden_dim_unpadded,
+        f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
+    }
+    for reason, present in obstacles.items():
+        require(not present, reason)
+
+
+def read_experts(layer: RoutedExperts) -> Options:
+    """The options of a call that brings its own routes."""
+    activation = _activation(layer.moe_config)
+    return Options(layer.top_k, activation=activation, weight_on_input=layer.apply_router_weight_on_input)
+
+
+def _activation(moe: FusedMoEConfig) -> Activation:
+    name, limit, alpha, beta = moe.activation.value, moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta
+    given = {"limit": limit, "alpha": alpha, "up_offset": beta}
+    given = {key: value for key, value in given.items() if value is not None}
+    if name == "swigluoai_uninterleave" and limit is not None:
+        activation = Activation(**given)
+    elif name == "swigluoai":
+        activation = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+    elif name == "swiglustep":
+        activation = Activation(limit=7.0 if limit is None else limit, clamp_after=True)
+    else:
+        require(name in _PLAIN, f"the kernel has no {name} activation")
+        activation = Activation(name.removesuffix("_no_mul"), limit=limit if name == "silu" else None)
+    # Some of vLLM's backends apply such a setting and others ignore it, so there is nothing to match.
+    require(given.items() <= vars(activation).items(), f"{name} does not take {given}")
+    return activation
+
+
+def add_routing(options: Options, router: FusedMoERouter) -> Options | None:
+    """`options` with the router's rule, or None if only the router itself can compute its routes."""
+    kind, biased = type(router), select_bias(router) is not None
+    groups = None
+    if kind is GroupedTopKRouter:
+        size, rest = divmod(router.global_num_experts, router.num_expert_group)
+        if rest or size < 2 or router.top_k > size * router.topk_group:
+            return None
+        groups = Groups(router.num_expert_group, router.topk_group, best=2 if biased else 1)
+    elif kind is FusedTopKBiasRouter:
+        if router._hash_indices_table is not None or router.bias_vl is not None:
+            return None
+    elif kind is not FusedTopKRouter:
+        return None
+    return replace(
+        options,
+        score=_SCORES[router.scoring_func],
+        renormalize=bool(router.renormalize),
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+        groups=groups,
+    )
+
+
+def select_bias(router: FusedMoERouter) -> Tensor | None:
+    return getattr(router, "e_score_correction_bias", None)
+
+
+def read_tensors(layer: RoutedExperts) -> dict[str, Tensor | None]:
+    """Views of this rank's slice, without the padding that vLLM allocates for its own kernels."""
+    moe = layer.moe_config
+    width = moe.intermediate_size // moe.tp_size
+    stored = layer.w2_weight.shape[-1]
+    if not moe.activation.is_gated:
+        rows = {"up": slice(width)}
+    elif moe.activation.value == "swigluoai":
+        rows = {"gate": slice(0, 2 * width, 2), "up": slice(1, 2 * width, 2)}
+    else:
+        rows = {"gate": slice(width), "up": slice(stored, stored + width)}
+    tensors = {name: layer.w13_weight[:, part] for name, part in rows.items()}
+    if moe.has_bias:
+        tensors |= {f"{name}_bias": layer.w13_bias[:, part] for name, part in rows.items()}
+        tensors["down_bias"] = layer.w2_bias
+    return tensors | {"down": layer.w2_weight[..., :width], "expert_map": layer.expert_map}

@@ -1,0 +1,326 @@
+"""The plugin inside vLLM's real layer classes, through the real kernel. docs/vllm.md says how to run it.
+
+vLLM's own kernels need a GPU, so a stand-in platform builds the layers that a GPU would get, on a CPU.
+"""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+import transformers
+
+import fused_moe
+from fused_moe import plans
+from fused_moe.config import BUCKETS
+from fused_moe.integrations.vllm import SWITCH
+
+pytestmark = [pytest.mark.slow, pytest.mark.interpreter, pytest.mark.usefixtures("kernel")]
+H, WIDTH, E, TOKENS = 32, 16, 8, 12
+FUSED = "vllm.model_executor.layers.fused_moe"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _vllm(tmp_path_factory):
+    platforms = pytest.importorskip("vllm.platforms")
+
+    class StandIn(platforms.Platform):
+        _enum = platforms.PlatformEnum.OOT
+        device_name = device_type = "cpu"
+        dist_backend, simple_compile_backend = "gloo", "eager"
+
+    platforms.current_platform = StandIn()
+    from vllm import distributed
+    from vllm.plugins import load_general_plugins
+
+    with mock.patch.dict("os.environ", {SWITCH: "1", "GLOO_SOCKET_IFNAME": "lo"}):
+        load_general_plugins()
+        with engine():
+            store = tmp_path_factory.mktemp("vllm") / "store"
+            distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+            distributed.initialize_model_parallel()
+    yield
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+
+
+@contextmanager
+def engine(**changes):
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    config = VllmConfig()
+    for path, value in changes.items():
+        section, name = path.split("__")
+        setattr(getattr(config, f"{section}_config"), name, value)
+    with set_current_vllm_config(config):
+        yield config
+
+
+def build(rank=0, top_k=2, **arguments):
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+    # The mock platform lets the config accept ungated layers, which it allows on built-in platforms only.
+    with mock.patch.multiple(
+        f"{FUSED}.config", get_tensor_model_parallel_rank=lambda: rank, current_platform=mock.DEFAULT
+    ):
+        return FusedMoEFactory(E, top_k, H, WIDTH, prefix=f"layers.{rank}.experts", **arguments)
+
+
+def load(runner, gate, up, down):
+    """Fill a layer through vLLM's loader, which cuts this rank's slice. All else is NaN."""
+    layer = runner.routed_experts
+    shards = {"w1": gate, "w3": up, "w2": down} if gate is not None else {"w1": up, "w2": down}
+    layer.w13_weight.fill_(torch.nan), layer.w2_weight.fill_(torch.nan)
+    for shard, matrices in shards.items():
+        name = "w2_weight" if shard == "w2" else "w13_weight"
+        for expert, matrix in enumerate(matrices):
+            layer.weight_loader(getattr(layer, name), matrix, name, shard, expert)
+    layer.quant_method.process_weights_after_loading(layer)
+    return runner
+
+
+def run(config, module, *inputs, source="logits"):
+    """Call a module, and check that it launched the kernel once, from `source`."""
+    from vllm.forward_context import set_forward_context
+
+    from fused_moe.launch import Interpreted
+
+    spy = mock.patch.object(Interpreted, "__call__", autospec=True, side_effect=Interpreted.__call__)
+    with spy as launches, set_forward_context(None, config), torch.no_grad():
+        y = module(*inputs)
+    assert [call.args[0].spec.source for call in launches.call_args_list] == [source]
+    return y
+
+
+def draw(dtype=torch.float32):
+    matrices = [torch.randn(E, *size).to(dtype) for size in ((WIDTH, H), (WIDTH, H), (H, WIDTH))]
+    return torch.randn(TOKENS, H).to(dtype), torch.randn(TOKENS, E).to(dtype), matrices
+
+
+BIAS = torch.linspace(-0.4, 0.4, E).flip(0)
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        {},
+        {"renormalize": False},
+        {"scoring_func": "sigmoid"},
+        {"scoring_func": "sigmoid", "e_score_correction_bias": BIAS, "routed_scaling_factor": 1.8},
+        GROUPS | {"renormalize": False},
+        GROUPS | {"scoring_func": "sigmoid", "e_score_correction_bias": BIAS},
+    ],
+)
+def test_routes_as_vllm_does(routing):
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
+
+    x, logits, matrices = draw()
+    settings = {"use_grouped_topk": False, "renormalize": True} | routing
+    weights, ids = select_experts(x, logits, 3, **settings)
+    with engine() as config:
+        y = run(config, load(build(top_k=3, **routing), *matrices), x, logits)
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 3, ids=ids, weights=weights)["y"]) < 1e-5
+
+
+def activations():
+    from vllm.model_executor.layers import activation as a
+
+    return {
+        "gelu": ({"activation": "gelu"}, a.GeluAndMul()),
+        "gelu_tanh": ({"activation": "gelu_pytorch_tanh"}, a.GeluAndMul("tanh")),
+        "clamp": ({"swiglu_limit": 3.0}, a.SiluAndMulWithClamp(3.0)),
+        "step": ({"activation": "swiglustep", "swiglu_limit": 3.0}, a.SwigluStepAndMul(3.0)),
+        "oai halves": (
+            {
+                "activation": "swigluoai_uninterleave",
+                "swiglu_limit": 3.0,
+                "swiglu_alpha": 1.5,
+                "swiglu_beta": 1.0,
+            },
+            a.SiluAndMulWithClamp(3.0, 1.5, 1.0),
+        ),
+        "ungated": (
+            {"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)},
+            a.ReLUSquaredActivation(),
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "clamp", "step", "oai halves", "ungated"])
+def test_activates_as_vllm_does(name):
+    x, logits, (gate, up, down) = draw()
+    gate, both = (None, up) if name == "ungated" else (gate, torch.cat([gate, up], 1))
+    with engine() as config:
+        arguments, stock = activations()[name]
+        y = run(config, load(build(top_k=1, **arguments), gate, up, down), x, logits)
+    chosen = logits.argmax(-1)
+    hidden = stock.forward_native(torch.einsum("th,tih->ti", x, both[chosen]))
+    assert oracle.error(y, oracle.wide(torch.einsum("ti,thi->th", hidden, down[chosen]))) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("split", ["tensor", "expert"])
+def test_the_ranks_add_up_to_the_layer(split, dtype):
+    x, logits, matrices = draw(dtype)
+    total = 0
+    for rank in range(2):
+        with engine(parallel__enable_expert_parallel=split == "expert") as config:
+            runner = load(build(rank, tp_size=2, reduce_results=False, params_dtype=dtype), *matrices)
+            assert runner.routed_experts.w2_weight.numel() == matrices[2].numel() // 2
+            total += run(config, runner, x, logits).float()
+    expected = oracle.layer(x, None, *matrices, 2, logits=logits)["y"]
+    assert oracle.error(total, expected) < (1e-5 if dtype == torch.float32 else 5e-3)
+
+
+def test_the_padding_of_vllms_backends_is_not_read():
+    x, logits, matrices = draw()
+    rounding = f"{FUSED}.unquantized_fused_moe_method.unquantized_round_up_hidden_size_and_intermediate_size"
+    with engine() as config, mock.patch(rounding, return_value=(H, WIDTH + 8)):
+        runner = load(build(), *matrices)
+        assert runner.routed_experts.w2_weight.isnan().any()
+        y = run(config, runner, x, logits)
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 2, logits=logits)["y"]) < 1e-5
+
+
+def test_a_router_of_the_models_own_keeps_its_routes():
+    from vllm.model_executor.models.llama4 import Llama4MoE
+
+    x, logits, matrices = draw()
+    routing = {"custom_routing_function": Llama4MoE.custom_routing_function, "renormalize": False}
+    with engine() as config:
+        runner = load(build(top_k=1, apply_router_weight_on_input=True, **routing), *matrices)
+        y = run(config, runner, x, logits, source="ids")
+    options = {"score": "sigmoid", "renormalize": False, "weight_on_input": True}
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 1, logits=logits, **options)["y"]) < 1e-5
+
+
+def test_sqrt_softplus_is_fused_unless_a_table_picks_the_experts():
+    x, logits, matrices = draw()
+    routing = {"scoring_func": "sqrtsoftplus", "e_score_correction_bias": BIAS, "routed_scaling_factor": 1.5}
+    with engine() as config:
+        y = run(config, load(build(**routing), *matrices), x, logits)
+    options = {"score": "sqrt_softplus", "select_bias": BIAS, "scale": 1.5}
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 2, logits=logits, **options)["y"]) < 1e-5
+    with engine():
+        assert not build(**routing, hash_indices_table=torch.zeros(9, 2, dtype=torch.int32)).is_monolithic
+        late = build(1, **routing)
+        late.router.bias_vl = BIAS
+        assert not load(late, *matrices).is_monolithic
+
+
+def test_compiled_and_after_a_weight_update():
+    x, logits, matrices = draw()
+    with engine() as config:
+        runner = load(build(), *matrices)
+        compiled = torch.compile(runner, fullgraph=True, backend="eager")
+        run(config, compiled, x, logits)
+        matrices[2] = matrices[2].flip(0)
+        runner.routed_experts.w2_weight.data = matrices[2]
+        y = run(config, compiled, x, logits)
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 2, logits=logits)["y"]) < 1e-5
+
+
+def test_recorded_routes_come_from_vllms_router():
+    x, logits, matrices = draw()
+    with engine(aux_output__enable_return_routed_experts=True) as config:
+        runner, seen = load(build(**GROUPS), *matrices), []
+        runner.router.set_capture_fn(seen.append)
+        run(config, runner, x, logits, source="ids")
+    assert (seen[0] == logits.argmax(-1, keepdim=True)).any(-1).all()
+
+
+def randomised(block):
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return block.requires_grad_(False)
+
+
+def test_deepseek_block_matches_transformers():
+    from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
+
+    sizes = {
+        "hidden_size": H,
+        "moe_intermediate_size": WIDTH,
+        "n_routed_experts": E,
+        "num_experts_per_tok": 3,
+    }
+    hub = transformers.DeepseekV3Config(
+        **sizes,
+        n_group=4,
+        topk_group=2,
+        num_attention_heads=2,
+        topk_method="noaux_tc",
+        scoring_func="sigmoid",
+    )
+    stock = randomised(transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3MoE(hub))
+    stock.gate.e_score_correction_bias.copy_(BIAS)
+    x, shared = torch.randn(TOKENS, H), stock.shared_experts
+    with engine() as config:
+        block = DeepseekV2MoE(hub, config.parallel_config, prefix="layers.0.mlp").requires_grad_(False)
+        block.gate.load_state_dict(stock.gate.state_dict())
+        block.shared_experts.gate_up_proj.weight.copy_(
+            torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
+        )
+        block.shared_experts.down_proj.weight.copy_(shared.down_proj.weight)
+        load(block.experts, *stock.experts.gate_up_proj.chunk(2, 1), stock.experts.down_proj)
+        y = run(config, block, x)
+    assert oracle.error(y, oracle.wide(stock(x[None])[0])) < 1e-5
+
+
+def test_gpt_oss_block_matches_transformers():
+    from vllm.model_executor.models.gpt_oss import MLPBlock
+
+    hub = transformers.GptOssConfig(hidden_size=H, intermediate_size=WIDTH, num_local_experts=E)
+    stock = randomised(transformers.models.gpt_oss.modeling_gpt_oss.GptOssMLP(hub))
+    x = 3 * torch.randn(TOKENS, H)  # large enough to reach the clamps
+    with engine() as config:
+        model = SimpleNamespace(**{**vars(config), "model_config": SimpleNamespace(hf_config=hub)})
+        block = MLPBlock(model, 0, "layers.0.mlp").requires_grad_(False)
+        block.router.load_state_dict(stock.router.state_dict())
+        layer = block.experts.routed_experts
+        for ours, theirs in {"w13": "gate_up_proj", "w2": "down_proj"}.items():
+            for name, source in {f"{ours}_weight": theirs, f"{ours}_bias": f"{theirs}_bias"}.items():
+                for expert, values in enumerate(getattr(stock.experts, source)):
+                    layer.weight_loader(getattr(layer, name), values, name, f"gpt_oss_{ours}", expert)
+        layer.quant_method.process_weights_after_loading(layer)
+        y = run(config, block, x)
+    assert oracle.error(y, oracle.wide(stock(x[None])[0][0])) < 1e-5
+
+
+@pytest.mark.parametrize("logits_dtype", [torch.float16, torch.float32])
+def test_loading_warms_the_call_that_serving_makes(logits_dtype):
+    def layout(call):
+        recipe, tensors = call.args
+        return vars(recipe), [(tensor.dtype, tensor.shape[1:], tensor.stride()) for tensor in tensors]
+
+    x, logits, matrices = draw(torch.float16)
+    plans.forget()
+    with engine() as config, mock.patch.object(plans, "make", wraps=plans.make) as make:
+        run(config, load(build(params_dtype=torch.float16), *matrices), x, logits.to(logits_dtype))
+    *warmed, served = make.call_args_list
+    assert [len(call.args[1][0]) for call in warmed if layout(call) == layout(served)] == list(BUCKETS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "reason"),
+    [
+        ({"activation": "situ", "activation_situ_beta": 2.0}, {}, "no situ activation"),
+        ({"activation": "gelu", "swiglu_limit": 3.0}, {}, "does not take"),
+        ({"swiglu_alpha": 1.5}, {}, "does not take"),
+        ({"params_dtype": torch.float64}, {}, "float64"),
+        ({"enable_eplb": True}, {"parallel__enable_eplb": True}, "move between ranks"),
+        ({"tp_size": 2, "is_sequence_parallel": True}, {}, "travel between ranks"),
+        ({}, {"kernel__moe_backend": "triton"}, "--moe-backend"),
+        ({}, {}, "torch backend is forced"),
+    ],
+)
+def test_other_layers_stay_with_vllm(arguments, changes, reason):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    backend = fused_moe.backend("torch" if "forced" in reason else "triton")
+    with engine(**changes), backend, mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
+        assert type(build(**arguments).routed_experts.quant_method) is UnquantizedFusedMoEMethod
+    assert reason in logger.info_once.call_args.args[1]
