@@ -29,10 +29,9 @@ def stored(*size, dtype=torch.float32, transposed=False):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("hidden", [33, 2048])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_form_of_the_product(dtype, hidden, transposed):
-    counts = {0: 1, 1: 3, 3: 7, 4: 23, 5: 32, 7: 60, 8: 1}
+def test_every_form_of_the_product(dtype, transposed):
+    hidden, counts = 201, {0: 1, 1: 3, 3: 7, 4: 40, 8: 1}
     matrices = stored(9, 26, hidden + 1, dtype=dtype, transposed=transposed)[:, 1:-1, 1:]
     rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
     owners = [expert for expert, size in counts.items() for _ in range(size)]

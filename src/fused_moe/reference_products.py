@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Form = Callable[[Tensor, Tensor], Tensor]
-
 
 def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
     """An fp32 product that `set_float32_matmul_precision` cannot turn into tf32 or bf16."""
@@ -20,7 +18,8 @@ def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def project(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
     """Each row times its expert's transposed matrix, in fp32. `counts` gives each expert's run of rows."""
-    sizes, transposed, forms = list(counts.values()), matrices.mT, _faster_forms(matrices)
+    sizes, transposed = list(counts.values()), matrices.mT
+    forms = _CPU_FORMS.get(matrices.dtype, {}) if matrices.is_cpu and matrices.stride(2) == 1 else {}
     result = matrices.new_empty(rows.shape[0], matrices.shape[1])
     sources, targets = rows.to(matrices.dtype).split_with_sizes(sizes), result.split_with_sizes(sizes)
     for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
@@ -45,17 +44,8 @@ def _mend_overflow(result: Tensor, rows: Tensor, matrices: Tensor, counts: dict[
         result[redo] = exact_linear(rows[redo], matrices[expert])
 
 
-def _faster_forms(matrices: Tensor) -> dict[int, Form]:
-    """The row counts at which a plain `mm` loses on a CPU, because it repacks the matrix on every call."""
-    if not matrices.is_cpu or matrices.stride(2) != 1:
-        return {}
-    if matrices.dtype == torch.bfloat16:
-        return _LONG_BF16_FORMS if matrices.shape[2] >= 2048 else _BF16_FORMS
-    return _FP32_FORMS if matrices.dtype == torch.float32 else {}
-
-
 def _row_by_row(x: Tensor, matrix: Tensor) -> Tensor:
-    """This op takes one dot product for each listed row of a matrix. `mv` would repack the matrix too."""
+    """One token's product, by the only op that takes plain dot products with rows. Even `mv` repacks."""
     places, zeros = _every_row(matrix.shape[0])
     return torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
         x, matrix, places, zeros, zeros, 0
@@ -68,17 +58,10 @@ def _every_row(count: int) -> tuple[Tensor, Tensor]:
     return places, torch.zeros_like(places)
 
 
-def _matrix_first(x: Tensor, matrix: Tensor, multiple: int = 1) -> Tensor:
-    """Only the right operand is repacked. It must fill whole vector registers to be quick."""
-    rows = x.shape[0]
-    return (matrix @ F.pad(x, (0, 0, 0, -rows % multiple)).T).T[:rows]
-
-
-_FP32_FORMS: dict[int, Form] = dict.fromkeys((2, 3, 4), _matrix_first)
-_BF16_FORMS: dict[int, Form] = {1: _row_by_row}
-_LONG_BF16_FORMS = _BF16_FORMS | {
-    rows: functools.partial(_matrix_first, multiple=16)
-    for rows in (*range(22, 33), *range(44, 49), *range(58, 65))
+# On a CPU `mm` repacks its right operand on every call. At these row counts another form is faster.
+_CPU_FORMS: dict[torch.dtype, dict[int, Callable[[Tensor, Tensor], Tensor]]] = {
+    torch.bfloat16: {1: _row_by_row},
+    torch.float32: dict.fromkeys((2, 3, 4), lambda x, matrix: (matrix @ x.T).T),
 }
 
 
