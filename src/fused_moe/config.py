@@ -126,7 +126,7 @@ def heuristic(card: Card, shape: Shape, tokens: int) -> Config:
         config = _streaming(shape, tokens, per_expert)
     else:
         config = _tensor_cores(card, per_expert)
-    return _fit(replace(config, pdl=card.capability >= 90), card, shape)
+    return fit(replace(config, pdl=card.capability >= 90), card, shape)
 
 
 def _element_size(shape: Shape) -> int:
@@ -184,7 +184,7 @@ def _tensor_cores(card: Card, per_expert: float) -> Config:
     )
 
 
-def _fit(config: Config, card: Card, shape: Shape) -> Config:
+def fit(config: Config, card: Card, shape: Shape) -> Config:
     """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
     # fp32 runs on the FMA units, whose operands all sit in registers.
     deepest = 16 if shape.dtype == "float32" else 512

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from fused_moe.config import Card, Config, Tile, _fit, check
+from fused_moe.config import Card, Config, Tile, fit, check
 from fused_moe.spec import Shape
 
 Changes = dict[str, Any]
@@ -121,7 +121,7 @@ def apply(config: Config, changes: Changes, card: Card, shape: Shape, tokens: in
     if config.few and (config.rows > 16 or config.router_rows > 16):  # it never has more tokens than that
         return None
     try:
-        config = _fit(config, card, shape)
+        config = fit(config, card, shape)
     except ValueError:
         return None
     return config if serves(config, card, shape, tokens) else None
