@@ -1,4 +1,7 @@
-"""Gating functions and router scores, in fp32. A new one is a function and a table row."""
+"""Gating functions and router scores, in fp32. A new one is a function and a row of `_function`.
+
+They are chosen by name, because Triton 3.6 cannot pass a function argument to a host's compile hooks.
+"""
 
 import triton
 import triton.language as tl
@@ -18,26 +21,33 @@ def silu(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def gelu(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+def gelu(x: tl.tensor) -> tl.tensor:
     return 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
 
 
 @triton.jit
-def gelu_tanh(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+def gelu_tanh(x: tl.tensor) -> tl.tensor:
     return x * sigmoid(x * (1 + 0.044715 * x * x), 1.5957691216057308)
 
 
 @triton.jit
-def relu(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+def relu(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, 0.0, x)
 
 
 @triton.jit
-def relu2(x: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
-    return tl.where(x < 0, 0.0, x * x)
-
-
-ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": gelu_tanh, "relu": relu, "relu2": relu2}
+def _function(activation: Activation, x: tl.tensor) -> tl.tensor:
+    if activation.function == "silu":
+        return silu(x, activation.alpha)
+    elif activation.function == "gelu":
+        return gelu(x)
+    elif activation.function == "gelu_tanh":
+        return gelu_tanh(x)
+    elif activation.function == "relu":
+        return relu(x)
+    else:
+        tl.static_assert(activation.function == "relu2")
+        return relu(x) * relu(x)
 
 
 @triton.jit
@@ -56,29 +66,22 @@ def activate(activation: Activation, gate: tl.tensor, up: tl.tensor) -> tl.tenso
 def _capped(activation: Activation, x: tl.tensor) -> tl.tensor:
     if activation.limit is not None and not activation.clamp_after:
         x = tl.where(x > activation.limit, activation.limit, x)
-    x = activation.function(x, activation.alpha)
+    x = _function(activation, x)
     if activation.limit is not None and activation.clamp_after:
         x = tl.where(x > activation.limit, activation.limit, x)
     return x
 
 
-# Scores are kept as logarithms, so that renormalising is exact however small they are.
 @triton.jit
-def log_exp(logits: tl.tensor) -> tl.tensor:
-    return logits
-
-
-@triton.jit
-def log_sigmoid(logits: tl.tensor) -> tl.tensor:
-    return -_softplus(-logits)
-
-
-@triton.jit
-def log_sqrt_softplus(logits: tl.tensor) -> tl.tensor:
-    return 0.5 * tl.where(logits < -20, logits, tl.log(_softplus(logits)))
-
-
-LOG_SCORES = {"softmax": log_exp, "sigmoid": log_sigmoid, "sqrt_softplus": log_sqrt_softplus}
+def log_score(name: tl.constexpr, logits: tl.tensor) -> tl.tensor:
+    """A logarithm, so that renormalising is exact however small the scores are. Softmax's lacks its total."""
+    if name == "softmax":
+        return logits
+    elif name == "sigmoid":
+        return -_softplus(-logits)
+    else:
+        tl.static_assert(name == "sqrt_softplus")
+        return 0.5 * tl.where(logits < -20, logits, tl.log(_softplus(logits)))
 
 
 @triton.jit

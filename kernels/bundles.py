@@ -9,7 +9,6 @@ Three rules keep bundles whole under Triton 3.6:
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 
 
@@ -56,8 +55,7 @@ class Router(NamedTuple):
     expert_map: Matrix
     experts: tl.constexpr
     top_k: tl.constexpr
-    log_score: triton.JITFunction
-    softmax: tl.constexpr  # scores are divided by their sum over all experts
+    score: tl.constexpr
     renormalize: tl.constexpr
     epsilon: tl.constexpr
     scale: tl.constexpr
@@ -67,7 +65,7 @@ class Router(NamedTuple):
 
 
 class Activation(NamedTuple):
-    function: triton.JITFunction
+    function: tl.constexpr
     alpha: tl.constexpr
     limit: tl.constexpr
     up_offset: tl.constexpr

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .activations import log_score
 from .bundles import Job, Router, Wave
 from .memory import load_tokens, load_vector, store_rows
 from .portable import widen
@@ -95,9 +96,11 @@ def _top_k(router: Router, logits: tl.tensor) -> tl.tuple:
     experts = tl.arange(0, logits.shape[1])[None, :]
     real = experts < router.experts
     log_total = tl.zeros((ROWS, 1), tl.float32)
-    if router.softmax:
+    if router.score == "softmax":
         log_total = _log_sum_exp(logits, real)
-    scores = tl.exp(router.log_score(logits) - log_total)  # deleted by the compiler where nothing reads them
+    scores = tl.exp(
+        log_score(router.score, logits) - log_total
+    )  # deleted by the compiler where nothing reads them
 
     # Logits rank as their scores do, and neither underflow nor saturate.
     ranking, summand = logits, scores
@@ -125,7 +128,7 @@ def _top_k(router: Router, logits: tl.tensor) -> tl.tuple:
 def _weigh(
     router: Router, ids: tl.tensor, logits: tl.tensor, log_total: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
-    log_scores = router.log_score(logits)
+    log_scores = log_score(router.score, logits)
     if router.renormalize and router.epsilon == 0:
         weights, _ = _exp_from_peak(log_scores, real)
     else:

@@ -1,5 +1,6 @@
 """Turns a validated call into the kernel's argument bundles."""
 
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_moe.config import Config, Tile, bucket, power_of_two
 from fused_moe.kernels import bundles
-from fused_moe.kernels.activations import ACTIVATIONS, LOG_SCORES
 from fused_moe.scratch import SPANS
 from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors
 
@@ -31,7 +31,6 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
 
 def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     options, shape, groups = spec.options, spec.shape, spec.options.groups
-    activation = options.activation
     parameters = {name: tensors[name] for name in PARAMETERS if name in tensors}
     if spec.source != "router":
         parameters.pop("router", None)
@@ -49,9 +48,8 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
     router = bundles.Router(
         *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
-        *_constants(spec.routed, options.top_k),
-        LOG_SCORES[options.score],
-        *_constants(options.score == "softmax", options.renormalize, options.epsilon, options.scale),
+        *_constants(spec.routed, options.top_k, options.score),
+        *_constants(options.renormalize, options.epsilon, options.scale),
         *_constants(*((groups.count, groups.keep, groups.best) if groups else (None, None, None))),
     )
     layer = bundles.Layer(
@@ -61,10 +59,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         bank("", shape.experts, shape.width, shape.top_k),
         bank("shared_", 1, shape.shared_width, 1),
         matrix("shared_router"),
-        bundles.Activation(
-            ACTIVATIONS[activation.function],
-            *_constants(activation.alpha, activation.limit, activation.up_offset, activation.clamp_after),
-        ),
+        bundles.Activation(*_constants(*astuple(options.activation))),
         *_constants(options.weight_on_input, options.residual, spec.has_holes),
     )
     gate_up_rows = config.gate_up.n * (2 if woven[""] else 1)

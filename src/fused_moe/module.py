@@ -169,10 +169,14 @@ class MoE(nn.Module):
         valid    one integer on the device; rows from that count on read no expert and return zeros
         outputs  any of "logits", "ids", "weights", "normed" and "activations"; returns `(y, *those)`
         """
-        tensors = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
-        results = run_layer(
-            {**tensors, **self._parameters, **self._buffers}, self._options_json, " ".join(("y", *outputs))
-        )
+        tensors = {"x": x, **self._parameters, **self._buffers}
+        if logits is None and ids is None and weights is None and valid is None and not outputs:
+            return run_layer(tensors, self._options_json)[0]
+        extras = {"logits": logits, "ids": ids, "weights": weights, "valid": valid}
+        for name, tensor in extras.items():
+            require(tensor is None or isinstance(tensor, Tensor), f"{name} must be a tensor")
+        require(not isinstance(outputs, str), "outputs must be a list of names, not one string")
+        results = run_layer(tensors | extras, self._options_json, " ".join(("y", *outputs)))
         return tuple(results) if outputs else results[0]
 
     def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:

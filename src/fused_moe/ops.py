@@ -1,41 +1,20 @@
 """`torch.ops.fused_moe`: three short signatures, and `layer`, which takes every option."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_moe.library import Call, define
 from fused_moe.options import Activation, Options, require, require_choice
-from fused_moe.plans import Recipe, execute
-from fused_moe.spec import INPUTS, PARAMETERS, principal
+from fused_moe.plans import Recipe
+from fused_moe.spec import INPUTS, PARAMETERS
 
-_library = torch.library.Library("fused_moe", "DEF")
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
 _ACTIVATION = 'str activation="silu"'
-
-Call = tuple[Recipe, Sequence[Tensor]]
-
-
-def _define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]], Any]) -> None:
-    """Register an op: `bind` turns its arguments into a call, and `pack` the outputs into its result."""
-    name = _library.define(schema)
-
-    def real(*args: Any, **kwargs: Any) -> Any:
-        return pack(execute(*bind(*args, **kwargs)))
-
-    def fake(*args: Any, **kwargs: Any) -> Any:
-        recipe, tensors = bind(*args, **kwargs)
-        spec, named = recipe.describe(tensors)
-        first = principal(named)
-        return pack(
-            [first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(first.shape[:-1])]
-        )
-
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fused_moe::{name}", fake, lib=_library)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,14 +93,12 @@ def _only(outputs: list[Tensor]) -> Tensor:
     return outputs[0]
 
 
-_define(
+define(
     f"moe(Tensor x, Tensor router, {_EXPERTS}, int top_k, {_ROUTING}, {_ACTIVATION}) -> Tensor", _moe, _only
 )
-_define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
-_define(
-    f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
-)
-_define("layer(Tensor[] tensors, str names, str options, str outputs) -> Tensor[]", _layer, list)
+define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
+define(f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only)
+define("layer(Tensor[] tensors, str names, str options, str outputs) -> Tensor[]", _layer, list)
 
 
 def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y") -> list[Tensor]:

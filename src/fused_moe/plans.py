@@ -39,7 +39,7 @@ def execute(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         address = tensor.data_ptr()
         addresses.append(address)
-        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
+        key += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15
     plan = _plans.get(tuple(key))
     if plan is None:
         if len(_plans) >= _MAX_PLANS:

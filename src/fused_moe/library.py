@@ -1,0 +1,84 @@
+"""Registers an op with torch's dispatcher: its real, fake and autograd kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_moe.plans import Recipe, execute
+from fused_moe.spec import principal
+
+Call = tuple[Recipe, Sequence[Tensor]]
+
+_library = torch.library.Library("fused_moe", "DEF")
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+
+
+@functools.cache
+def _is_plain(raw_keys: int) -> bool:
+    below = torch.DispatchKeySet.from_raw_repr(raw_keys) & _BELOW_AUTOGRAD
+    for passing in (torch.DispatchKey.ADInplaceOrView, torch.DispatchKey.BackendSelect):
+        below = below.remove(passing)
+    return below.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+
+
+@torch.library.custom_op("fused_moe::refuse_backward", mutates_args=())
+def _refuse_backward(gradient: Tensor) -> Tensor:
+    """An op, so that torch.compile can trace a backward pass that never runs."""
+    raise NotImplementedError(
+        "fused_moe has no backward pass yet, so no gradient can flow through its layers"
+    )
+
+
+_refuse_backward.register_fake(lambda gradient: gradient.new_empty(()))
+
+
+class _NoBackward(torch.autograd.Function):
+    """Makes `backward` fail. Left to itself, torch would only warn, and go on with wrong gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        result = run()
+        return (result,) if isinstance(result, Tensor) else tuple(result)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refusal = _refuse_backward(gradients[-1])
+        pairs = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
+        return None, *(
+            refusal.to(dtype).expand(shape) if needed else None for (shape, dtype), needed in pairs
+        )
+
+
+def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]], Any]) -> None:
+    """Register an op: `bind` turns its arguments into a call, and `pack` the outputs into its result."""
+    name = _library.define(schema)
+
+    def real(*args: Any) -> Any:
+        return pack(execute(*bind(*args)))
+
+    def fake(*args: Any) -> Any:
+        recipe, tensors = bind(*args)
+        spec, named = recipe.describe(tensors)
+        first = principal(named)
+        return pack(
+            [first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(first.shape[:-1])]
+        )
+
+    def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        recipe, tensors = bind(*args)
+        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+            return pack(list(_NoBackward.apply(lambda: below_autograd(keys, args), *tensors)))
+        # With nothing below but the device, a second trip through the dispatcher would only cost time.
+        return pack(execute(recipe, tensors)) if _is_plain(keys.raw_repr()) else below_autograd(keys, args)
+
+    def below_autograd(keys: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.fused_moe, name).default.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(f"fused_moe::{name}", fake, lib=_library)
