@@ -39,6 +39,7 @@ ORDER = (
     "gpt-oss-20b",
 )
 STEPS = ("tests", "tune", "race", "trace")
+TIMED_OUT = "ran out of time"
 PEERS = ROOT / "carry" / "peers"
 
 # Seconds.
@@ -100,6 +101,7 @@ class Host:
 
     def step(self, name: str, limit: float, arguments: list, *, shown: int = 80, peers: bool = False) -> None:
         """Run Python for at most `limit` seconds. The summary gets the last `shown` lines."""
+        last = limit >= self.left()  # cutting the last step short is the plan, not a failure
         limit, start = min(limit, self.left()), time.monotonic()
         if limit < LEAST:
             self.outcomes.append((name, "no time", 0))
@@ -116,7 +118,7 @@ class Host:
                 lines = log.read().decode(errors="replace").splitlines()[-shown:]
                 self.reports.append("\n".join([f"==== {name}", *(line[:240] for line in lines)]))
                 self.outcomes.append((name, outcome, time.monotonic() - start))
-                self.failed |= outcome != "ok"
+                self.failed |= outcome != "ok" and not (last and outcome == TIMED_OUT)
                 self.collect()
 
     def environment(self, peers: bool) -> dict[str, str]:
@@ -173,7 +175,7 @@ def run(command: list[str], environment: dict[str, str], log: IO[bytes], limit: 
         code = process.wait(limit)
         return f"FAILED with exit code {code}" if code else "ok"
     except subprocess.TimeoutExpired:
-        return "ran out of time"
+        return TIMED_OUT
     finally:
         if process.poll() is None:  # on Ctrl-C pytest prints the failures so far
             os.killpg(process.pid, signal.SIGINT)
@@ -212,7 +214,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    steps, models = arguments.steps, arguments.models or (["tiny"] if arguments.tiny else ORDER)
+    steps = arguments.steps
+    models = list(dict.fromkeys(arguments.models or (["tiny"] if arguments.tiny else ORDER)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # an outer time limit keeps the findings too
     if "race" in steps and not arguments.tiny and not PEERS.is_dir():
         print(
@@ -223,13 +226,15 @@ def main() -> int:
         try:
             if "tests" in steps:
                 host.tests()
-            for model in dict.fromkeys(models):
+            for model in models:
                 if "tune" in steps:
                     host.tune(model, RACE if "race" in steps else 0)
                 if "race" in steps:
                     host.race(model, thorough=model == models[0])
-                if "trace" in steps:
+                if "trace" in steps and model == models[0]:
                     host.trace(model)
+            for model in models[1:] if "trace" in steps else ():
+                host.trace(model)
         except KeyboardInterrupt:
             return 130
         finally:

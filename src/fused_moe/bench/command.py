@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns 1 if this package failed in any case, or a peer that was asked for by name did not run."""
-    device = default_device() if arguments.device is None else torch.device(arguments.device)
+    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     require(device.type == "cpu" or torch.cuda.is_available(), "--device is cuda, but torch sees no GPU")
     require(arguments.peer_configs >= 0, "--peer-configs must be 0 or more")
     _check_outputs(arguments)
@@ -89,10 +89,6 @@ def run(arguments: argparse.Namespace) -> int:
         chart.save(arguments.chart, [outcome])
     missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
     return int(missed or any(case.ours is None for case in outcome.cases))
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

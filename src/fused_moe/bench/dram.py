@@ -114,7 +114,10 @@ def _profile(shape: Shape, jobs: list[list[Any]]) -> list[tuple[int, float]]:
     return reads
 
 
+def main(task: Path) -> None:
+    fields = json.loads(task.read_bytes())
+    task.with_suffix(".out").write_text(json.dumps(_profile(Shape(**fields["shape"]), fields["jobs"])))
+
+
 if __name__ == "__main__":
-    _path = Path(sys.argv[1])
-    _task = json.loads(_path.read_bytes())
-    _path.with_suffix(".out").write_text(json.dumps(_profile(Shape(**_task["shape"]), _task["jobs"])))
+    main(Path(sys.argv[1]))

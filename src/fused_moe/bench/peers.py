@@ -1,6 +1,7 @@
 """The contenders: this package, and whole layers made of other packages' own functions."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ class _Peer(Contender):
 
     def version(self, device: torch.device) -> str:
         require(device.type == "cuda" or not self.compiles, "it needs a CUDA GPU")
-        for module in self.modules:
+        for module in (self.package, *self.modules):
             import_module(module)
         return super().version(device)
 
@@ -126,10 +127,13 @@ class _Tiled(_Peer):
         tiles = [dict(setting[key]) for key in ("tiles", "down") if key in setting]
         context = import_module(self.modules[0]).override_config(*tiles) if tiles else nullcontext()
         context.__enter__()
+        level = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # that no file fits the shape, which is why others are tried
         try:
             yield
         finally:  # not `with`: vLLM's context keeps the override after an exception
             context.__exit__(None, None, None)
+            logging.disable(level)
 
 
 def _nearest_entry(path: Path, batch: float) -> dict[str, Any]:

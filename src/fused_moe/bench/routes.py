@@ -68,11 +68,19 @@ class Recorded:
         return self.ids[layer, torch.arange(start, start + tokens, device="cpu") % length]
 
 
+def require_steerable(shape: Shape, routing: Routing) -> None:
+    """Inputs can dictate the routes only if they have a dimension for each expert."""
+    free = routing is uniform or shape.experts <= shape.hidden
+    require(free, "a layer with more experts than its hidden size takes uniform routing only")
+
+
 def routing_from(name: str, shape: Shape) -> Routing:
     """The routing called "uniform" or "skewed", or the one recorded in the file `name`."""
     if name in (named := {"uniform": uniform, "skewed": skewed}):
+        require_steerable(shape, named[name])
         return named[name]
     require(Path(name).is_file(), f"routing must be uniform, skewed or a file; there is no file {name}")
     recorded = Recorded(Path(name))
     recorded.check(shape)
+    require_steerable(shape, recorded)
     return recorded

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.bench.routes import Routing, uniform
+from fused_moe.bench.routes import Routing, require_steerable, uniform
 from fused_moe.module import MoE, Shared
 from fused_moe.options import require
 from fused_moe.spec import MAX_TOKENS, Shape
@@ -160,9 +160,7 @@ class Workload:
         generator = torch.Generator().manual_seed(tokens)
         self._generator.manual_seed(tokens)
         if self.shape.experts > self.shape.hidden:
-            require(
-                routing is uniform, "a layer with more experts than hidden size takes uniform routing only"
-            )
+            require_steerable(self.shape, routing)
             pairs = [self._unsteered(tokens) for _ in range(count)]
         else:
             pairs = [self._steered(routing(self.shape, tokens, generator)) for _ in range(count)]
