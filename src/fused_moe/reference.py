@@ -1,6 +1,7 @@
 """The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies none of them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -162,10 +163,9 @@ class _Batch(NamedTuple):
 def _batches(ids: Tensor, weights: Tensor) -> Iterator[_Batch]:
     experts, slots = ids.flatten().sort(stable=True)
     weights = weights.take(slots)[:, None]
-    chosen, sizes = experts.unique_consecutive(return_counts=True)
     counts: dict[int, int] = {}
     start = end = 0
-    for expert, size in zip(chosen.tolist(), sizes.tolist(), strict=True):
+    for expert, size in Counter(experts.tolist()).items():
         end += size
         if expert < 0:
             start = end

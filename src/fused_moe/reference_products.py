@@ -1,6 +1,7 @@
 """The reference's matrix products, each in the form that torch runs fastest without copying the weights."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -28,7 +29,7 @@ def project(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
         else:
             torch.mm(source, transposed[expert], out=target)
     result = result.float()
-    if matrices.dtype == torch.float16 and not result.sum().isfinite():
+    if matrices.dtype == torch.float16 and not math.isfinite(result.sum()):
         _mend_overflow(result, rows, matrices, counts)
     return result
 
@@ -45,7 +46,7 @@ def _mend_overflow(result: Tensor, rows: Tensor, matrices: Tensor, counts: dict[
 
 
 def _row_by_row(x: Tensor, matrix: Tensor) -> Tensor:
-    """One token's product, by the only op that takes plain dot products with rows. Even `mv` repacks."""
+    """One token's product. This op is just a dot product with each listed row, and beats even `mv`."""
     places, zeros = _every_row(matrix.shape[0])
     return torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
         x, matrix, places, zeros, zeros, 0
@@ -61,7 +62,7 @@ def _every_row(count: int) -> tuple[Tensor, Tensor]:
 # On a CPU `mm` repacks its right operand on every call. At these row counts another form is faster.
 _CPU_FORMS: dict[torch.dtype, dict[int, Callable[[Tensor, Tensor], Tensor]]] = {
     torch.bfloat16: {1: _row_by_row},
-    torch.float32: dict.fromkeys((2, 3, 4), lambda x, matrix: (matrix @ x.T).T),
+    torch.float32: {1: _row_by_row} | dict.fromkeys((2, 3, 4), lambda x, matrix: (matrix @ x.T).T),
 }
 
 
