@@ -7,6 +7,8 @@ import torch
 from tiny_models import block_of, decoder_layer, error, transformers
 
 import fused_moe
+from fused_moe.config import Config, Tile
+from fused_moe.registry import override
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = """A river rarely runs straight for long. Where the current meets a slight bend, the water on the outer
@@ -25,6 +27,8 @@ def mean(values):
 Der Zug nach Berlin faehrt um acht Uhr ab. If it covers 300 kilometres in two hours, its average
 speed is 150 kilometres per hour."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The interpreter's time goes by the number of tiles, not by their size.
+WIDE_TILES = Config(False, 128, Tile(256, 128, 1), Tile(256, 256, 1), Tile(32, 256, 1), router_rows=64)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
@@ -61,6 +65,12 @@ def test_the_loss_stays_within_half_a_percent(stock, ids, observed, way):
         stock.set_experts_implementation("eager")
     print(f"{ids.numel()} tokens: stock {observed[0]:.4f}, {way} {loss:.4f}")
     assert loss == pytest.approx(observed[0], rel=0.005)
+
+
+@pytest.mark.interpreter
+def test_the_loss_through_the_interpreted_kernel(stock, ids, observed, kernel):
+    with override(config=WIDE_TILES):
+        test_the_loss_stays_within_half_a_percent(stock, ids, observed, "patch")
 
 
 def check_layer_12(stock, x):

@@ -15,7 +15,6 @@ import torch
 from tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 from torch import nn
 
-import fused_moe
 from fused_moe.integrations.transformers import patch, register, unpatch
 
 IDS = torch.arange(3, 19).view(2, 8)
@@ -168,13 +167,12 @@ def test_device_map_with_an_offloaded_layer(stock, tmp_path, patch_first):
     assert same(model, stock) and launches(model) == 0
 
 
-def test_example_calls_are_the_real_calls(model, monkeypatch):
-    block, calls = block_of(model), []
-    execute = fused_moe.ops.execute
-    monkeypatch.setattr(fused_moe.ops, "execute", lambda *call: calls.append(call) or execute(*call))
-    block(torch.randn(4, HIDDEN))
-    [(recipe, tensors)], [(options, examples, outputs)] = calls, block.example_calls(4)
-    assert (options, tuple(examples), outputs) == (recipe.options, recipe.names, recipe.outputs)
+def test_example_calls_are_the_real_calls(model):
+    block = block_of(model)
+    with Ops() as ops:
+        block(torch.randn(4, HIDDEN))
+    (tensors, *texts), [(options, examples, outputs)] = ops.last_arguments, block.example_calls(4)
+    assert [" ".join(examples), options.to_json(), " ".join(outputs)] == texts
     assert [(t.shape, t.stride()) for t in examples.values()] == [(t.shape, t.stride()) for t in tensors]
 
 
@@ -268,7 +266,7 @@ def test_patch_obeys_the_live_router_not_the_config(model, stock):
     ("model_type", "changes", "reason"),
     [
         ("phimoe", {}, "PhimoeSparseMoeBlock is of no family.*set_experts_implementation"),
-        ("jetmoe", {}, "is of no family"),
+        ("jetmoe", {}, "is of no family that patch knows$"),
         ("mixtral", {"hidden_act": "mish"}, "activation of MixtralExperts .Mish"),
         ("nemotron_h", {"moe_latent_size": 8}, "fc1_latent_proj"),
         ("deepseek_v2", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),
@@ -352,6 +350,12 @@ def test_experts_follow_a_new_limit_and_refuse_a_new_function():
     experts.act_fn = nn.Tanh()
     with pytest.raises(ValueError, match="Tanh"):
         check_experts(experts)
+
+
+def test_experts_see_a_weight_that_is_computed_on_access_as_under_peft():
+    check_experts(experts := tiny_experts("mixtral", "MixtralExperts"))
+    nn.utils.parametrize.register_parametrization(experts, "gate_up_proj", nn.Softsign())
+    check_experts(experts)
 
 
 def test_the_sentinel_of_expert_parallelism_is_an_empty_slot():

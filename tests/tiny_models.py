@@ -104,4 +104,5 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not op.is_view:
             self.names.append(op.name())
+            self.last_arguments = args
         return op(*args, **kwargs or {})

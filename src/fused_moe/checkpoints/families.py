@@ -139,6 +139,7 @@ _STACKED = Layout("mlp", {**_ROUTER, "gate_up": "experts.gate_up_proj", "down": 
 _SEPARATE = Layout("mlp", _ROUTER | _linears("experts.{}"))
 _NUMBERED = Layout("block_sparse_moe", _ROUTER | _linears("experts.{}", gate="w1", up="w3", down="w2"))
 _TRANSPOSED = replace(_STACKED, transposed=("gate_up", "down"))
+_RENORMALIZED = {"norm_topk_prob": True}
 _SELECT_BIAS = "gate.e_score_correction_bias"
 
 
@@ -230,8 +231,12 @@ FAMILIES = {
     "qwen2_moe": _QWEN2,
     "qwen3_moe": _QWEN3,
     "qwen3_next": _QWEN3_NEXT,
-    "qwen3_5_moe_text": replace(_QWEN3_NEXT, block="Qwen3_5MoeSparseMoeBlock", routing=_softmax),
-    "qwen3_vl_moe_text": Family("Qwen3VLMoeTextSparseMoeBlock", _softmax, _STACKED, _TRANSPOSED),
+    "qwen3_5_moe_text": replace(
+        _QWEN3_NEXT, block="Qwen3_5MoeSparseMoeBlock", routing=_softmax, assumes=_RENORMALIZED
+    ),
+    "qwen3_vl_moe_text": Family(
+        "Qwen3VLMoeTextSparseMoeBlock", _softmax, _STACKED, _TRANSPOSED, assumes=_RENORMALIZED
+    ),
     "olmoe": replace(_OLMOE, defaults={"rms_norm_eps": 1e-5}),
     "flex_olmo": replace(_OLMOE, block="FlexOlmoSparseMoeBlock", norm=None),
     "granitemoe": _GRANITE,
@@ -245,7 +250,7 @@ FAMILIES = {
     "glm4_moe_lite": replace(_UNGROUPED_V3, block="Glm4MoeLiteMoE"),
     "glm4v_moe_text": replace(_UNGROUPED_V3, block="Glm4vMoeTextMoE"),
     "glm_moe_dsa": replace(_UNGROUPED_V3, block="GlmMoeDsaMoE"),
-    "dots1": replace(_UNGROUPED_V3, block="Dots1MoE"),
+    "dots1": replace(_UNGROUPED_V3, block="Dots1MoE", assumes={}),
     "solar_open": replace(_UNGROUPED_V3, block="SolarOpenMoE"),
     "exaone_moe": replace(
         _UNGROUPED_V3,

@@ -18,7 +18,7 @@ from fused_moe.options import Options, require
 __all__ = ["patch", "register", "unpatch"]
 
 _BY_CLASS = {family.block: family for family in FAMILIES.values()}
-_OTHER_WAY = 'try model.set_experts_implementation("fused_moe"), which fuses the experts alone'
+_OTHER_WAY = '; try model.set_experts_implementation("fused_moe"), which fuses the experts alone'
 
 
 def patch(model: nn.Module) -> int:
@@ -34,7 +34,8 @@ def patch(model: nn.Module) -> int:
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
             plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock.__module__)
         except ValueError as error:
-            raise ValueError(f"cannot patch {name}: {error}; {_OTHER_WAY}") from error
+            pluggable = any(hasattr(module, "has_gate") for module in block.modules())
+            raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
     for block, plan in plans.items():
         _become(block, _fused_class(_stock_class(block)))
         vars(block)["_fused_plan"] = plan
