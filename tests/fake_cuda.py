@@ -4,6 +4,7 @@ It finds slips in our own code, and shows nothing about a real GPU.
 """
 
 import contextlib
+import importlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -43,6 +44,7 @@ class _Recorder(TorchDispatchMode):
 @contextlib.contextmanager
 def fake_cuda():
     """A replay writes again what fused_moe's ops returned during the capture."""
+    importlib.import_module("torch._dynamo")  # a dispatch mode imports it, and it must see the real torch
     state = SimpleNamespace(now=0.0)
 
     class Graph:

@@ -329,6 +329,14 @@ def test_the_gpu_branches_hold_together(bench, monkeypatch, capsys):
     assert "CUDA graph replays" in out and "1 tokens: fused_moe 1.00" in out
 
 
+def test_a_count_that_fails_leaves_the_timings(bench, monkeypatch):
+    monkeypatch.setenv("FUSED_MOE_BACKEND", "torch")
+    monkeypatch.setattr(costs, "launches", lambda call: 1 // 0)
+    with fake_cuda(), pytest.warns(UserWarning, match="ZeroDivisionError"):
+        code, (case,) = bench("tiny --tokens 1 --no-dram --peers", "cuda")
+    assert code == 0 and case.ours.graph and case.ours.launches is None
+
+
 def test_results_of_the_first_format_still_open(tmp_path):
     (path := tmp_path / "old.json").write_text("""
     {"format": "fused-moe results", "version": 1, "runs": [{

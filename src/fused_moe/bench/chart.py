@@ -45,6 +45,13 @@ def _panel(axes: Axes, cases: list[Case], mode: str) -> None:
     axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel="time / floor (lower is better)")
     axes.set_xticks([case.tokens for case in cases], [str(case.tokens) for case in cases])
     axes.set_xticks([], minor=True)
+    # A peer that is far behind runs off the top, so that the leaders stay apart.
+    leaders = [
+        case.times(mode).get(name or "", 0) / case.floor
+        for case in cases
+        for name in (OURS.name, case.best_peer(mode))
+    ]
+    axes.set_ylim(0.9 * min([1, *filter(None, leaders)]), 2.5 * max(1, *leaders))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())

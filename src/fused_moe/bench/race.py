@@ -3,7 +3,8 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
@@ -26,6 +27,15 @@ _TRIAL_SECONDS, _FINAL_SECONDS = 0.01, 0.1
 def reason(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
     return text if type(error) is ValueError else f"{type(error).__name__}: {text}"[:300]
+
+
+def _optional(count: Callable[[costs.Call], int], call: costs.Call) -> int | None:
+    """A figure whose failure must not cost the timings."""
+    try:
+        return count(call)
+    except Exception as error:
+        warnings.warn(f"cannot count {count.__name__}: {reason(error)}", stacklevel=1)
+        return None
 
 
 @dataclass
@@ -60,7 +70,7 @@ class Race:
                 # Timed afresh and in a row, so that neither a lucky trial nor a cooler chip favours anyone.
                 for who, (setting, tried) in finalists.items():
                     with self._excused(who, case), who.using(setting):
-                        case.results[who.name] = self._measure(setting, tried, batch, layers(who))
+                        case.results[who.name] = self._measure(setting, tried, batch, layers(who), case)
                 yield case
 
     @property
@@ -131,18 +141,20 @@ class Race:
         return settings[min(times, key=times.__getitem__, default=0)], max(len(times), 1)
 
     @torch.no_grad()
-    def _measure(self, setting: Setting, tried: int, batch: Batch, layers: list[Layer]) -> Result:
+    def _measure(self, setting: Setting, tried: int, batch: Batch, layers: list[Layer], case: Case) -> Result:
         calls, error = batch.calls(layers), batch.check(layers)
-        eager = timing.eager(calls, self.device, _FINAL_SECONDS, 0 if self.interpreted else math.inf)
+        # One round is enough for a contender that is far behind.
+        give_up = 0 if self.interpreted else 10 * min(case.times("eager").values(), default=math.inf)
+        eager = timing.eager(calls, self.device, _FINAL_SECONDS, give_up)
         result = Result(setting, tried, error, eager)
         if self.device.type == "cuda":
-            result.scratch = costs.scratch(calls[0])
+            result.scratch = _optional(costs.scratch, calls[0])
             if not costs.reads_back(calls[0]):
                 graph = timing.Graph(calls)
                 batch.judge(graph.outputs)
                 result.graph = graph.time(_FINAL_SECONDS)
                 batch.judge(graph.outputs)  # the timed replays, too, must have been right
-                result.launches = costs.launches(calls[0])
+                result.launches = _optional(costs.launches, calls[0])
         return result
 
     @contextmanager

@@ -49,8 +49,8 @@ def line(case: Case) -> str:
         cells += [
             f"{ours.eager.median:.1f}",
             _speed_up(case, "eager"),
-            " / ".join(str(result.launches) for result in both),
-            " / ".join(f"{(result.scratch or 0) / 1e6:.1f}" for result in both),
+            " / ".join(str(result.launches or "-") for result in both),
+            " / ".join("-" if result.scratch is None else f"{result.scratch / 1e6:.1f}" for result in both),
         ]
     return "".join(
         " " + cell.rjust(width) for cell, width in zip(cells, _columns(case).values(), strict=True)

@@ -104,4 +104,5 @@ def _case(case: dict[str, Any]) -> Case:
         name: Result(**result | {mode: Timing(**result[mode]) for mode in ("graph", "eager") if result[mode]})
         for name, result in case["results"].items()
     }
-    return Case(**case | {"shape": Shape(**case["shape"]), "results": results})
+    parsed: dict[str, Any] = {"shape": Shape(**case["shape"]), "results": results}
+    return Case(**case | parsed)
