@@ -99,7 +99,7 @@ def draw(dtype=torch.float32):
     return torch.randn(TOKENS, H).to(dtype), torch.randn(TOKENS, E).to(dtype), matrices
 
 
-BIAS = torch.linspace(-0.4, 0.4, E).flip(0)
+BIAS = torch.tensor([0.5, -0.5, 0.1, 0.2, -0.4, 0.4, 0.0, 0.2])  # the best expert is not in the best pair
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
 
 
