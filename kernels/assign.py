@@ -166,7 +166,7 @@ def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
     """Each expert's pairs in the spans before `own`, and in all spans."""
     E: tl.constexpr = job.layer.routed.experts
     PADDED: tl.constexpr = triton.next_power_of_2(E)
-    STEP: tl.constexpr = min(32 * job.tiling.threads // PADDED, job.tiling.spans)
+    STEP: tl.constexpr = min(16 * job.tiling.threads // PADDED, job.tiling.spans)
     experts = tl.arange(0, PADDED)[None, :]
     earlier = tl.zeros((PADDED,), tl.int32)
     totals = earlier

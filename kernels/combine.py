@@ -19,7 +19,7 @@ def tile(hidden: int, top_k: int, threads: int, few: int) -> tuple[int, int]:
 
 @triton.jit
 def _layout(job: Job, wave: Wave) -> tl.tuple:
-    """Tokens in an item, and items across the columns. Long waves take longer items, to draw fewer tickets."""
+    """Tokens in an item, and items across the columns. Long waves take longer items, for fewer draws."""
     TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
     return TILE[0] * tl.minimum(tl.cdiv(wave.tokens, 512 * TILE[0]), 8), triton.cdiv(
         job.layer.hidden, TILE[1]

@@ -29,7 +29,7 @@ def multiply(
     tile: Tile,
     first: Matrix,
     first_map: tl.tensor_descriptor = None,
-    second: Matrix = None,
+    second: Matrix = None,  # type: ignore[assignment]  # Triton cannot compile a union
     second_map: tl.tensor_descriptor = None,
     part: tl.tensor = 0,
     PARTS: tl.constexpr = 1,

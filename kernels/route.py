@@ -58,7 +58,7 @@ def report(job: Job, wave: Wave, start: tl.tensor, ids: tl.tensor, weights: tl.t
 
 @triton.jit
 def _load_places(ROWS: tl.constexpr, E: tl.constexpr) -> tl.tuple:
-    """Rows and experts to load at. In this shape, Triton gives each row to one warp; `_by_row` restores it."""
+    """Rows and experts to load at. This shape puts each row in one warp; `_by_row` then restores it."""
     PADDED: tl.constexpr = triton.next_power_of_2(E)
     COLUMNS: tl.constexpr = min(PADDED, WARP_COLUMNS)
     line = tl.arange(0, PADDED // COLUMNS * ROWS)[:, None]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from fake_cuda import NODES, REPLAY_MS, fake_cuda
 from safetensors.torch import save_file
 
 import fused_moe
+from fake_cuda import NODES, REPLAY_MS, fake_cuda
 from fused_moe import cli
 from fused_moe.bench import chart, costs, dram, floor, peers, rehearsal, results, routes, timing
 from fused_moe.bench.workload import Workload, WrongOutput, weight_bytes

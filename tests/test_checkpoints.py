@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import EXPERTS, HIDDEN, TOP_K, WIDTH, block_of, error, tiny_model
 
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
 from fused_moe.checkpoints import load, read_shape, save
 from fused_moe.spec import Shape
+from tiny_models import EXPERTS, HIDDEN, TOP_K, WIDTH, block_of, error, tiny_model
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 safetensors = pytest.importorskip("safetensors.torch")

@@ -5,6 +5,10 @@ import dataclasses
 
 import pytest
 import torch
+
+from fused_moe.checkpoints import load, read_shape
+from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.integrations.transformers import patch
 from tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -18,10 +22,6 @@ from tiny_models import (
     tiny_model,
     transformers,
 )
-
-from fused_moe.checkpoints import load, read_shape
-from fused_moe.checkpoints.families import FAMILIES
-from fused_moe.integrations.transformers import patch
 
 TYPES = [name for name in FAMILIES if name != "kimi_k2"]  # Kimi-K2 has no class of its own
 # One for each set of options and strides that the kernel can meet.

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from tiny_models import block_of, decoder_layer, error, transformers
 
 import fused_moe
 from fused_moe.config import Config, Tile
 from fused_moe.registry import override
+from tiny_models import block_of, decoder_layer, error, transformers
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = """A river rarely runs straight for long. Where the current meets a slight bend, the water on the outer

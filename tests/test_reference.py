@@ -1,11 +1,11 @@
 """What only the torch fallback does: its forms of the product, its batches and its fp16 rescue."""
 
-import oracle
 import pytest
 import torch
 from torch.profiler import profile
 
 import fused_moe
+import oracle
 from fused_moe import reference
 from fused_moe.reference_products import join, project
 

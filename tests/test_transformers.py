@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 from torch import nn
 
 from fused_moe.integrations.transformers import patch, register, unpatch
+from tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 
 IDS = torch.arange(3, 19).view(2, 8)
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}

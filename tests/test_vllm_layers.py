@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-import oracle
 import pytest
 import torch
 import transformers
 
 import fused_moe
+import oracle
 from fused_moe import plans
 from fused_moe.config import BUCKETS
 from fused_moe.integrations.vllm import SWITCH

@@ -1,9 +1,28 @@
 """A whole Mixture-of-Experts layer in one Triton launch. Importing it registers `torch.ops.fused_moe`."""
 
 from fused_moe import timeline
+from fused_moe.checkpoints import load, save
+from fused_moe.integrations.transformers import patch, unpatch
+from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.module import Biases, MoE, Norm, Shared
 from fused_moe.options import Activation, Groups
 from fused_moe.registry import backend
 from fused_moe.warming import warmup
 
-__all__ = ["Activation", "Biases", "Groups", "MoE", "Norm", "Shared", "backend", "timeline", "warmup"]
+__all__ = [
+    "Activation",
+    "Biases",
+    "Groups",
+    "MoE",
+    "Norm",
+    "Shared",
+    "backend",
+    "load",
+    "patch",
+    "save",
+    "timeline",
+    "unpatch",
+    "warmup",
+]
+
+_register_with_transformers()

@@ -1,6 +1,6 @@
 """Turns a validated call into the kernel's argument bundles."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,6 +66,12 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     blocks = {"gate": (gate_up_rows, config.gate_up.k), "up": (gate_up_rows, config.gate_up.k)}
     blocks["down"] = (config.down.n, config.down.k)
     maps = [_map(parameters.get(name), *block) if config.tma else None for name, block in blocks.items()]
+    if any(
+        parameters[name].dtype != spec.dtype for name in ("router", "shared_router") if name in parameters
+    ):
+        # An fp32 router is split into three parts in registers, so it takes shorter steps.
+        n, k, stages = astuple(config.router)
+        config = replace(config, router=Tile(n, max(16, k // 4), 2 * stages))
     return Static(layer, _tiling(spec, config, tokens), *maps)
 
 
@@ -82,7 +88,7 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
         select_rows = max(config.warps, bucket(tokens))
         few = 1 if tokens == 1 else select_rows
     else:
-        roomy = spec.routed <= 512 and config.warps * power_of_two(spec.shape.top_k) <= 64
+        roomy = spec.routed <= 256 and config.warps * power_of_two(spec.shape.top_k) <= 64
         select_rows, few = config.warps * (2 if roomy else 1), 0
     return bundles.Tiling(
         *_constants(few, config.rows, 0 if few else config.tail),

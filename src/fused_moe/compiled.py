@@ -59,7 +59,7 @@ def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
 def compile_call(
     card: Card, config: Config, options: Options, tensors: Tensors, outputs: tuple[str, ...] = ("y",)
 ) -> Any:
-    """Triton's compiled kernel for a call. It swaps Triton's driver meanwhile, so keep other threads off it."""
+    """The compiled kernel for a call. Triton's driver is swapped meanwhile, for every thread."""
     driver = triton.runtime.driver
     previous = driver._active
     driver.set_active(_OfflineDriver(card))

@@ -9,10 +9,7 @@ from torch import Tensor, nn
 
 from fused_moe.ops import run_layer
 from fused_moe.options import Activation, Groups, Options, require, require_choice
-from fused_moe.spec import PARAMETERS, Spec, describe
-
-# Small tables whose rounding would change the routes, so `to(dtype)` leaves their type alone.
-_EXACT = ("select_bias", "expert_scale", "expert_map")
+from fused_moe.spec import EXACT, PARAMETERS, Spec, describe
 
 
 @dataclass(frozen=True)
@@ -124,7 +121,7 @@ class MoE(nn.Module):
         _describe(options, present)
         for name in PARAMETERS:
             tensor = present.get(name)
-            if name in _EXACT:
+            if name in EXACT:
                 widen = tensor is not None and tensor.is_floating_point()
                 self.register_buffer(name, tensor.detach().float() if widen else tensor)  # type: ignore[union-attr]
             elif tensor is None or isinstance(tensor, nn.Parameter):

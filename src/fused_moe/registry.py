@@ -93,7 +93,7 @@ def interpreting() -> bool:
 
 
 def card_of(device: torch.device) -> Card:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Card(
         gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     )

@@ -36,6 +36,8 @@ PARAMETERS = {
     "norm_weight": "H",
     "norm_bias": "H",
 }
+# Small tables whose rounding would change the routes, so a change of dtype leaves them alone.
+EXACT = ("select_bias", "expert_scale", "expert_map")
 OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
 
 _MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")

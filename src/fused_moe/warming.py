@@ -1,6 +1,7 @@
 """Compiles ahead of serving."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ def warmup(model: nn.Module) -> None:
 
 def warm(sources: Iterable[ExampleCalls]) -> None:
     """As `warmup`, for functions that give a layer's calls at a token count."""
-    launches = {}  # one for each kernel, however many layers share it
+    launches: dict[object, Any] = {}  # one for each kernel, however many layers share it
     for source in sources:
         for tokens in BUCKETS:
             for options, tensors, outputs in source(tokens):

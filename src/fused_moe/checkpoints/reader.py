@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.options import require
-from fused_moe.spec import FLOATS
+from fused_moe.spec import EXACT, FLOATS
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -19,7 +19,6 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_EXACT = ("select_bias", "expert_scale", "expert_map")
 # The pages read from a mapped file count as the process's memory until it closes. So it is closed this often.
 _CLOSINGS = 16
 
@@ -89,7 +88,7 @@ class Reader:
 
 
 def _dtype_of(name: str, own: torch.dtype, experts: torch.dtype, wanted: torch.dtype) -> torch.dtype:
-    if name in _EXACT or own not in FLOATS:
+    if name in EXACT or own not in FLOATS:
         return own
     # A router, bias or norm that is stored wider than the experts was meant to be exact.
     small = name.endswith(("router", "bias", "weight"))

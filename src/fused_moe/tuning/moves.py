@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from fused_moe.config import Card, Config, Tile, fit, check
+from fused_moe.config import Card, Config, Tile, check, fit
 from fused_moe.spec import Shape
 
 Changes = dict[str, Any]

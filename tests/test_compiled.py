@@ -1,0 +1,132 @@
+"""What the compiler makes of the kernel, for each generation of GPU."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+import offline
+from fused_moe.config import BUCKETS, CARDS, heuristic
+from fused_moe.shapes import PRESETS
+from fused_moe.spec import Shape
+
+QWEN = Shape(2048, 768, 128, 8)
+SMALL = Shape(512, 256, 16, 4)
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def audit():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "0")
+            pool.submit(int).result()  # starts the worker
+        yield lambda *args: pool.submit(offline.audit, *args).result()
+
+
+def count(report, pattern):
+    return sum(number for name, number in report["counts"].items() if re.match(pattern, name))
+
+
+def default_configs():
+    """One bucket for each distinct H100 kernel of each preset."""
+    for name, shape in PRESETS.items():
+        configs = {tokens: heuristic(CARDS["h100"], shape, tokens) for tokens in BUCKETS}
+        for tokens in {
+            (config, config.few and tokens): tokens for tokens, config in configs.items()
+        }.values():
+            if name != "tiny":
+                quick = shape == QWEN and tokens in (1, 8, 64, 8192)
+                yield pytest.param(shape, tokens, id=f"{name}-{tokens}", marks=() if quick else slow)
+
+
+@pytest.mark.parametrize(("shape", "tokens"), list(default_configs()))
+def test_default_h100_configs(audit, shape, tokens):
+    report = audit("h100", shape, tokens)
+    config, resources = report["config"], report["resources"]
+    assert resources.stack == 0
+    assert resources.resident >= config.programs
+    assert count(report, r"LDGSTS.*\.128") == count(report, "LDGSTS") > 0
+    assert count(report, r"LDG\.E\.[US](8|16)") == 0
+    if tokens >= 8192 or config.tma:
+        assert count(report, "UTMALDG") > 0
+    if config.rows >= 64:
+        assert report["async dots"] >= (4 if config.tail else 2)
+        # ptxas waits after every wgmma when it has to serialise them.
+        assert count(report, r"WARPGROUP\.DEPBAR") <= count(report, "HGMMA") / 2
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+@pytest.mark.parametrize("card", ["a100", "l40s", "b200", pytest.param("rtx5090", marks=slow)])
+def test_other_cards(audit, card, tokens):
+    report = audit(card, QWEN, tokens)
+    assert report["resources"].shared <= CARDS[card].shared
+    assert report["resources"].stack <= 64
+    assert count(report, "HMMA|UTCHMMA") > 0 and count(report, "LDGSTS|UTMALDG") > 0
+
+
+@pytest.mark.parametrize("tokens", [1, 256, 8192])
+def test_a_card_with_little_shared_memory(audit, tokens):
+    assert audit(replace(CARDS["l40s"], shared=65536), QWEN, tokens)["resources"].shared <= 65536
+
+
+VARIANTS = ["every option", "fp32 router", "ids", "logits and map", "route", "route logits", "interleaved"]
+VARIANTS += ["ungated, strided x", "prefetch"]
+ODD_SHAPES = [
+    Shape(1025, 33, 6, 6, "float16"),
+    Shape(1, 1, 1, 1),
+    Shape(2048, 512, 1024, 16),
+    Shape(1024, 512, 32, 8, "float32"),
+    Shape(2048, 1408, 60, 4, "float16", 5632),
+]
+
+
+def matrix(entries, quick_tokens):
+    for entry in entries:
+        for card in ("h100", "a100", "l40s", "b200"):
+            for tokens in (1, 4, 32, 256, 8192):
+                yield pytest.param(
+                    entry, card, tokens, marks=() if card == "h100" and tokens in quick_tokens else slow
+                )
+
+
+@pytest.mark.parametrize(("name", "card", "tokens"), list(matrix(VARIANTS, (4, 8192))))
+def test_each_kind_of_call_compiles_and_fits(audit, name, card, tokens):
+    report = audit(card, replace(SMALL, dtype="float16") if name == "fp32 router" else SMALL, tokens, name)
+    assert report["resources"].shared <= CARDS[card].shared
+    assert report["resources"].stack <= 256
+    if name == "prefetch" and card == "h100":
+        assert count(report, "UBLKPF") > 0
+    if name == "interleaved":
+        assert count(report, r"LDG\.E\.U16") == 0
+
+
+@pytest.mark.parametrize(("shape", "card", "tokens"), list(matrix(ODD_SHAPES, (4,))), ids=str)
+def test_each_kind_of_shape_compiles_and_fits(audit, shape, card, tokens):
+    assert audit(card, shape, tokens)["resources"].shared <= CARDS[card].shared
+
+
+@pytest.mark.parametrize("tokens", [4, 8192])
+def test_an_unused_option_leaves_nothing_in_the_code(audit, tokens):
+    plain, full = audit("h100", SMALL, tokens), audit("h100", SMALL, tokens, "every option")
+    assert plain["code"] == audit("h100", SMALL, tokens, "unused settings")["code"]
+    for trace in ("norm.py", "lg2.approx|__nv_logf|0f3F317218"):  # the norm's phase; the scores' logarithms
+        assert re.search(trace, full["ptx"]) and not re.search(trace, plain["ptx"])
+    # x, y, the slot, four matrices, and the scratch regions of the schedule
+    assert len(plain["pointers"]) == 7 + (3 if tokens == 4 else 12) < len(full["pointers"])
+
+
+@pytest.mark.parametrize("tokens", [4, 8192])
+def test_the_timeline_adds_nothing_when_off(audit, tokens):
+    assert "globaltimer" in audit("h100", SMALL, tokens, "traced")["ptx"]
+    assert "globaltimer" not in audit("h100", SMALL, tokens)["ptx"]
+
+
+@pytest.mark.parametrize(("tokens", "waits", "releases"), [(1, 3, 3), (8192, 6, 6)])
+def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, releases):
+    ptx = audit("h100", QWEN, tokens)["ptx"]
+    assert len(re.findall(r"\.acquire\b", ptx)) >= waits
+    assert len(re.findall(r"\.release\b", ptx)) == releases
+    assert "acq_rel" not in ptx and "ld.global.nc" not in ptx

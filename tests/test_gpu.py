@@ -1,0 +1,195 @@
+"""What only hardware shows: real sizes, graphs, streams, a crowded GPU and the memory order."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import cases
+import fused_moe
+import oracle
+from fused_moe import registry
+from fused_moe.spec import Shape
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]
+
+H = 1024
+schedules = pytest.mark.parametrize("tokens", [1, 4, 48, 700])
+
+
+def make_layer(dtype=torch.bfloat16, **options):
+    return fused_moe.MoE(*cases.weights(H, 512, 32, dtype), 8, **options)
+
+
+def inputs(tokens, count=1):
+    return [torch.randn(tokens, H).bfloat16() for _ in range(count)]
+
+
+def capture(function):
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+def assert_right(layer, x, y):
+    """Routes must be the best up to rounding; given them, y must be the reference's in fp32."""
+    again, logits, ids, weights = layer(x, outputs=["logits", "ids", "weights"])
+    cases.assert_close(logits, oracle.wide(x.double() @ layer.router.double().T), torch.float32)
+    best = logits.topk(ids.shape[1]).values
+    assert torch.equal(logits.gather(1, ids.long()), best)
+    cases.assert_close(weights, oracle.wide(best.softmax(1)), torch.float32)
+    with fused_moe.backend("torch"):
+        expected = torch.ops.fused_moe.experts(
+            x.float(), ids, weights, *(w.float() for w in (layer.gate, layer.up, layer.down))
+        )
+    for result in (y, again):
+        cases.assert_close(result, oracle.wide(expected))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 8, 30, 250, 1000, 8192])
+@pytest.mark.parametrize("sizes", [(1024, 512, 32, 8), (2048, 128, 512, 10), (2880, 2880, 8, 2)], ids=str)
+def test_real_sizes(sizes, tokens):
+    layer = fused_moe.MoE(*cases.weights(*sizes[:3], torch.bfloat16), sizes[3])
+    x = torch.randn(tokens, sizes[0]).bfloat16()
+    assert_right(layer, x, layer(x))
+
+
+@schedules
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_types(dtype, tokens):
+    layer, x = make_layer(dtype), torch.randn(tokens, H).to(dtype)
+    assert_right(layer, x, layer(x))
+
+
+@schedules
+def test_every_option(tokens):
+    cases.check(torch.randn(tokens, 128), cases.weights(128, 64, 16), 4, **cases.every_option(128, 64, 16))
+
+
+@schedules
+def test_prefetch_keeps_the_bits(tokens):
+    card = registry.card_of(torch.device("cuda"))
+    if card.capability < 90:
+        pytest.skip("needs sm_90")
+    layer, (x,) = make_layer(), inputs(tokens)
+    config, _ = registry.pick_config(card, Shape(H, 512, 32, 8), tokens)
+    with registry.override(config=replace(config, prefetch=not config.prefetch)):
+        other = layer(x)
+    assert torch.equal(other, layer(x))
+
+
+def test_a_million_tokens():
+    layer = fused_moe.MoE(*cases.weights(64, 32, 8, torch.bfloat16), 2)
+    x = torch.randn(10**6, 64).bfloat16()
+    assert_right(layer, x, layer(x))
+
+
+@schedules
+def test_one_launch_and_nothing_else(tokens):
+    layer, (x,) = make_layer(), inputs(tokens)
+    layer(x)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        layer(x)
+        torch.cuda.synchronize()
+    assert [event.name for event in profile.events() if event.device_type.name == "CUDA"] == ["moe_layer"]
+
+
+@schedules
+def test_ten_thousand_replays_beside_a_busy_stream(tokens):
+    layer, batches, (x,) = make_layer(), inputs(tokens, 7), inputs(tokens)
+    expected = [layer(batch) for batch in batches]
+    graph, y = capture(lambda: layer(x))
+    busy, matrix, wrong = (
+        torch.cuda.Stream(),
+        torch.randn(4096, 4096).bfloat16(),
+        torch.zeros((), dtype=torch.int64),
+    )
+    for step in range(10_000):
+        if step % 10 == 0:
+            with torch.cuda.stream(busy):
+                matrix @ matrix
+        x.copy_(batches[step % 7])
+        graph.replay()
+        wrong += (y != expected[step % 7]).sum()
+    assert wrong.item() == 0
+
+
+def test_ten_thousand_launches_back_to_back():
+    """With no other kernel between them, each starts while the one before still runs."""
+    layer, batches = make_layer(), [*inputs(1), *inputs(40), *inputs(6)]
+    expected = [layer(x) for x in batches]
+    for _ in range(10):
+        results = [layer(batches[step % 3]) for step in range(1002)]
+        assert all((torch.stack(results[place::3]) == y).all() for place, y in enumerate(expected))
+
+
+@schedules
+def test_a_grid_that_cannot_be_resident(tokens):
+    layer, (x,) = make_layer(), inputs(tokens)
+    with registry.override(grid=16 * registry.card_of(x.device).sms):
+        crowded = layer(x)
+    assert torch.equal(crowded, layer(x))
+
+
+@schedules
+def test_streams_and_graphs_at_once(tokens):
+    layer, batches, streams = make_layer(), inputs(tokens, 2), [torch.cuda.Stream(), torch.cuda.Stream()]
+    expected = [layer(x) for x in batches]
+    with registry.override(grid=8):  # small, so that launches overlap
+        graphs = [capture(lambda x=x: layer(x)) for x in batches]
+    torch.cuda.synchronize()
+
+    def serve(side):
+        with torch.cuda.stream(streams[side]), registry.override(backend="triton", grid=8):
+            results = []
+            for _ in range(50):
+                graphs[side][0].replay()
+                results += [graphs[side][1].clone(), layer(batches[side])]
+            return bool((torch.stack(results) == expected[side]).all())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(serve, (0, 1)))
+
+
+def test_a_graph_keeps_its_scratch():
+    layer, (x,) = make_layer(), inputs(1)
+    graph, y = capture(lambda: layer(x))
+    layer(*inputs(4096))
+    canaries = [
+        torch.ones(size, dtype=torch.uint8) for size in (2**12, 2**15, 2**20, 2**26) for _ in range(4)
+    ]
+    graph.replay()
+    assert torch.equal(y, layer(x)) and all(canary.all() for canary in canaries)
+
+
+def test_reduce_overhead():
+    layer = make_layer()
+    compiled = torch.compile(lambda x: layer(x) * 2, fullgraph=True, dynamic=True, mode="reduce-overhead")
+    for x in (*inputs(4, 4), *inputs(40, 4), *inputs(4)):
+        assert torch.equal(compiled(x), layer(x) * 2)
+
+
+def test_nothing_compiles_after_warmup(monkeypatch):
+    import triton
+
+    layer, compiles = fused_moe.MoE(*cases.weights(96, 48, 4, torch.bfloat16), 2), []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda **event: compiles.append(event))
+    layer(torch.zeros(1, 96).bfloat16())
+    assert len(compiles) == 1
+    fused_moe.warmup(layer)
+    compiles.clear()
+    for tokens in (*range(1, 301), 4095, 4096, 40000):
+        layer(torch.zeros(tokens, 96).bfloat16())
+    assert not compiles
+
+
+def test_a_device_that_is_not_current():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    layer, (x,) = make_layer(), inputs(4)
+    expected = layer(x)
+    assert torch.equal(layer.to("cuda:1")(x.to("cuda:1")).to(x.device), expected)
