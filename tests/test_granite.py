@@ -5,7 +5,9 @@ import copy
 import pytest
 import torch
 
+import cases
 import fused_moe
+import oracle
 from fused_moe.config import Config, Tile
 from fused_moe.registry import override
 from tiny_models import block_of, decoder_layer, error, transformers
@@ -89,3 +91,16 @@ def test_load(stock, observed):
 
 def test_load_through_the_kernel(stock, observed, kernel):
     check_layer_12(stock, observed[1][:, 5:7])
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 12])
+def test_layer_12_in_one_launch_against_float64(stock, observed, kernel, tokens):
+    x = decoder_layer(stock, 12).post_attention_layernorm(observed[1])[0, :tokens]
+    layer = fused_moe.load(GRANITE, layer=12, device=DEVICE)
+    parameters = (layer.router, layer.gate, layer.up, layer.down)
+    with fused_moe.timeline.record() as timeline:
+        y = torch.ops.fused_moe.moe(x, *parameters, 8)
+    assert {span.launch for span in timeline.spans()} == {0}
+    expected = oracle.layer(x, *parameters, 8)["y"]
+    print(f"{tokens} tokens: the worst row is {oracle.error(y, expected):.2e} from float64")
+    cases.assert_close(y, expected)

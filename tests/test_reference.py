@@ -7,7 +7,8 @@ from torch.profiler import profile
 import fused_moe
 import oracle
 from fused_moe import reference
-from fused_moe.reference_products import join, project
+from fused_moe.reference_products import project
+from fused_moe.views import join
 
 LAYOUTS = {
     "halves": lambda both: both.chunk(2, dim=1),

@@ -12,6 +12,7 @@ from fused_moe.config import Config, Tile, bucket, power_of_two
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS
 from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors
+from fused_moe.views import join
 
 
 class Static(NamedTuple):
@@ -34,14 +35,14 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     parameters = {name: tensors[name] for name in PARAMETERS if name in tensors}
     if spec.source != "router":
         parameters.pop("router", None)
-    woven = {prefix: _weave(parameters, prefix) for prefix in ("", "shared_")}
+    woven = _weave(parameters)
 
     def matrix(name: str) -> Any:
         return _matrix(parameters[name], PARAMETERS[name]) if name in parameters else None
 
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
-        constants = _constants(experts, width, choices, woven[prefix])
+        constants = _constants(experts, width, choices, woven and not prefix)
         return bundles.Bank(*(matrix(prefix + name) for name in names), *constants)
 
     constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
@@ -62,7 +63,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         bundles.Activation(*_constants(*astuple(options.activation))),
         *_constants(options.weight_on_input, options.residual, spec.has_holes),
     )
-    gate_up_rows = config.gate_up.n * (2 if woven[""] else 1)
+    gate_up_rows = config.gate_up.n * (2 if woven else 1)
     blocks = {"gate": (gate_up_rows, config.gate_up.k), "up": (gate_up_rows, config.gate_up.k)}
     blocks["down"] = (config.down.n, config.down.k)
     maps = [_map(parameters.get(name), *block) if config.tma else None for name, block in blocks.items()]
@@ -124,20 +125,16 @@ def _matrix(tensor: Tensor, axes: str) -> bundles.Matrix:
     return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor)))
 
 
-def interleaved(gate: Tensor, up: Tensor) -> bool:
-    """Whether gate and up are the even and odd rows of one transposed matrix, as in gpt-oss."""
-    adjacent = up.data_ptr() - gate.data_ptr() == gate.element_size()
-    return adjacent and gate.stride() == up.stride() and gate.stride(-2) == 2
+def _weave(parameters: dict[str, Tensor]) -> bool:
+    """Replace gate and up by their common matrix, if they alternate in its contiguous axis, as in gpt-oss.
 
-
-def _weave(parameters: dict[str, Tensor], prefix: str) -> bool:
-    """Replace interleaved gate and up by their common matrix: apart, each would need 2-byte loads."""
-    gate, up = parameters.get(prefix + "gate"), parameters.get(prefix + "up")
-    if gate is None or up is None or not interleaved(gate, up):
+    Apart, each would need 2-byte loads.
+    """
+    joined = join(parameters["gate"], parameters["up"]) if "gate" in parameters else None
+    if joined is None or joined[0].stride(1) != 1 or joined[1] != slice(0, None, 2):
         return False
-    sizes, strides = list(gate.shape), list(gate.stride())
-    sizes[-2], strides[-2] = 2 * sizes[-2], 1
-    parameters[prefix + "up"] = torch.as_strided(parameters.pop(prefix + "gate"), sizes, strides)
+    parameters["up"] = joined[0]
+    del parameters["gate"]
     return True
 
 

@@ -55,7 +55,7 @@ class _NoBackward(torch.autograd.Function):
 
 def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]], Any]) -> None:
     """Register an op: `bind` turns its arguments into a call, and `pack` the outputs into its result."""
-    name = _library.define(schema)
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def real(*args: Any) -> Any:
         return pack(execute(*bind(*args)))

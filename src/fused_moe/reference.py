@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.options import Activation, Groups
-from fused_moe.reference_products import exact_linear, join, project
+from fused_moe.reference_products import exact_linear, project
 from fused_moe.spec import INPUTS, Spec, Tensors, principal
+from fused_moe.views import join
 
 # Logarithms, so that renormalising is exact however small the scores are.
 _LOG_SCORES: dict[str, Callable[[Tensor], Tensor]] = {

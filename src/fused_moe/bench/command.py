@@ -108,9 +108,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise ValueError(f"{arguments.json} exists and holds no results; not overwriting it") from None
     if arguments.chart:
         require(arguments.chart.suffix.lower() in _CHARTS, f"--chart must end in {', '.join(_CHARTS)}")
-        require(
-            importlib.util.find_spec("matplotlib"), "--chart needs matplotlib: pip install 'fused-moe[bench]'"
-        )
+        require(importlib.util.find_spec("matplotlib"), "--chart needs matplotlib: pip install matplotlib")
 
 
 def _labelled(sources: Sequence[str]) -> dict[str, str]:
