@@ -107,7 +107,7 @@ def test_a_patched_model_gives_the_same_outputs(model_type):
     assert actual.keys() == expected.keys()
     main = "logits" if "logits" in expected else "last_hidden_state"
     assert error(actual[main], expected[main]) < 1e-4
-    assert actual.get("aux_loss") == pytest.approx(expected.get("aux_loss"), rel=1e-4)
+    assert float(actual.get("aux_loss", 0)) == pytest.approx(float(expected.get("aux_loss", 0)), rel=1e-4)
     for ours, theirs in zip(actual.get("router_logits", ()), expected.get("router_logits", ()), strict=True):
         assert error(ours, theirs) < 1e-4
 

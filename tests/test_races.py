@@ -15,28 +15,29 @@ from races import KERNELS, Fault, Race
 pytestmark = pytest.mark.interpreter
 
 H, WIDTH, E, K = 32, 24, 4, 2
-# name: config, tokens, wave, whether every option is on, whether the call brings ids
+# name: config, tokens, wave, whether every option is on, the bound on the ids that the call brings
 SCENARIOS = {
-    "one token": (cases.FEW, 1, None, False, False),
-    "few": (cases.FEW, 5, None, False, False),
-    "few, every option": (cases.FEW, 3, None, True, False),
-    "few, ids": (cases.FEW, 9, None, True, True),
-    "few, all padding": (cases.FEW, 1, None, True, False),
-    "many": (cases.MANY, 40, None, False, False),
-    "waves, every option": (cases.MANY, 20, 10, True, False),
-    "waves, ids": (cases.MANY, 20, 10, False, True),
+    "one token": (cases.FEW, 1, None, False, None),
+    "few": (cases.FEW, 5, None, False, None),
+    "few, every option": (cases.FEW, 3, None, True, None),
+    "few, ids": (cases.FEW, 9, None, True, 2),
+    "few, all padding": (cases.FEW, 1, None, True, None),
+    "few, all empty": (cases.FEW, 4, None, False, 0),
+    "many": (cases.MANY, 40, None, False, None),
+    "waves, every option": (cases.MANY, 20, 10, True, None),
+    "waves, ids": (cases.MANY, 20, 10, False, 2),
 }
 
 
 @functools.cache
 def problem(name):
-    _, tokens, _, optioned, routed = SCENARIOS[name]
+    _, tokens, _, optioned, id_bound = SCENARIOS[name]
     torch.manual_seed(1)
     x, parameters = torch.randn(tokens, H), cases.weights(H, WIDTH, E)
     options = cases.every_option(H, WIDTH, E) if optioned else {}
     call = {"valid": torch.tensor(tokens - 1)} if optioned else {}
-    if routed:
-        call |= {"ids": torch.randint(-1, 2, (tokens, K)), "weights": torch.rand(tokens, K)}
+    if id_bound is not None:
+        call |= {"ids": torch.randint(-1, id_bound, (tokens, K)), "weights": torch.rand(tokens, K)}
     layer = fused_moe.MoE(*parameters, K, **options)
     return functools.partial(layer, x, **call), oracle.layer(x, *parameters, K, **options, **call)["y"]
 
@@ -75,7 +76,7 @@ def test_routing_alone_in_waves():
 def pieces():
     """Each wait, release and barrier, and the scenarios that reach it."""
     found = {}
-    for name in ("few, all padding", "few, every option", "many", "waves, every option"):
+    for name in ("few, all empty", "few, every option", "many", "waves, every option"):
         race = Race(0)
         run(name, race)
         for piece in race.seen:
