@@ -40,7 +40,8 @@ def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
             ids = route.localize(job, ids)
             flat = tl.ravel(ids)
             tl.debug_barrier()  # the counts so far come from other threads
-            ranks = _ranks(flat) + tl.load(counts + flat, (flat >= 0) & (start > first), 0)
+            counted = tl.where(start > first, flat, -1)  # the first step saves itself the round trip
+            ranks = _ranks(flat) + tl.load(counts + counted, counted >= 0, 0)
             tl.debug_barrier()
             tl.atomic_add(counts + flat, 1, mask=flat >= 0, sem="relaxed")
             _store_pairs(job, wave, job.scratch.ids, start, ids)
