@@ -1,5 +1,7 @@
 """`experts_implementation="fused_moe"`: the model routes, and one launch runs its experts."""
 
+import ctypes
+
 import torch
 from torch import Tensor, nn
 
@@ -21,14 +23,16 @@ def experts_forward(
     stored = {role: getattr(module, name) for role, name in names.items()}
     weights = layout.views(stored, len(stored["down"]))
     numbers = tuple(getattr(module, name, None) for name in (*LIMITS, *ALPHAS))
-    options = _options(module, top_k_index.shape[-1], numbers)
+    options = _options(id(module), top_k_index.shape[-1], numbers)
     inputs = {"x": hidden_states.to(stored["down"].dtype), "ids": top_k_index, "weights": top_k_weights}
     return run_layer({**inputs, **weights}, options)[0].to(hidden_states.dtype)
 
 
 @torch.compiler.assume_constant_result
-def _options(module: nn.Module, top_k: int, numbers: tuple[object, ...]) -> str:
+def _options(address: int, top_k: int, numbers: tuple[object, ...]) -> str:
     """Probe the activation once, and again when something that it reads has changed."""
+    # torch 2.11 passes only constants to such a function. The caller keeps the module alive.
+    module = ctypes.cast(address, ctypes.py_object).value
     gate = getattr(module, "_apply_gate", None)
     key = top_k, numbers, getattr(gate, "__func__", gate), [getattr(module, name, None) for name in FUNCTIONS]
     known = module.__dict__.get("_fused_moe_options")
