@@ -62,6 +62,7 @@ def audit(card, shape, tokens, name="plain"):
     return {
         "config": config,
         "resources": compiled.resources(kernel, card),
+        "tensor memory": kernel.metadata.tmem_size,
         "code": code,
         "counts": collections.Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in code),
         "async dots": len(re.findall(r"warp_group_dot_wait.*pendings = [1-9]", kernel.asm["ttgir"])),

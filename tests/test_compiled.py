@@ -64,6 +64,7 @@ def test_other_cards(audit, card, tokens):
     report = audit(card, QWEN, tokens)
     assert report["resources"].shared <= CARDS[card].shared
     assert report["resources"].stack <= 64
+    assert report["tensor memory"] * report["config"].programs <= 512  # Blackwell's columns
     assert count(report, "HMMA|UTCHMMA") > 0 and count(report, "LDGSTS|UTMALDG") > 0
 
 
