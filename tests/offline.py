@@ -55,7 +55,7 @@ def audit(card, shape, tokens, name="plain"):
     card = CARDS[card] if isinstance(card, str) else card
     options, tensors, outputs = variant(name, shape, tokens)
     config = heuristic(card, describe(options, tensors, outputs).shape, tokens)
-    config = replace(config, prefetch=name == "prefetch")
+    config = replace(config, prefetch=name == "prefetch" and card.capability >= 90)
     with registry.override(timeline=timeline.Timeline() if name == "traced" else None):
         kernel = compiled.compile_call(card, config, options, tensors, outputs)
     code = compiled.instructions(kernel)

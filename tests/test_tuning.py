@@ -248,7 +248,7 @@ def test_moves_are_legal_and_reach_every_field(card):
             for _, config in moves.around(default, card, shape, tokens):
                 check(config, card, shape, tokens)
                 changed |= moves.difference(default, config).keys()
-    hopper_only = {"tma", "pdl"} if card.capability < 90 else set()
+    hopper_only = {"tma", "prefetch", "pdl"} if card.capability < 90 else set()
     assert changed == {field.name for field in fields(Config)} - hopper_only
 
 

@@ -108,7 +108,7 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     require(config.group <= 1024, f"group must be at most 1024; got {config.group}")
     require(config.tail < config.rows, f"tail must be below rows, {config.rows}; got {config.tail}")
     require(not config.few or few_fits(shape, tokens), f"few cannot serve {tokens} tokens of this shape")
-    for name in ("tma", "pdl"):
+    for name in ("tma", "prefetch", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")
     needed = shared_bytes(config, shape)
