@@ -1,6 +1,7 @@
 """The ticket protocol under interleaving, and proof that the check notices each missing piece of it."""
 
 import functools
+import random
 import re
 
 import pytest
@@ -10,6 +11,7 @@ import cases
 import fused_moe
 import oracle
 from fused_moe import registry
+from fused_moe.config import Config, Tile
 from races import KERNELS, Fault, Race
 
 pytestmark = pytest.mark.interpreter
@@ -63,6 +65,34 @@ def test_any_interleaving_gives_the_same_bits(name):
     first = run(name, Race(0), grid=1)
     for seed, (grid, resident) in enumerate([(8, None), (3, None), (7, 2), (5, 1)]):
         assert torch.equal(run(name, Race(seed, resident), grid), first)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_configs_and_options(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    few, experts, rows = seed % 2 == 0, draw.choice([4, 6, 10, 34]), draw.choice([32, 64, 128])
+    hidden, width, top_k = draw.randint(8, 90), draw.randint(8, 70), draw.randint(1, min(8, experts // 2))
+    tokens = draw.randint(1, 16 if few else 100)
+    tiles = [Tile(draw.choice([32, 64]), draw.choice([16, 32, 64]), 2) for _ in range(3)]
+    choices = {"router_split": [1, 2, 8], "tail": [0, rows // 2], "warps": [4, 8, 16], "group": [1, 3, 8]}
+    config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
+
+    options = cases.every_option(hidden, width, experts)
+    options |= {"expert_map": torch.randint(-1, experts, (experts,)), "weight_on_input": True}
+    options = {name: value for name, value in options.items() if draw.random() < 0.5}
+    routes = {"ids": torch.randint(-1, experts, (tokens, top_k)), "weights": torch.rand(tokens, top_k)}
+    call = draw.choice([{}, {"logits": torch.randn(tokens, experts)}, routes])
+    call |= draw.choice([{}, {"valid": torch.tensor(draw.randint(0, tokens))}])
+    with (
+        registry.override(
+            backend="triton", config=config, grid=draw.randint(2, 9), wave=draw.choice([None, 24])
+        ),
+        Race(seed, draw.choice([None, 2])).installed(),
+    ):
+        cases.check(
+            torch.randn(tokens, hidden), cases.weights(hidden, width, experts), top_k, call, **options
+        )
 
 
 def test_routing_alone_in_waves():
