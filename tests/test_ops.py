@@ -15,6 +15,7 @@ import fused_moe
 import oracle
 from cases import weights
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
+from fused_moe.ops import run_layer
 
 ops = torch.ops.fused_moe
 
@@ -170,6 +171,8 @@ def test_bad_module_calls():
         "without weights": lambda: layer(x, ids=torch.zeros(4, 2).int()),
         "'normed'": lambda: layer(x, outputs=["normed"]),
         "outputs": lambda: layer(x, outputs="ids"),
+        "each result once": lambda: layer(x, outputs=["y"]),
+        "must include y": lambda: run_layer({"x": x, **layer.tensors}, layer.options.to_json(), "ids"),
         "valid": lambda: layer(x, valid=torch.tensor([1, 2])),
         "valid must be a tensor": lambda: layer(x, valid=3),
         "no router": lambda: MoE(None, *weights()[1:], 2)(x),

@@ -44,11 +44,13 @@ _MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")
 _NEEDS = {
     "up": ("x", "down"),
     "down": ("up",),
+    "norm_weight": ("up",),
+    "expert_map": ("up",),
     "router": ("x",),
     "ids": ("weights",),
     "weights": ("ids",),
     "gate_bias": ("gate",),
-    "shared_up": ("shared_down",),
+    "shared_up": ("shared_down", "up"),
     "shared_down": ("shared_up",),
     "shared_gate": ("shared_up",),
     "shared_router": ("shared_up",),
@@ -134,6 +136,8 @@ def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str
         available += ["y", "activations"] + ["normed"] * (options.norm is not None)
     for name in outputs:
         require_choice("each output of this call", name, available)
+    require(len(set(outputs)) == len(outputs), f"outputs may name each result once; got {list(outputs)}")
+    require("y" in outputs or "up" not in tensors, "the outputs of a call with experts must include y")
     return sources[0]
 
 
