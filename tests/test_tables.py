@@ -154,7 +154,7 @@ def test_a_failed_write_leaves_the_old_table(path, monkeypatch):
     with pytest.raises(OSError, match="no space left"):
         tables.store(path, CARD, SHAPE, 16, TUNED, {})
     assert path.read_text() == VERSION_1
-    assert not list(path.parent.glob("*.tmp"))
+    assert {entry.name for entry in path.parent.iterdir()} <= {path.name, ".lock"}
 
 
 def test_an_interpreter_table_never_serves_a_gpu(path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_moe.config import BUCKETS, Card, Config, check
+from fused_moe.files import replacing
 from fused_moe.options import require
 from fused_moe.spec import Shape
 
@@ -89,15 +90,8 @@ def store(
         table = _read(path, card, shape) if path.exists() else _empty(card, shape)
         buckets = table["buckets"] | {str(tokens): {**notes, "config": asdict(config)}}
         table["buckets"] = {key: buckets[key] for key in sorted(buckets, key=lambda key: (len(key), key))}
-        draft = path.with_suffix(".tmp")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(_text(table))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(_text(table), encoding="utf-8")
 
 
 def parse_config(values: object) -> Config:

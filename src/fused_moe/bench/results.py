@@ -8,6 +8,7 @@ from typing import Any
 
 from fused_moe.bench.peers import OURS, Setting
 from fused_moe.bench.timing import Timing
+from fused_moe.files import replacing
 from fused_moe.options import require
 from fused_moe.spec import Shape
 
@@ -81,10 +82,8 @@ class Run:
 def save(path: Path, runs: Sequence[Run]) -> None:
     """Replace the file in one step, so that a run that is killed leaves its last whole version."""
     text = json.dumps({"format": FORMAT, "version": VERSION, "runs": [asdict(run) for run in runs]}, indent=1)
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text + "\n", encoding="utf-8")
-    draft.replace(path)
+    with replacing(path.resolve()) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
 
 
 def load(path: Path) -> list[Run]:

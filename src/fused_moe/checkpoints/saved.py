@@ -1,7 +1,5 @@
 """A `MoE` in one safetensors file: its `state_dict`, with its options and a format version as metadata."""
 
-import os
-import tempfile
 from pathlib import Path
 
 import torch
@@ -9,6 +7,7 @@ import torch
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
 from fused_moe.checkpoints.sources import Source, local_path
+from fused_moe.files import replacing
 from fused_moe.module import MoE
 from fused_moe.options import Options, require
 from fused_moe.spec import PARAMETERS
@@ -33,18 +32,11 @@ def save(layer: MoE, path: Source) -> None:
         tensors[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     metadata = {"format": "pt", "fused_moe_version": VERSION, "fused_moe_options": layer.options.to_json()}
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode
+    with replacing(target) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot save {path}: {error}") from error
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
 
 
 def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> MoE:
