@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config import Config, Tile, bucket, power_of_two
+from fused_moe.config import Config, Tile, few_tokens, power_of_two
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS
 from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors
@@ -85,12 +85,11 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
         return bundles.Tile(*_constants(tile.n, tile.k, tile.stages))
 
     # Top-k gives each row a warp. Beyond that, more rows cost registers and the square of their pairs.
-    if config.few:
-        select_rows = max(config.warps, bucket(tokens))
-        few = 1 if tokens == 1 else select_rows
+    if few := few_tokens(config, tokens):
+        select_rows = max(config.warps, few)
     else:
         roomy = spec.routed <= 256 and config.warps * power_of_two(spec.shape.top_k) <= 64
-        select_rows, few = config.warps * (2 if roomy else 1), 0
+        select_rows = config.warps * (2 if roomy else 1)
     return bundles.Tiling(
         *_constants(few, config.rows, 0 if few else config.tail),
         *map(tile, (config.gate_up, config.down, config.router)),

@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fused_moe.config import REGISTERS_PER_SM, Card, Config
+from fused_moe.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.launch import Launch
 from fused_moe.options import Options
 from fused_moe.spec import Shape, Tensors, describe
@@ -78,7 +78,7 @@ def resources(kernel: Any, card: Card) -> Resources:
     usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
     registers, shared = int(usage["REG"]), kernel.metadata.shared
     by_registers = REGISTERS_PER_SM // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
-    by_shared = (card.shared + 1024) // (shared + 1024)  # the driver keeps 1 KiB for each program
+    by_shared = (card.shared + RESERVED_SHARED) // (shared + RESERVED_SHARED)
     return Resources(registers, int(usage["STACK"]), shared, min(by_registers, by_shared))
 
 

@@ -8,7 +8,7 @@ from fused_moe.spec import Shape
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
 MAX_FEW_PAIRS = 128
 REGISTERS_PER_SM = 65536
-_RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
+RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
 
 
 def bucket(tokens: int) -> int:
@@ -65,6 +65,13 @@ class Config:
 
 def few_fits(shape: Shape, tokens: int) -> bool:
     return tokens <= 16 and tokens * power_of_two(shape.top_k) <= MAX_FEW_PAIRS
+
+
+def few_tokens(config: Config, tokens: int) -> int:
+    """The tokens that the few-token kernel for this call is compiled for; 0 under the other schedule."""
+    if not config.few:
+        return 0
+    return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
 
 
 def shared_bytes(config: Config, shape: Shape) -> int:
@@ -201,7 +208,7 @@ def fit(config: Config, card: Card, shape: Shape) -> Config:
         router=router,
         router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
     )
-    while shared_bytes(config, shape) > card.shared // config.programs - 2 * _RESERVED_SHARED:
+    while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
         config = _smaller(config, shape)
     return config
 

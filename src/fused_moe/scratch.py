@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from fused_moe.config import Config
+from fused_moe.kernels.sync import COUNTERS
 from fused_moe.spec import Spec
 
 SPANS = 128  # most items that the select and assign phases cut a wave into
-WAVE_COUNTERS = 128
 _WAVE_TOKENS = 32768
 _WAVE_BYTES = 1 << 30
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
@@ -43,7 +43,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
     experts, sorted_, shared = "up" in names, "up" in names and not config.few, "shared_up" in names
     int32, float32 = torch.int32, torch.float32
     wanted = {
-        "counters": (not config.few, waves * WAVE_COUNTERS, int32),
+        "counters": (not config.few, waves * COUNTERS.value, int32),
         "logits": (spec.source == "router", wave * config.router_split * spec.routed, float32),
         "shared_logits": ("shared_router" in names, wave, float32),
         "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),

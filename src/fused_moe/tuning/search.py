@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fused_moe.config import BUCKETS, Card, Config, heuristic
+from fused_moe.config import BUCKETS, Card, Config, few_tokens, heuristic
 from fused_moe.spec import Shape
 from fused_moe.tuning import moves
 
@@ -31,8 +31,7 @@ class Kernel(NamedTuple):
 
 
 def kernel_for(config: Config, tokens: int) -> Kernel:
-    # Only the few-token schedule is compiled for its bucket, and it rounds 2 tokens up to a warp each.
-    return Kernel(config, BUCKETS[-1] if not config.few else 1 if tokens == 1 else max(tokens, config.warps))
+    return Kernel(config, few_tokens(config, tokens) or BUCKETS[-1])
 
 
 @dataclass
