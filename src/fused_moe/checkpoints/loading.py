@@ -1,8 +1,10 @@
 """`load`: find a layer's tensors in a checkpoint, hold them against its config, and read them."""
 
+import importlib.util
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from types import ModuleType
 
 import torch
 
@@ -38,9 +40,11 @@ def load(
     require_choice("dtype", dtype, (None, *FLOATS))
     require(layer is None or type(layer) is int, f"layer must be an integer; got {layer!r}")
     device = _usable(device)
+    if gguf := _gguf_reader(source):
+        require(revision is None, f"revision applies to hub ids, and {source} is a GGUF file")
+        return gguf.load(source, layer, device=device, dtype=dtype, block=block)
     if (path := local_path(source)).is_file():
         require(path.suffix != ".json", f"{source} holds no weights; pass its folder")
-        require(path.suffix != ".gguf", f"{source} is a GGUF file; only unquantised safetensors can be read")
         plain = layer is None and not block and revision is None
         require(plain, f"{source} is one file; layer, block and revision need a model's folder or hub id")
         return load_saved(path, device, dtype)
@@ -64,11 +68,20 @@ def load(
 
 def read_shape(source: Source) -> Shape:
     """A model's MoE sizes from its config alone: a hub id, a folder, or the path of a config.json."""
+    if gguf := _gguf_reader(source):
+        return gguf.read_shape(source)
     family, settings = identify(Checkpoint(source).config())
     dtype = settings.values.get("dtype") or settings.values.get("torch_dtype") or Shape.dtype
     names = [str(kind).removeprefix("torch.") for kind in FLOATS]
     require_choice(f"dtype in {settings.origin}", dtype, names)
     return replace(family.shape(settings), dtype=dtype)
+
+
+def _gguf_reader(source: Source) -> ModuleType | None:
+    if not importlib.util.find_spec("fused_moe.checkpoints.gguf"):
+        return None
+    gguf = importlib.import_module("fused_moe.checkpoints.gguf")
+    return gguf if gguf.claims(source) else None
 
 
 def _usable(device: torch.device | str | int) -> torch.device:
