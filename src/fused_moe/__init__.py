@@ -2,6 +2,7 @@
 
 from fused_moe import timeline
 from fused_moe.checkpoints import load, save
+from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.integrations.transformers import patch, unpatch
 from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.module import Biases, MoE, Norm, Shared
@@ -12,9 +13,11 @@ from fused_moe.warming import warmup
 __all__ = [
     "Activation",
     "Biases",
+    "Grid",
     "Groups",
     "MoE",
     "Norm",
+    "Quantized",
     "Shared",
     "backend",
     "load",

@@ -1,15 +1,19 @@
 """`MoE`: a layer's tensors and options as an ordinary `nn.Module`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from fused_moe.formats.packed import Packed, pack
+from fused_moe.formats.plain import BITS, Quantized
 from fused_moe.ops import run_layer
 from fused_moe.options import Activation, Groups, Options, require, require_choice
-from fused_moe.spec import EXACT, PARAMETERS, Spec, describe
+from fused_moe.spec import EXACT, FLOATS, HELD, MATRICES, PARAMETERS, PLANE_NAMES, Spec, describe, matrix_of
+
+Matrix = Tensor | Packed | Quantized
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,9 @@ class Biases:
 class Shared:
     """An expert that every token uses. It has the layer's activation, and `scale` does not apply to it."""
 
-    gate: Tensor | None  # [S, H]
-    up: Tensor  # [S, H]
-    down: Tensor  # [H, S]
+    gate: Matrix | None  # [S, H]
+    up: Matrix  # [S, H]
+    down: Matrix  # [H, S]
     router: Tensor | None = None  # [1, H]; the output is multiplied by sigmoid(x . router)
 
 
@@ -45,7 +49,7 @@ class MoE(nn.Module):
     """A Mixture-of-Experts layer that runs in one launch. It shares the tensors that it is given.
 
     router [E, H], or None when every call brings logits or ids; gate and up [E, I, H]; down [E, H, I].
-    With `gate=None` the activation is ungated.
+    With `gate=None` the activation is ungated. Any expert matrix may be a `Quantized` or a `Packed`.
 
     score            "softmax", "sigmoid" or "sqrt_softplus"
     renormalize      divide the chosen scores by their sum plus `epsilon`
@@ -55,14 +59,16 @@ class MoE(nn.Module):
     weight_on_input  the routing weight multiplies an expert's input, not its output
     residual         return `x + residual * moe(x)`
     expert_map       [routed experts] integers: each one's place in `up`, or -1 if it lives elsewhere
+    dtype            of x, where every matrix is quantised; by default the router's, or bfloat16
+    quantize_activations  with many tokens, round the inputs of FP8 or INT8 experts to 8 bits too
     """
 
     def __init__(
         self,
         router: Tensor | None,
-        gate: Tensor | None,
-        up: Tensor,
-        down: Tensor,
+        gate: Matrix | None,
+        up: Matrix,
+        down: Matrix,
         top_k: int,
         *,
         score: str = "softmax",
@@ -78,6 +84,8 @@ class MoE(nn.Module):
         norm: Norm | None = None,
         residual: float | None = None,
         expert_map: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        quantize_activations: bool = False,
     ) -> None:
         for name, value, kind in (
             ("biases", biases, Biases),
@@ -101,27 +109,34 @@ class MoE(nn.Module):
             activation = Activation(activation)
         options = Options(
             top_k, score, renormalize, epsilon, scale, groups, activation, weight_on_input,
-            residual=residual, **settings,
+            residual=residual, quantize_activations=quantize_activations, **settings,
         )  # fmt: skip
-        self._adopt(options, tensors)
+        self._adopt(options, tensors, dtype)
 
     @classmethod
-    def from_tensors(cls, options: Options, tensors: Mapping[str, Tensor | None]) -> Self:
+    def from_tensors(
+        cls, options: Options, tensors: Mapping[str, Matrix | None], dtype: torch.dtype | None = None
+    ) -> Self:
         """Build a layer from tensors under the names of its `state_dict`."""
         layer = cls.__new__(cls)
-        layer._adopt(options, tensors)
+        layer._adopt(options, tensors, dtype)
         return layer
 
-    def _adopt(self, options: Options, tensors: Mapping[str, Tensor | None]) -> None:
+    def _adopt(
+        self, options: Options, tensors: Mapping[str, Matrix | None], dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
+        require_choice("dtype", dtype, (None, *FLOATS))
+        options, present = flatten(options, tensors)
         self._options, self._options_json = options, options.to_json()
-        present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        for name in present:
-            require_choice("a tensor's name", name, PARAMETERS)
-        _describe(options, present)
-        for name in PARAMETERS:
+        self._dtype = _describe(options, present, dtype).dtype
+        planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
+        for name in dict.fromkeys([*PARAMETERS, *planes]):
             tensor = present.get(name)
-            if name in EXACT:
+            if name in planes:
+                if tensor is not None:
+                    self.register_buffer(name, tensor.detach())
+            elif name in EXACT:
                 widen = tensor is not None and tensor.is_floating_point()
                 self.register_buffer(name, tensor.detach().float() if widen else tensor)  # type: ignore[union-attr]
             elif tensor is None or isinstance(tensor, nn.Parameter):
@@ -140,12 +155,25 @@ class MoE(nn.Module):
         }
 
     @property
+    def matrices(self) -> dict[str, Tensor | Packed]:
+        """The experts' matrices by name, a quantised one as a `Packed`."""
+        tensors = self.tensors
+        return {name: matrix_of(self.options, tensors, name) for name in MATRICES if name in tensors}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations."""
+        tensors = self.tensors
+        return (_implied_dtype(tensors) or self._dtype) if self.options.formats else tensors["up"].dtype
+
+    @property
     def spec(self) -> Spec:
-        return _describe(self.options, self.tensors)
+        return _describe(self.options, self.tensors, self.dtype)
 
     @property
     def num_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
+        quantised = [matrix.shape for matrix in self.matrices.values() if isinstance(matrix, Packed)]
+        return sum(size.numel() for size in (*quantised, *(each.shape for each in self.parameters())))
 
     @property
     def nbytes(self) -> int:
@@ -178,10 +206,13 @@ class MoE(nn.Module):
 
     def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:
         """What `warmup` compiles."""
-        return [(self.options, example_inputs(self.options, self.tensors, tokens) | self.tensors, ("y",))]
+        inputs = example_inputs(self.options, self.tensors, tokens, self.dtype)
+        return [(self.options, inputs | self.tensors, ("y",))]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
+        if self.options.formats:  # there may be no tensor to carry the dtype
+            self._dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
         super()._apply(fn, recurse)
         for name, old in before.items():
             new = self._buffers[name]
@@ -194,17 +225,58 @@ class MoE(nn.Module):
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
 
 
-def example_inputs(options: Options, tensors: Mapping[str, Tensor], tokens: int) -> dict[str, Tensor]:
+def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Options, dict[str, Tensor]]:
+    """A call's form of a layer: each quantised matrix becomes its planes, and a format among the options."""
+    formats, flat = dict(options.formats), {}
+    for name, value in tensors.items():
+        if value is None:
+            continue
+        require_choice("a tensor's name", name, HELD)
+        if isinstance(value, Quantized | Packed):
+            require(name in MATRICES, f"{name} cannot be quantised; only the experts' matrices can")
+            packed = value if isinstance(value, Packed) else _pack(name, value)
+            formats[name] = packed.format
+            flat |= {PLANE_NAMES[name][plane]: tensor for plane, tensor in packed.planes.items()}
+        else:
+            flat[name] = value
+    return replace(options, formats=tuple(sorted(formats.items()))), flat
+
+
+def _pack(name: str, matrix: Quantized) -> Packed:
+    bits, codes = BITS[matrix.code], matrix.codes
+    try:
+        fits = bits == 8 or codes.is_meta or not codes.numel() or codes.max() < 1 << bits
+        require(fits, f"{matrix.code} codes must be below {1 << bits}, one to a byte")
+        return pack(matrix)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def example_inputs(
+    options: Options, tensors: Mapping[str, Tensor], tokens: int, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
     """Uninitialised inputs of an ordinary call: x, and logits for a layer that has no router."""
     for name in ("up", "down"):
         require(isinstance(tensors.get(name), Tensor), f"{name} must be a tensor")
-    up = tensors["up"]
-    require(up.ndim == 3, f"up must be [E, I, H]; got {list(up.shape)}")
-    inputs = {"x": up.new_empty(tokens, up.shape[-1])}
+    up, shape = tensors["up"], matrix_of(options, tensors, "up").shape
+    require(len(shape) == 3, f"up must be [E, I, H]; got {list(shape)}")
+    if dtype is None:
+        router = getattr(tensors.get("router"), "dtype", torch.bfloat16)
+        dtype = (_implied_dtype(tensors) or router) if options.formats else up.dtype
+    inputs = {"x": up.new_empty(tokens, shape[-1], dtype=dtype)}
     if "router" not in tensors:
         inputs["logits"] = up.new_empty(tokens, len(tensors.get("expert_map", up)), dtype=torch.float32)
     return inputs
 
 
-def _describe(options: Options, tensors: Mapping[str, Tensor]) -> Spec:
-    return describe(options, {**example_inputs(options, tensors, 0), **tensors}, ("y",))
+def _implied_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype | None:
+    """The only dtype that x can have beside these tensors, if they leave no choice."""
+    for name in (*MATRICES, "router", "shared_router"):
+        dtype = getattr(tensors.get(name), "dtype", None)
+        if dtype in FLOATS and (name in MATRICES or dtype != torch.float32):
+            return dtype
+    return None
+
+
+def _describe(options: Options, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> Spec:
+    return describe(options, {**example_inputs(options, tensors, 0, dtype), **tensors}, ("y",))

@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_moe.library import Call, define
 from fused_moe.options import Activation, Options, require, require_choice
 from fused_moe.plans import Recipe
-from fused_moe.spec import INPUTS, PARAMETERS
+from fused_moe.spec import HELD, INPUTS
 
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
@@ -80,7 +80,7 @@ def _experts(
 @functools.lru_cache(maxsize=1024)
 def _full_recipe(names: str, options: str, outputs: str) -> Recipe:
     for name in names.split():
-        require_choice("a tensor's name", name, (*INPUTS, "valid", *PARAMETERS))
+        require_choice("a tensor's name", name, (*INPUTS, "valid", *HELD))
     require({"x", "logits"} & set(names.split()), "a call needs x or logits")
     return Recipe(Options.from_json(options), tuple(names.split()), tuple(outputs.split()))
 

@@ -4,6 +4,10 @@ import json
 import math
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fused_moe.formats.packed import Format
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
@@ -83,25 +87,33 @@ class Options:
     norm_epsilon: float = 1e-6
     norm_offset: float = 0.0
     residual: float | None = None
+    formats: "tuple[tuple[str, Format], ...]" = ()  # of each quantised matrix, by name
+    quantize_activations: bool = False
 
     def __post_init__(self) -> None:
         require_count("top_k", self.top_k)
         require(self.top_k <= MAX_TOP_K, f"top_k must be at most {MAX_TOP_K}; got {self.top_k}")
         require_choice("score", self.score, SCORES)
         require_choice("norm", self.norm, (None, *NORMS))
-        require_choice("renormalize", self.renormalize, (True, False))
-        require_choice("weight_on_input", self.weight_on_input, (True, False))
+        for name in ("renormalize", "weight_on_input", "quantize_activations"):
+            require_choice(name, getattr(self, name), (True, False))
         require(isinstance(self.groups, Groups | None), f"groups must be a Groups; got {self.groups!r}")
         _require_numbers(scale=self.scale, epsilon=self.epsilon, residual=self.residual or 0)
         _require_numbers(norm_epsilon=self.norm_epsilon, norm_offset=self.norm_offset)
         require(min(self.epsilon, self.norm_epsilon) >= 0, "epsilon must not be negative")
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), separators=(",", ":"))
+        # Every call hashes this text, so a layer that is not quantised says nothing of quantisation.
+        unused = [name for name in ("formats", "quantize_activations") if not getattr(self, name)]
+        fields = {name: value for name, value in asdict(self).items() if name not in unused}
+        return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Options":
+        from fused_moe.formats.packed import Format  # which imports this module
+
         fields = json.loads(text)
+        fields["formats"] = tuple((name, Format(**values)) for name, values in fields.get("formats", ()))
         fields["activation"] = Activation(**fields["activation"])
         fields["groups"] = fields["groups"] and Groups(**fields["groups"])
         return cls(**fields)

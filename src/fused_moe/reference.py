@@ -1,9 +1,9 @@
-"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies none of them."""
+"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies no 16-bit one."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_moe.options import Activation, Groups
 from fused_moe.reference_products import exact_linear, project
-from fused_moe.spec import INPUTS, Spec, Tensors, principal
+from fused_moe.spec import INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
 
 # Logarithms, so that renormalising is exact however small the scores are.
@@ -194,12 +194,15 @@ def _experts(
 
 
 def _gate_up(spec: Spec, rows: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
-    if "gate" in tensors and (joined := join(tensors["gate"], tensors["up"])):
+    if "gate" in tensors and not spec.options.formats and (joined := join(tensors["gate"], tensors["up"])):
         matrices, gate_rows, up_rows = joined
         both = project(rows, matrices, batch.counts)
         products = {"gate": both[:, gate_rows], "up": both[:, up_rows]}
     else:
-        products = {name: project(rows, tensors[name], batch.counts) for name in {"gate", "up"} & spec.names}
+        products = {
+            name: project(rows, matrix_of(spec.options, tensors, name), batch.counts)
+            for name in {"gate", "up"} & spec.names
+        }
     for name, product in products.items():
         if spec.options.weight_on_input:
             product *= batch.weights
@@ -209,7 +212,7 @@ def _gate_up(spec: Spec, rows: Tensor, batch: _Batch, tensors: Tensors) -> Tenso
 
 
 def _down(spec: Spec, hidden: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
-    out = project(hidden, tensors["down"], batch.counts)
+    out = project(hidden, matrix_of(spec.options, tensors, "down"), batch.counts)
     if "down_bias" in tensors:
         out += tensors["down_bias"][batch.experts]
     return out if spec.options.weight_on_input else out.mul_(batch.weights)
@@ -217,7 +220,8 @@ def _down(spec: Spec, hidden: Tensor, batch: _Batch, tensors: Tensors) -> Tensor
 
 def _shared(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
     def times(rows: Tensor, name: str) -> Tensor:
-        return project(rows, tensors[name][None], {0: len(rows)})
+        matrix: Any = matrix_of(spec.options, tensors, name)
+        return project(rows, matrix[None], {0: len(rows)})
 
     gate = times(x, "shared_gate") if "shared_gate" in tensors else None
     out = times(_activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_moe.formats.packed import Packed, unpack
+
 
 def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
     """An fp32 product that `set_float32_matmul_precision` cannot turn into tf32 or bf16."""
@@ -17,8 +19,11 @@ def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x.to(wide), weight.to(wide)).float()
 
 
-def project(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
+def project(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, int]) -> Tensor:
     """Each row times its expert's transposed matrix, in fp32. `counts` gives each expert's run of rows."""
+    if isinstance(matrices, Packed):
+        runs = zip(counts, rows.float().split_with_sizes(list(counts.values())), strict=True)
+        return torch.cat([exact_linear(run, unpack(matrices[expert]).dequantize()) for expert, run in runs])
     sizes, transposed = list(counts.values()), matrices.mT
     forms = _CPU_FORMS.get(matrices.dtype, {}) if matrices.is_cpu and matrices.stride(2) == 1 else {}
     result = matrices.new_empty(rows.shape[0], matrices.shape[1])

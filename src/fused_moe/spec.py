@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fused_moe.formats.packed import PLANES, Format, Packed, planes_of
+from fused_moe.formats.plain import BITS
 from fused_moe.options import Options, require, require_choice
 
 MAX_EXPERTS = 1024
@@ -40,7 +42,18 @@ PARAMETERS = {
 EXACT = ("select_bias", "expert_scale", "expert_map")
 OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
 
-_MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")
+MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")  # those that may be quantised
+# The name of each plane of a quantised matrix among a call's tensors.
+PLANE_NAMES = {
+    matrix: {plane: matrix if plane == "codes" else f"{matrix}_{plane}" for plane in PLANES}
+    for matrix in MATRICES
+}
+# Every tensor that a layer can hold.
+HELD = tuple(
+    dict.fromkeys([*PARAMETERS, *(name for names in PLANE_NAMES.values() for name in names.values())])
+)
+EIGHT_BIT = ("e4m3", "int8")  # the codes that activations can be quantised to
+
 _NEEDS = {
     "up": ("x", "down"),
     "down": ("up",),
@@ -70,6 +83,7 @@ class Shape:
     top_k: int
     dtype: str = "bfloat16"
     shared_width: int = 0
+    format: str = ""  # the widest code of the routed matrices, then "-a8" if activations are quantised too
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,10 @@ class Spec:
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.shape.dtype)
+
+    @property
+    def formats(self) -> dict[str, Format]:
+        return dict(self.options.formats)
 
     @property
     def has_holes(self) -> bool:
@@ -106,11 +124,19 @@ def principal(tensors: Tensors) -> Tensor:
     return tensors["x"] if "x" in tensors else tensors["logits"]
 
 
+def matrix_of(options: Options, tensors: Tensors, name: str) -> Tensor | Packed:
+    """An expert matrix, with its planes gathered if it is quantised."""
+    if (format := dict(options.formats).get(name)) is None:
+        return tensors[name]
+    return Packed(format, {plane: tensors[key] for plane, key in PLANE_NAMES[name].items() if key in tensors})
+
+
 def describe(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> Spec:
     """Validate a call, or raise a ValueError that names the argument."""
     source = _source(options, tensors, outputs)
-    _check_types(tensors)
-    sizes = _sizes(tensors, options.top_k)
+    planes = _check_planes(options, tensors)
+    _check_types(tensors, planes)
+    sizes = _sizes(options, tensors)
     routed = sizes.get("R", sizes.get("E", 0))
     experts = sizes.get("E", routed)
     for count in (routed, experts):
@@ -118,7 +144,8 @@ def describe(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> Sp
     if source != "ids":
         _check_choice(options, routed)
     dtype = str(principal(tensors).dtype).removeprefix("torch.")
-    shape = Shape(sizes.get("H", 0), sizes.get("I", 0), experts, options.top_k, dtype, sizes.get("S", 0))
+    hidden, width, shared_width = (sizes.get(axis, 0) for axis in "HIS")
+    shape = Shape(hidden, width, experts, options.top_k, dtype, shared_width, _label(options))
     return Spec(shape, routed, options, source, frozenset(tensors), outputs)
 
 
@@ -141,13 +168,45 @@ def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str
     return sources[0]
 
 
-def _check_types(tensors: Tensors) -> None:
+def _check_planes(options: Options, tensors: Tensors) -> dict[str, torch.dtype]:
+    """The dtype of each plane. The kernel trusts a format's sizes, so the planes must be just those."""
+    dtypes = {}
+    require(len(dict(options.formats)) == len(options.formats), "formats may name each matrix once")
+    for matrix, format in options.formats:
+        require_choice("a quantised matrix", matrix, MATRICES)
+        require(matrix in tensors, f"{matrix} has a format, but was not given")
+        lead = tuple(tensors[matrix].shape[: len(PARAMETERS[matrix]) - 2])
+        for plane, (size, dtype) in planes_of(format, lead).items():
+            name, what = PLANE_NAMES[matrix][plane], f"{format.code} matrices {[*lead, format.n, format.k]}"
+            require(name in tensors, f"{name} is missing, and the format of {matrix} needs it")
+            shape = tuple(tensors[name].shape)
+            require(shape == size, f"{name} must be {list(size)} for these {what}; got {list(shape)}")
+            dtypes[name] = dtype
+    for matrix, names in PLANE_NAMES.items():
+        for name in names.values():
+            stray = name != matrix and name in tensors and name not in dtypes
+            require(not stray, f"{name} was given, but {matrix} has no format with such a plane")
+    return dtypes
+
+
+def _label(options: Options) -> str:
+    codes = [format.code for name, format in options.formats if not name.startswith("shared_")]
+    if options.quantize_activations:
+        suits = any(code in EIGHT_BIT for code in codes)
+        require(suits, f"quantize_activations needs FP8 or INT8 experts; got {', '.join(codes) or 'floats'}")
+    widest = max(codes, key=lambda code: (BITS[code], code), default="")
+    return widest + "-a8" * options.quantize_activations
+
+
+def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:
     first = principal(tensors)
     for name, tensor in tensors.items():
         require(tensor.device == first.device, f"{name} is on {tensor.device}, but x is on {first.device}")
         require(tensor.layout == torch.strided, f"{name} must be a dense tensor; got {tensor.layout}")
         allowed: tuple[torch.dtype, ...] = INTEGERS if name in ("ids", "expert_map", "valid") else FLOATS
-        if first.dtype in FLOATS and name in _MATRICES:
+        if name in planes:
+            allowed = (planes[name],)
+        elif first.dtype in FLOATS and name in MATRICES:
             allowed = (first.dtype,)
         elif first.dtype in FLOATS and name in ("router", "shared_router"):
             allowed = tuple(dict.fromkeys((first.dtype, torch.float32)))
@@ -155,15 +214,15 @@ def _check_types(tensors: Tensors) -> None:
         require(tensor.dtype in allowed, f"{name} must be {expected} in this call; got {tensor.dtype}")
 
 
-def _sizes(tensors: Tensors, top_k: int) -> dict[str, int]:
+def _sizes(options: Options, tensors: Tensors) -> dict[str, int]:
     """The size of each axis: the first tensor that has it sets it, and the others must agree."""
-    sizes, origins = {"1": 1, "K": top_k}, {"1": "its role", "K": "top_k"}
+    sizes, origins = {"1": 1, "K": options.top_k}, {"1": "its role", "K": "top_k"}
     first = principal(tensors)
     require(first.ndim >= 1, "x must have at least one dimension")
     for name, axes in (INPUTS | PARAMETERS).items():
         if name not in tensors:
             continue
-        shape = tuple(tensors[name].shape)
+        shape = tuple(matrix_of(options, tensors, name).shape)
         lead = tuple(first.shape[:-1]) if name in INPUTS else ()
         layout = f"{name} must be [{', '.join([*map(str, lead), *axes.replace('R', 'E')])}]"
         fits = len(shape) == len(lead) + len(axes) and shape[: len(lead)] == lead

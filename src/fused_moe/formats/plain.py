@@ -1,11 +1,20 @@
 """Quantised matrices in a plain order: what every file format is read into, and what is saved."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+from fused_moe.options import require, require_choice, require_count
+
+BITS = {"e2m1": 4, "uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # bit 3 is the sign
+
+_FACTORS = (
+    torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -16,17 +25,26 @@ class Grid:
     rows: int
     cols: int
 
-    def spread(self, n: int, k: int) -> Tensor:
-        """Each weight's value, as fp32 [..., n, k]."""
-        rows, cols = (torch.arange(size, device=self.values.device) for size in (n, k))
-        return self.values.float()[..., rows // self.rows, :][..., cols // self.cols]
+    def __post_init__(self) -> None:
+        require(isinstance(self.values, Tensor), f"a Grid holds a tensor; got {type(self.values).__name__}")
+        require_count("a block's rows", self.rows)
+        require_count("a block's columns", self.cols)
+
+    def spread(self, n: int, k: int, step: int = 1) -> Tensor:
+        """The value of every `step`th weight of each row, as fp32 [..., n, ceil(k / step)]."""
+        values, device = self.values.float(), self.values.device
+        if self.cols != step:
+            values = values.index_select(-1, torch.arange(0, k, step, device=device) // self.cols)
+        if self.rows != 1:
+            values = values.index_select(-2, torch.arange(n, device=device) // self.rows)
+        return values
 
 
 @dataclass(frozen=True)
 class Quantized:
     """Matrices [..., N, K] worth `(value(codes) - zeros) * outer_scales * scales - outer_mins * mins`."""
 
-    code: str  # "e4m3", "int8", "e2m1", "uint4", "uint5", "uint6" or "uint8"
+    code: str  # a key of BITS
     codes: Tensor  # [..., N, K] uint8, one code a byte
     scales: Grid  # a 16-bit or 32-bit float, e4m3, e8m0 or int8
     zeros: Grid | int = 0  # uint8, on the blocks of `scales`
@@ -34,19 +52,74 @@ class Quantized:
     outer_scales: Grid | None = None
     outer_mins: Grid | None = None
 
+    def __post_init__(self) -> None:
+        require_choice("code", self.code, BITS)
+        codes = self.codes
+        require(isinstance(codes, Tensor), f"codes must be a tensor; got {type(codes).__name__}")
+        require(codes.dtype == torch.uint8, f"codes must be viewed as torch.uint8; got {codes.dtype}")
+        require(codes.ndim >= 2, f"codes must be [..., N, K]; got {list(codes.shape)}")
+        require(isinstance(self.scales, Grid), f"scales must be a Grid; got {type(self.scales).__name__}")
+        for name in ("mins", "outer_scales", "outer_mins"):
+            require(isinstance(getattr(self, name), Grid | None), f"{name} must be a Grid or None")
+        whole = type(self.zeros) is int and 0 <= self.zeros <= 255
+        require(whole or isinstance(self.zeros, Grid), "zeros must be a Grid, or an integer from 0 to 255")
+        require(self.mins is not None or self.outer_mins is None, "outer_mins was given without mins")
+        for name, grid in self.grids.items():
+            self._check(name, grid)
+
+    def _check(self, name: str, grid: Grid) -> None:
+        values, (*lead, n, k) = grid.values, self.shape
+        expected = [*lead, -(-n // grid.rows), -(-k // grid.cols)]
+        require(
+            list(values.shape) == expected,
+            f"{name} must be {expected}, one for each {grid.rows}x{grid.cols} block of {list(self.shape)};"
+            f" got {list(values.shape)}",
+        )
+        require_choice(f"the dtype of {name}", values.dtype, (torch.uint8,) if name == "zeros" else _FACTORS)
+        device = self.codes.device
+        require(values.device == device, f"{name} is on {values.device}, but the codes are on {device}")
+        blocks = [(min(each.rows, n), min(each.cols, k)) for each in (grid, self.scales)]
+        require(name.startswith("outer") or blocks[0] == blocks[1], f"{name} must have the blocks of scales")
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def grids(self) -> dict[str, Grid]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Grid)}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
+        """Apply `function`, which may move them or change their leading dimensions, to all the tensors."""
+        grids = {name: replace(grid, values=function(grid.values)) for name, grid in self.grids.items()}
+        return replace(self, codes=function(self.codes), **grids)  # type: ignore[arg-type]
+
     def dequantize(self) -> Tensor:
-        size = self.codes.shape[-2:]
+        """The weights in fp32."""
+        n, k = self.shape[-2:]
+        # The longest run of columns that shares every factor: these are spread over runs, not weights.
+        step = math.gcd(k, *(grid.cols for grid in self.grids.values() if grid.cols < k))
 
-        def product(inner: Grid, outer: Grid | None) -> Tensor:
-            return inner.spread(*size) if outer is None else outer.spread(*size) * inner.spread(*size)
+        def factor(inner: Grid, outer: Grid | None = None) -> Tensor:
+            values = inner.spread(n, k, step)
+            return (values if outer is None else outer.spread(n, k, step) * values)[..., None]
 
-        zeros = self.zeros.spread(*size) if isinstance(self.zeros, Grid) else self.zeros
-        weights = (self._values() - zeros) * product(self.scales, self.outer_scales)
-        return weights if self.mins is None else weights - product(self.mins, self.outer_mins)
+        weights = _values(self.code, self.codes).unflatten(-1, (-1, step))
+        if self.zeros:
+            weights -= factor(self.zeros) if isinstance(self.zeros, Grid) else self.zeros
+        weights *= factor(self.scales, self.outer_scales)
+        if self.mins is not None:
+            weights -= factor(self.mins, self.outer_mins)
+        return weights.flatten(-2)
 
-    def _values(self) -> Tensor:
-        if self.code == "e2m1":
-            magnitudes = torch.tensor(_E2M1, device=self.codes.device)
-            return torch.cat((magnitudes, -magnitudes))[self.codes.long()]
-        views = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
-        return self.codes.view(views.get(self.code, torch.uint8)).float()
+
+def _values(code: str, codes: Tensor) -> Tensor:
+    """A small float's bits, moved to their places in an fp16, are its value times a power of two."""
+    if code == "e2m1":
+        wide = codes.to(torch.int16)
+        return ((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16).float().mul_(2**14)
+    if code == "e4m3" and codes.is_cpu and codes.numel() and (codes & 127).max() < 127:  # 127 is NaN
+        # Ten times as fast as torch's own conversion.
+        wide = codes.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+        return wide.view(torch.float16).float().mul_(2**8)
+    return codes.view({"e4m3": torch.float8_e4m3fn, "int8": torch.int8}.get(code, torch.uint8)).float()
