@@ -3,13 +3,18 @@
 Three rules keep bundles whole under Triton 3.6:
 
 * Pass a bundle on, but never assign it to a variable. That turns its constants into tensors.
-* A bundle that holds a None cannot be compared with None, so `Bank` and `Norm` are always there.
+* A bundle that holds a None or a string cannot be compared with None, so `Bank` and `Norm` are
+  always there, and the kinds of codes and planes are numbers.
 * A bundle of bundles ends with a constant. Otherwise a loop can lose the inner ones' constants.
 """
 
 from typing import NamedTuple
 
 import triton.language as tl
+
+# The kinds of codes and of a plane's values. 0 is none.
+KINDS = ("", "uint", "int8", "e4m3", "e2m1", "e8m0", "float16", "bfloat16", "float32")
+UNSIGNED, INT8, E4M3, E2M1, E8M0, FLOAT16, BFLOAT16, FLOAT32 = map(tl.constexpr, range(1, len(KINDS)))
 
 
 class Tokens(NamedTuple):
@@ -30,6 +35,62 @@ class Matrix(NamedTuple):
     row: tl.constexpr
     col: tl.constexpr
     aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
+    step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
+    code: tl.constexpr  # 0; see Packed
+
+
+class Plane(NamedTuple):
+    """Further bits of a quantised matrix's codes, or one of its grids. Strides as in `Matrix`."""
+
+    ptr: tl.tensor
+    expert: tl.constexpr
+    row: tl.constexpr
+    col: tl.constexpr
+    rows: tl.constexpr  # of a block
+    cols: tl.constexpr
+    groups: tl.constexpr  # blocks side by side in a word of a strip; 0 if the plane is row-major
+    early: tl.constexpr  # it applies to the weights, not to their sums
+    kind: tl.constexpr
+
+
+class NoPlane(NamedTuple):
+    """Stands for None, which would keep a `Packed` from being compared with None."""
+
+    early: tl.constexpr
+    kind: tl.constexpr  # 0
+
+
+class Packed(NamedTuple):
+    """A quantised matrix. It passes for the `Matrix` of its codes: rows of bytes, or strips of nibbles."""
+
+    ptr: tl.tensor
+    expert: tl.constexpr
+    row: tl.constexpr
+    col: tl.constexpr
+    aligned: tl.constexpr
+    step: tl.constexpr
+    code: tl.constexpr
+    high: Plane
+    scales: Plane
+    zeros: Plane
+    mins: Plane
+    outer_scales: Plane
+    outer_mins: Plane
+    gains: Plane
+    zero: tl.constexpr
+    center: tl.constexpr  # a further zero point, which the mins make up for
+    run: tl.constexpr  # columns that share every factor
+    bits: tl.constexpr
+
+
+class Block(NamedTuple):
+    """Rows [row, row + n) of one expert's matrix, which is [rows, inner]."""
+
+    expert: tl.tensor
+    row: tl.tensor
+    n: tl.constexpr
+    rows: tl.constexpr
+    inner: tl.constexpr
 
 
 class Bank(NamedTuple):

@@ -1,24 +1,14 @@
 """The only K loop: gathered token rows times one or two weight matrices."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from .bundles import Matrix, Tile
+from . import decode
+from .bundles import Block, Matrix, Tile
+from .planes import load_strips
 from .portable import dot, narrow, opaque, prefetch_l2, widen
 
 PREFETCH_BYTES = tl.constexpr(32768)  # of each matrix; all programs together must fit in L2
-
-
-class Block(NamedTuple):
-    """Rows [row, row + n) of one expert's matrix, which is [rows, inner]."""
-
-    expert: tl.tensor
-    row: tl.tensor
-    n: tl.constexpr
-    rows: tl.constexpr
-    inner: tl.constexpr
 
 
 @triton.jit
@@ -40,21 +30,27 @@ def multiply(
     loaded by TMA. With no second matrix, the second product is zero.
     """
     TOKENS: tl.constexpr = live.shape[0]
-    # wgmma needs 64 rows on its M side, and takes as few as 16 on the other.
-    SWAP: tl.constexpr = TOKENS < 64
-    STEPS: tl.constexpr = triton.cdiv(block.inner, tile.k * PARTS)
-    RAGGED: tl.constexpr = STEPS * tile.k * PARTS != block.inner
+    DTYPE: tl.constexpr = x[0].dtype.element_ty
+    PACKED: tl.constexpr = first.code != 0 or (second is not None and second.code != 0)
+    # wgmma needs 64 rows on its M side, and takes as few as 16 on the other. Only M can come from registers.
+    SWAP: tl.constexpr = TOKENS < 64 or PACKED
+    K: tl.constexpr = first.step if first.step else tile.k
+    STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
+    RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
     if SWAP:
         one = tl.zeros((block.n, TOKENS), tl.float32)
     else:
         one = tl.zeros((TOKENS, block.n), tl.float32)
     two = one
+    fixed_one = decode.row_factors(first, block, DTYPE)
+    if second is not None:
+        fixed_two = decode.row_factors(second, block, DTYPE)
     for step in tl.range(opaque(STEPS), num_stages=tile.stages):
-        k = (part * STEPS + step) * tile.k
-        w_one = _load_weights(first, first_map, block, k, tile.k, RAGGED)
+        k = (part * STEPS + step) * K
+        w_one = _load_weights(first, first_map, block, k, K, RAGGED, fixed_one, DTYPE)
         if second is not None:
-            w_two = _load_weights(second, second_map, block, k, tile.k, RAGGED)
-        inner = k + tl.arange(0, tile.k)[None, :]
+            w_two = _load_weights(second, second_map, block, k, K, RAGGED, fixed_two, DTYPE)
+        inner = k + tl.arange(0, K)[None, :]
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
@@ -62,6 +58,9 @@ def multiply(
         one = _accumulate(one, tokens, w_one, SWAP)
         if second is not None:
             two = _accumulate(two, tokens, w_two, SWAP)
+    one = decode.finish(first, one, fixed_one, DTYPE)
+    if second is not None:
+        two = decode.finish(second, two, fixed_two, DTYPE)
     if SWAP:
         return tl.trans(one), tl.trans(two)
     else:
@@ -88,6 +87,25 @@ def _row_starts(matrix: Matrix, block: Block, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_weights(
+    matrix: Matrix,
+    tma: tl.tensor_descriptor,
+    block: Block,
+    k: tl.tensor,
+    K: tl.constexpr,
+    RAGGED: tl.constexpr,
+    fixed: tl.tuple,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    if matrix.code == 0:
+        return _load_rows(matrix, tma, block, k, K, RAGGED)
+    elif matrix.bits == 8:
+        return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, fixed, DTYPE)
+    else:
+        return decode.weights(matrix, load_strips(matrix, block, k, K, 64, 128), block, k, K, fixed, DTYPE)
+
+
+@triton.jit
+def _load_rows(
     matrix: Matrix,
     tma: tl.tensor_descriptor,
     block: Block,

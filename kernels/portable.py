@@ -4,6 +4,7 @@ import time
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -58,6 +59,26 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:
         return tl.dot(a, b, acc)
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c with one rounding, subnormals included. Left to itself, LLVM splits 16-bit pairs."""
+    if INTERPRETED or a.dtype == tl.float32:
+        return narrow(widen(a) * widen(b) + widen(c), a.dtype)
+    else:
+        ASM: tl.constexpr = "fma.rn." + ("bf16x2" if a.dtype == tl.bfloat16 else "f16x2") + " $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], a.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def e4m3_to_half(octets: tl.tensor) -> tl.tensor:
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        return octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = (octets.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+        bits = tl.where((octets & 127) == 127, 0x7E00, bits).to(tl.int16)  # NaN
+        return (bits.to(tl.float16, bitcast=True) * 256).to(tl.float16)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Turns a validated call into the kernel's argument bundles."""
 
+import math
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config import Config, Tile, few_tokens, power_of_two
+from fused_moe.config import Config, Tile, few_tokens, power_of_two, step
+from fused_moe.formats.packed import PLANES, Packed
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS
-from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors
+from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors, matrix_of
 from fused_moe.views import join
 
 
@@ -35,10 +37,16 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     parameters = {name: tensors[name] for name in PARAMETERS if name in tensors}
     if spec.source != "router":
         parameters.pop("router", None)
-    woven = _weave(parameters)
+    formats = spec.formats
+    woven = formats.keys().isdisjoint(("gate", "up")) and _weave(parameters)
+    steps = _steps(spec, config)
 
     def matrix(name: str) -> Any:
-        return _matrix(parameters[name], PARAMETERS[name]) if name in parameters else None
+        if name not in parameters:
+            return None
+        plain = _matrix(parameters[name], PARAMETERS[name], steps.get(name, 0))
+        held = matrix_of(options, tensors, name)
+        return _packed(plain, held) if isinstance(held, Packed) else plain
 
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
@@ -64,9 +72,10 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         *_constants(options.weight_on_input, options.residual, spec.has_holes),
     )
     gate_up_rows = config.gate_up.n * (2 if woven else 1)
-    blocks = {"gate": (gate_up_rows, config.gate_up.k), "up": (gate_up_rows, config.gate_up.k)}
-    blocks["down"] = (config.down.n, config.down.k)
-    maps = [_map(parameters.get(name), *block) if config.tma else None for name, block in blocks.items()]
+    maps = [
+        _map(parameters.get(name), rows, steps[name]) if config.tma else None
+        for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", config.down.n))
+    ]
     if any(
         parameters[name].dtype != spec.dtype for name in ("router", "shared_router") if name in parameters
     ):
@@ -119,9 +128,45 @@ def _aligned(tensor: Tensor) -> bool:
     return tensor.stride(-1) == 1 and all(start % 16 == 0 for start in starts)
 
 
-def _matrix(tensor: Tensor, axes: str) -> bundles.Matrix:
+def _steps(spec: Spec, config: Config) -> dict[str, int]:
+    """The K step of each expert matrix. Gate and up share theirs."""
+    steps = {}
+    for prefix in ("", "shared_"):
+        for tile, roles in ((config.gate_up, ("gate", "up")), (config.down, ("down",))):
+            names = [prefix + role for role in roles]
+            formats = [spec.formats.get(name) for name in names if name in spec.names]
+            steps |= dict.fromkeys(names, step(tile, spec.shape, [each.code if each else "" for each in formats]))
+    return steps
+
+
+def _matrix(tensor: Tensor, axes: str, step: int) -> bundles.Matrix:
     strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
-    return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor)))
+    return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor), step, 0))
+
+
+def _packed(codes: bundles.Matrix, packed: Packed) -> bundles.Packed:
+    format, layouts = packed.format, packed.format.layouts()
+
+    def plane(name: str) -> Any:
+        if name not in packed.planes:
+            return bundles.NoPlane(*_constants(False, 0))
+        tensor, layout = packed.planes[name], layouts.get(name)
+        block = (layout.rows, layout.cols, layout.groups) if layout else (1, format.k, 0)
+        kind = _kind(getattr(format, name, "float32"))
+        strides = (0, *tensor.stride())[-3:]
+        return bundles.Plane(tensor, *_constants(*strides, *block, name in format.early(), kind))
+
+    run = math.gcd(codes.step.value, *(each.cols for each in layouts.values() if each.cols < format.k))
+    # Were codes that are all positive not centred, the rounding of their scales would count twice.
+    lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
+    tail = _constants(format.zero, 1 << format.bits - 1 if lopsided else 0, run, format.bits)
+    return bundles.Packed(*codes[:-1], tl.constexpr(_kind(format.code)), *map(plane, PLANES[1:]), *tail)
+
+
+def _kind(name: str) -> int:
+    """The kernel's number for a code or a dtype."""
+    name = name.removeprefix("float8_")
+    return next(number for number, kind in enumerate(bundles.KINDS) if kind and name.startswith(kind))
 
 
 def _weave(parameters: dict[str, Tensor]) -> bool:
@@ -138,6 +183,8 @@ def _weave(parameters: dict[str, Tensor]) -> bool:
 
 
 def _map(tensor: Tensor | None, rows: int, inner: int) -> Any:
-    if tensor is None or not _aligned(tensor) or rows > 256 or min(tensor.stride()) == 0:
+    if tensor is None or tensor.dtype == torch.int32:  # nibbles lie in strips, not rows
+        return None
+    if not _aligned(tensor) or rows > 256 or min(tensor.stride()) == 0:
         return None
     return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), [1, rows, inner])

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.plain import BITS
 from fused_moe.options import require, require_choice, require_count
 from fused_moe.spec import Shape
 
@@ -72,6 +74,20 @@ def few_tokens(config: Config, tokens: int) -> int:
     if not config.few:
         return 0
     return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
+
+
+def step(tile: Tile, shape: Shape, codes: list[str]) -> int:
+    """The K step of a product of matrices with these codes, "" for floats.
+
+    `tile.k` is meant for the shape's format. Wider weights take shorter steps, to need no more memory.
+    """
+    widest = max((_weight_bits(shape, code) for code in codes), default=1)
+    shrink = power_of_two(-(-widest // _weight_bits(shape, shape.format)))
+    return max(tile.k // shrink, CHUNK if any(codes) else 16)
+
+
+def _weight_bits(shape: Shape, format: str) -> int:
+    return BITS[format.removesuffix("-a8")] if format else 8 * _element_size(shape)
 
 
 def shared_bytes(config: Config, shape: Shape) -> int:

@@ -19,7 +19,7 @@ from fused_moe.config import Card, Config, power_of_two, register_limit
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
 from fused_moe.options import require
-from fused_moe.spec import PARAMETERS, Spec, Tensors, principal
+from fused_moe.spec import HELD, Spec, Tensors, principal
 
 _MAX_BOUND = 4096
 # (layout and config of a call, addresses of its parameters) -> (compiled kernel, static arguments)
@@ -143,7 +143,7 @@ class Compiled(Launch):
         self.inputs = [
             (self.names.index(name), view[1:]) if name in tensors else None for name, view in views
         ]
-        self.parameters = [place for place, name in enumerate(self.names) if name in PARAMETERS]
+        self.parameters = [place for place, name in enumerate(self.names) if name in HELD]
         regions = self.layout.regions
         self.offsets = [regions[name].offset if name in regions else 0 for name in bundles.Scratch._fields]
         self.key = _intern(
@@ -220,7 +220,7 @@ def _specialization(tensors: Tensors, tokens: int) -> list[object]:
         if isinstance(view, bundles.Tokens)
     ]
     layouts = [
-        (name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in PARAMETERS
+        (name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in HELD
     ]
     return [min(power_of_two(tokens), 32), *views, *layouts]
 

@@ -1,18 +1,63 @@
-"""Quantised matrices in the order that the kernel reads. The order may change, so never save it."""
+"""Quantised matrices in the order that the kernel reads. The order may change, so never save it.
 
-import math
+8-bit codes stay row-major. Narrower ones are a plane of nibbles, and one of any further bits, in the orders
+of `packed_orders`. Grids are stored as 32-bit words, the least that Triton loads ahead of their use.
+"""
+
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_moe.formats.plain import Grid, Quantized
+from fused_moe.formats import packed_orders as orders
+from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
+from fused_moe.formats.plain import BITS, Grid, Quantized
+from fused_moe.options import require
 
-PLANES = ("codes", "high", "scales", "zeros", "mins", "outer_scales", "outer_mins")
-BITS = {"uint4": 4, "e2m1": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")
+# "gains" is derived: for each row, the power of two that brings its scales into fp16's range.
+PLANES = ("codes", "high", *GRIDS, "gains")
+_LARGEST_SCALE = 7  # as a power of two, after the gain: times 448, the largest code, it still fits fp16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one grid is stored."""
+
+    rows: int
+    cols: int
+    size: tuple[int, int]  # of the grid
+    dtype: torch.dtype
+
+    @property
+    def groups(self) -> int:
+        """The column groups in a word of a strip; 0 for a grid that stays row-major."""
+        if self.rows > 1 or self.size[1] == 1 or self.dtype.itemsize == 4 or self.cols % 16:
+            return 0
+        return 2 if self.dtype.itemsize == 1 and 2 * self.cols <= CHUNK else 1
+
+    @property
+    def slot(self) -> torch.dtype:
+        """What holds a value's bits. A grid of very small blocks is too large to widen."""
+        if self.groups:
+            return INTEGERS[2 // self.groups]
+        return INTEGERS[self.dtype.itemsize] if self.cols < 16 and self.size[1] > 1 else torch.int32
+
+    def plane(self) -> tuple[tuple[int, int], torch.dtype]:
+        if not self.groups:
+            return self.size, self.slot
+        return (_blocks(self.size[0], STRIP), 8 * _blocks(self.size[1], self.groups)), torch.int32
+
+    def pack(self, values: Tensor) -> Tensor:
+        bits = values.view(INTEGERS[self.dtype.itemsize]).to(self.slot)
+        return orders.to_strips(bits, self.groups) if self.groups else bits
+
+    def unpack(self, plane: Tensor) -> Tensor:
+        bits = orders.from_strips(plane, self.groups, *self.size) if self.groups else plane
+        return bits.to(INTEGERS[self.dtype.itemsize]).view(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -37,14 +82,28 @@ class Format:
     def bits(self) -> int:
         return BITS[self.code]
 
-    def grids(self) -> dict[str, tuple[int, int, torch.dtype]]:
-        """The block and the dtype of each grid that is present."""
-        inner, outer = (self.rows, self.cols), (self.outer_rows, self.outer_cols)
-        return {
-            name: (*(outer if name.startswith("outer") else inner), getattr(torch, getattr(self, name)))
-            for name in PLANES[2:]
-            if getattr(self, name)
-        }
+    def early(self) -> list[str]:
+        """The grids that apply to the weights. A scale of a whole row waits for the row's sum."""
+        return [
+            name
+            for name, layout in self.layouts().items()
+            if self.mins or name == "zeros" or layout.size[1] > 1
+        ]
+
+    @property
+    def grouped(self) -> bool:
+        return any(name != "zeros" for name in self.early())
+
+    def layouts(self) -> dict[str, Layout]:
+        """Of each grid that is present."""
+
+        def layout(name: str) -> Layout:
+            outer = name.startswith("outer")
+            rows, cols = (self.outer_rows, self.outer_cols) if outer else (self.rows, self.cols)
+            size = (_blocks(self.n, rows), _blocks(self.k, cols))
+            return Layout(rows, cols, size, getattr(torch, getattr(self, name)))
+
+        return {name: layout(name) for name in GRIDS if getattr(self, name)}
 
 
 @dataclass(frozen=True)
@@ -70,57 +129,92 @@ class Packed:
 
 
 def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    planes = {"codes": ((*lead, format.n, format.k), torch.uint8)}
-    for name, (rows, cols, dtype) in format.grids().items():
-        size = (math.ceil(format.n / rows), math.ceil(format.k / cols))
-        planes[name] = ((*lead, *size), _INTEGERS[dtype.itemsize])
-    return planes
+    def lanes(bits: int) -> tuple[tuple[int, int], torch.dtype]:
+        return (_blocks(format.n, STRIP), _blocks(format.k, CHUNK) * 32 * bits), torch.int32
+
+    planes = {"codes": ((format.n, format.k), torch.uint8) if format.bits == 8 else lanes(4)}
+    if 4 < format.bits < 8:
+        planes["high"] = lanes(format.bits - 4)
+    planes |= {name: layout.plane() for name, layout in format.layouts().items()}
+    if format.grouped:
+        planes["gains"] = ((format.n, 1), torch.int32)
+    return {name: ((*lead, *size), dtype) for name, (size, dtype) in planes.items()}
 
 
 def format_of(quantized: Quantized) -> Format:
-    grids = _grids(quantized)
-    outer = grids.get("outer_scales") or grids.get("outer_mins")
-    return Format(
-        quantized.code,
-        *quantized.codes.shape[-2:],
-        quantized.scales.rows,
-        quantized.scales.cols,
-        zero=0 if "zeros" in grids else quantized.zeros,
-        outer_rows=outer.rows if outer else 0,
-        outer_cols=outer.cols if outer else 0,
-        **{name: str(grid.values.dtype).removeprefix("torch.") for name, grid in grids.items()},
-    )
+    grids, (n, k) = quantized.grids, quantized.shape[-2:]
+    outer = [(grid.rows, grid.cols) for name, grid in grids.items() if name.startswith("outer")]
+    require(len(set(outer)) <= 1, f"outer_scales and outer_mins must have the same blocks; got {outer}")
+    zeros = quantized.zeros
+    require(not zeros or quantized.code.startswith("uint"), f"{quantized.code} codes cannot have zero points")
+    require(n and k, f"a quantised matrix cannot be empty; got {list(quantized.shape)}")
+    fields: dict[str, Any] = {name: str(g.values.dtype).removeprefix("torch.") for name, g in grids.items()}
+    if outer:
+        fields["outer_rows"], fields["outer_cols"] = outer[0]
+    blocks = quantized.scales.rows, quantized.scales.cols
+    return Format(quantized.code, n, k, *blocks, zero=0 if isinstance(zeros, Grid) else zeros, **fields)
 
 
 def pack(quantized: Quantized) -> Packed:
-    planes = {name: g.values.view(_INTEGERS[g.values.itemsize]) for name, g in _grids(quantized).items()}
-    return Packed(format_of(quantized), {"codes": quantized.codes} | planes)
+    format, codes = format_of(quantized), quantized.codes
+    planes = {"codes": codes}
+    if format.bits < 8:
+        largest = 0 if codes.is_meta or not codes.numel() else int(codes.max())
+        require(largest >> format.bits == 0, f"{format.code} codes have {format.bits} bits; got {largest}")
+        words = orders.to_lanes(codes if format.bits == 4 else codes & 15, 4)
+        planes["codes"] = orders.scatter_e2m1(words) if format.code == "e2m1" else words
+    if 4 < format.bits < 8:
+        planes["high"] = orders.to_lanes(codes >> 4, format.bits - 4)
+    planes |= {name: layout.pack(quantized.grids[name].values) for name, layout in format.layouts().items()}
+    if format.grouped:
+        planes["gains"] = _gains({name: quantized.grids[name] for name in format.early()}, format.n)
+    return Packed(format, planes)
 
 
 def unpack(packed: Packed) -> Quantized:
-    format, planes = packed.format, packed.planes
-    grids = {name: Grid(planes[name].view(dtype), *block) for name, (*block, dtype) in format.grids().items()}
-    return Quantized(format.code, planes["codes"], **({"zeros": format.zero} | grids))
+    format, planes, codes = packed.format, packed.planes, packed.planes["codes"]
+    if format.bits < 8:
+        words = orders.gather_e2m1(codes) if format.code == "e2m1" else codes
+        codes = orders.from_lanes(words, 4, format.n, format.k)
+    if "high" in planes:
+        codes = codes | orders.from_lanes(planes["high"], format.bits - 4, format.n, format.k) << 4
+    fields: dict[str, Any] = {"zeros": format.zero}
+    for name, layout in format.layouts().items():
+        fields[name] = Grid(layout.unpack(planes[name]), layout.rows, layout.cols)
+    return Quantized(format.code, codes, **fields)
 
 
 def stack(pieces: Iterable[Quantized], count: int, device: Any) -> Packed:
     """Pack `count` matrices, one at a time, so that they are never all held unpacked."""
     whole, filled = None, 0
-    for piece in map(pack, pieces):
+    for piece in pieces:
+        packed = pack(piece.map(lambda tensor: tensor.to(device)))
         if whole is None:
-            sizes = planes_of(piece.format, (count,)).items()
+            sizes = planes_of(packed.format, (count,)).items()
             planes = {name: torch.empty(size, dtype=dtype, device=device) for name, (size, dtype) in sizes}
-            whole = Packed(piece.format, planes)
-        if piece.format != whole.format:
-            raise ValueError(f"expert {filled} is {piece.format}, but expert 0 is {whole.format}")
-        if filled < count:
-            for name, plane in piece.planes.items():
-                whole.planes[name][filled] = plane
+            whole = Packed(packed.format, planes)
+        require(packed.format == whole.format, f"expert {filled} is {packed.format}, unlike {whole.format}")
+        require(filled < count, f"expected {count} experts; got more")
+        for name, plane in packed.planes.items():
+            whole.planes[name][filled] = plane
         filled += 1
-    if whole is None or filled != count:
+    if whole is None or filled < count:
         raise ValueError(f"expected {count} experts; got {filled}")
     return whole
 
 
-def _grids(quantized: Quantized) -> dict[str, Grid]:
-    return {name: grid for name in PLANES[2:] if isinstance(grid := getattr(quantized, name), Grid)}
+def _blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _gains(grids: dict[str, Grid], n: int) -> Tensor:
+    """The bits of an fp32 for each row."""
+
+    def largest(grid: Grid) -> Tensor:
+        peaks = grid.values.float().nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+        return Grid(peaks, grid.rows, 1).spread(n, 1)
+
+    levels = ([largest(grids[name]) for name in grids if name.endswith(kind)] for kind in ("scales", "mins"))
+    peak = reduce(torch.maximum, (reduce(torch.mul, factors) for factors in levels if factors))
+    exponent = (peak.view(torch.int32) >> 23) - 126  # peak < 2 ** exponent
+    return (127 + (_LARGEST_SCALE - exponent).clamp(-126, 126) * (peak > 0)) << 23

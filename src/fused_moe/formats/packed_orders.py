@@ -1,0 +1,78 @@
+"""The orders of codes and grids on the device, each beside its inverse. `kernels/decode.py` reads them.
+
+The tensor cores take a strip of 16 rows from a warp's registers. Of each 16 columns, lane 4g + t holds rows
+g + 8h and columns 8a + 2t + e, for h, a and e in (0, 1), with the two values of e in one register. Codes are
+stored so that a lane loads just its own, and a mask leaves such a pair in the two halves of a word.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+STRIP = 16  # rows
+CHUNK = 64  # columns, of which a lane's nibbles fill one 16-byte load
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+# (strip, h, g, chunk, word, step in the word, a, t, e) -> (strip, chunk, g, t, word, e, step, a, h)
+_TO_LANES = (0, 3, 2, 7, 4, 8, 5, 6, 1)
+# Where the bits of a word's first four e2m1 codes go, so that one rotation and one mask make each a bf16.
+_E2M1_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
+_E2M1_MOVES = [(half + bit, (half + to) % 32) for half in (0, 16) for bit, to in enumerate(_E2M1_PLACES)]
+
+
+def to_lanes(fields: Tensor, bits: int) -> Tensor:
+    """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, chunks * 32 * bits]."""
+    padded = _pad(fields, STRIP, CHUNK)
+    strips, chunks = padded.shape[-2] // STRIP, padded.shape[-1] // CHUNK
+    ordered = padded.reshape(-1, 2, 8, chunks, bits, 4 // bits, 2, 4, 2).permute(_TO_LANES)
+    first, *others = ordered.reshape(*fields.shape[:-2], strips, chunks * 128 * bits, 8 // bits).unbind(-1)
+    return sum((field << bits * place for place, field in enumerate(others, 1)), first).view(torch.int32)
+
+
+def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
+    strips, chunks = words.shape[-2], words.shape[-1] // (32 * bits)
+    octets = words.contiguous().view(torch.uint8)
+    fields = torch.stack([octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
+    ordered = fields.view(-1, chunks, 8, 4, bits, 2, 4 // bits, 2, 2)
+    plain = ordered.permute([_TO_LANES.index(axis) for axis in range(9)])
+    return plain.reshape(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
+
+
+def scatter_e2m1(words: Tensor) -> Tensor:
+    return _move_bits(words, _E2M1_MOVES)
+
+
+def gather_e2m1(words: Tensor) -> Tensor:
+    return _move_bits(words, [(to, bit) for bit, to in _E2M1_MOVES])
+
+
+def to_strips(values: Tensor, groups: int) -> Tensor:
+    """A value for each row and group, as words [..., strips, 8 * words] of rows g, g + 8 and `groups` groups."""
+    padded = _pad(values, STRIP, groups)
+    strips, words = padded.shape[-2] // STRIP, padded.shape[-1] // groups
+    ordered = padded.reshape(-1, 2, 8, words, groups).permute(0, 3, 2, 4, 1).contiguous()
+    return ordered.view(*values.shape[:-2], strips, words * 16 * groups).view(torch.int32)
+
+
+def from_strips(plane: Tensor, groups: int, n: int, columns: int) -> Tensor:
+    strips, words = plane.shape[-2], plane.shape[-1] // 8
+    ordered = plane.contiguous().view(INTEGERS[2 // groups]).view(-1, words, 8, groups, 2)
+    plain = ordered.permute(0, 4, 2, 1, 3).reshape(*plane.shape[:-2], strips * STRIP, words * groups)
+    return plain[..., :n, :columns]
+
+
+def _pad(matrices: Tensor, rows: int, columns: int) -> Tensor:
+    below, right = -matrices.shape[-2] % rows, -matrices.shape[-1] % columns
+    return pad(matrices, (0, right, 0, below)) if below or right else matrices
+
+
+def _move_bits(words: Tensor, moves: list[tuple[int, int]]) -> Tensor:
+    masks: dict[int, int] = defaultdict(int)
+    for bit, to in moves:
+        masks[to - bit] += -(1 << 31) if to == 31 else 1 << to
+    moved = torch.zeros_like(words)
+    for shift, mask in masks.items():
+        moved |= (words << shift if shift > 0 else words >> -shift) & mask
+    return moved
