@@ -178,7 +178,10 @@ def test_the_layer_is_an_ordinary_module_that_outlives_its_files(model, folder, 
         ({"n_group": 3}, "does not divide 8"),
         ({"hidden_act": "mish"}, "activation must be one of .*got 'mish'"),
         ({"scoring_func": "softmax"}, "scoring_func"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"is quantised \(fp8\)"),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "quant_method 'bitsandbytes'; known are fp8",
+        ),
         ({"text_config": 3}, "text_config in .* must be an object"),
     ],
 )
@@ -196,8 +199,8 @@ def test_a_wrong_config_is_named(folder, changes, message):
         ("gate.e_score_correction_bias", None, "lacks"),
         ("experts.0.up_proj.weight_scale_inv", torch.ones(1), "no place for"),
         ("experts.7.down_proj.weight", torch.ones(WIDTH, HIDDEN), "makes it"),
-        ("experts.7.up_proj.weight", torch.ones(WIDTH, HIDDEN).to(torch.float8_e4m3fn), "unquantised"),
-        ("experts.7.up_proj.weight", torch.ones(WIDTH, HIDDEN, dtype=torch.int32), "unquantised"),
+        ("experts.7.up_proj.weight", torch.ones(WIDTH, HIDDEN).to(torch.float8_e4m3fn), "has no scales"),
+        ("experts.7.up_proj.weight", torch.ones(WIDTH, HIDDEN, dtype=torch.int32), "has no scales"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, name, tensor, message):
@@ -322,7 +325,7 @@ def test_format_1_still_loads(tmp_path):
 
 def test_files_that_are_no_saved_layer(tmp_path, folder):
     cases = {
-        write_version_1(tmp_path / "new", fused_moe_version="2"): "format version 2; upgrade",
+        write_version_1(tmp_path / "new", fused_moe_version="9"): "format version 9; upgrade",
         write_version_1(tmp_path / "broken", fused_moe_options="[]"): "does not hold a valid layer",
         folder / "model.safetensors": "pass its folder",
         folder / "config.json": "pass its folder",

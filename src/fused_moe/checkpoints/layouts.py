@@ -29,11 +29,24 @@ class Layout:
     def but(self, prefix: str | None = None, **names: str) -> "Layout":
         return replace(self, prefix=prefix or self.prefix, names={**self.names, **names})
 
-    def stored_shape(self, role: str, shape: Shape) -> list[int]:
+    def unfused(self) -> "Layout":
+        """With a Linear for each matrix of each expert, as most quantisers leave a model."""
+        names = {role: name for role, name in self.names.items() if not is_per_expert(role)}
+        for role in filter(is_per_expert, self.names):
+            matrices, bias, _ = role.partition("_bias")
+            kind = "bias" if bias else "weight"
+            names |= {one + bias: f"experts.{{}}.{one}_proj.{kind}" for one in matrices.split("_")}
+        return Layout(self.prefix, names)
+
+    @staticmethod
+    def dims(role: str, shape: Shape) -> list[int]:
         both = 2 if "gate_up" in role else 1
         sizes = {"E": shape.experts, "R": shape.experts, "H": shape.hidden, "1": 1}
         sizes |= {"I": both * shape.width, "S": both * shape.shared_width}
-        dims = [sizes[axis] for axis in axes(role)]
+        return [sizes[axis] for axis in axes(role)]
+
+    def stored_shape(self, role: str, shape: Shape) -> list[int]:
+        dims = self.dims(role, shape)
         if role in self.transposed:
             dims[1:] = dims[2], dims[1]
         if self.flat and is_per_expert(role):

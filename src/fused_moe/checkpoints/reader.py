@@ -16,6 +16,11 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
 }
@@ -47,23 +52,33 @@ class Reader:
             require(name in held[path], f"{name} is missing from {path}, where the index puts it")
             header = self._files[path].get_slice(name)
             kind = header.get_dtype()
-            require(
-                kind in _DTYPES, f"{name} is {kind}; only unquantised BF16, F16 and F32 weights can be read"
-            )
+            require(kind in _DTYPES, f"{name} is {kind}; the supported types are {', '.join(_DTYPES)}")
             self.shapes[name], self.dtypes[name] = header.get_shape(), _DTYPES[kind]
-        self._budget = sum(map(math.prod, self.shapes.values())) // _CLOSINGS
+        self._budget = sum(math.prod(self.shapes[n]) * self.dtypes[n].itemsize for n in paths) // _CLOSINGS
         self._mapped = 0
 
     def read(
-        self, layout: Layout, experts: int, device: torch.device, dtype: torch.dtype | None
+        self,
+        layout: Layout,
+        experts: int,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        stored_dtype: torch.dtype | None = None,
     ) -> dict[str, Tensor]:
-        """New contiguous tensors by their names in `spec`. `layout.names` holds the full stored names."""
-        stored_dtype = self.dtypes[layout.names["down"].format(0)]
+        """New contiguous tensors by their names in `spec`. `layout.names` holds the full stored names.
+
+        `stored_dtype` is the model's own type, where quantised experts do not show it.
+        """
+        stored_dtype = stored_dtype or self.dtypes[layout.names["down"].format(0)]
         tensors: dict[str, Tensor] = {}
         for role, template in layout.names.items():
             count = experts if is_per_expert(role) else 1
             for index in range(count):
-                for name, view in layout.views({role: self._piece(template, index, count)}, 1).items():
+                alone = "{}" in template
+                piece = (
+                    self.piece(template.format(index))[None] if alone else self.piece(template, index, count)
+                )
+                for name, view in layout.views({role: piece}, 1).items():
                     if name not in tensors:
                         kind = _dtype_of(name, view.dtype, stored_dtype, dtype or stored_dtype)
                         tensors[name] = torch.empty(
@@ -72,18 +87,18 @@ class Reader:
                     tensors[name].narrow(0, index * len(view), len(view)).copy_(view)
         return tensors
 
-    def _piece(self, template: str, index: int, count: int) -> Tensor:
-        """One of `count` equal parts of a role's tensor, still backed by its file."""
+    def piece(self, name: str, index: int = 0, count: int = 1) -> Tensor:
+        """One of `count` equal parts of a tensor, still backed by its file."""
         if self._mapped > self._budget:
             self._files.clear()
             self._mapped = 0
-        name = template.format(index)
         if (path := self._paths[name]) not in self._files:
             self._files[path] = open_file(path)
-        stored, rows = self._files[path].get_slice(name), self.shapes[name][0] // count
+        stored = self._files[path].get_slice(name)
         with torch.device("cpu"):
-            piece = stored[:][None] if "{}" in template else stored[index * rows : (index + 1) * rows]
-        self._mapped += piece.numel()
+            rows = self.shapes[name][0] // count if count > 1 else 0
+            piece = stored[index * rows : (index + 1) * rows] if rows else stored[...]
+        self._mapped += piece.nbytes
         return piece
 
 

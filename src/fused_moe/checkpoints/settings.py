@@ -46,6 +46,9 @@ class Settings:
         require(isinstance(section, dict), f"{key} in {self.origin} must be an object; got {section!r}")
         return section
 
+    def within(self, key: str) -> "Settings":
+        return Settings(f"{key} of {self.origin}", self.section(key))
+
 
 def read_json(path: Path) -> Settings:
     try:

@@ -31,6 +31,12 @@ class Checkpoint:
     def config(self) -> Settings:
         return read_json(self._folder if self._folder.is_file() else self.path(CONFIG))
 
+    def optional_json(self, file: str) -> Settings | None:
+        try:
+            return read_json(self.path(file))
+        except FileNotFoundError:
+            return None
+
     def path(self, file: str) -> Path:
         if file not in self._paths:
             self._paths[file] = self._fetch(file)
@@ -55,7 +61,8 @@ class Checkpoint:
         return files
 
     def _find(self, file: str) -> Path:
-        if not (path := self._folder / file).is_file():
+        folder = self._folder.parent if self._folder.is_file() else self._folder
+        if not (path := folder / file).is_file():
             raise FileNotFoundError(f"{self.name} has no {file}")
         return path
 
