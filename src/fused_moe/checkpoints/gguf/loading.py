@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
+from statistics import median_low
 from typing import cast
 
 import torch
@@ -142,11 +143,13 @@ def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int) -> Sha
     kinds = [found[role][0].kind for role in _PROJECTIONS if role in found]
     codes = [BLOCK_TYPES[kind].code for kind in kinds if kind in BLOCK_TYPES]
     dtype = torch.bfloat16 if codes else reduce(torch.promote_types, map(FLOAT_TYPES.__getitem__, kinds))
-    shape = Shape(
-        hidden, sizes["down"] // (experts * hidden), experts, top_k, str(dtype).removeprefix("torch.")
+    # The median, so that one odd tensor gets the blame and the others do not.
+    weights = median_low(
+        sizes[role] // (2 if role == "gate_up" else 1) for role in _PROJECTIONS if role in sizes
     )
+    width, shared_width = weights // (experts * hidden), sizes.get("shared_down", 0) // hidden
     widest = max(codes, key=lambda code: (BITS[code], code), default="")
-    return replace(shape, shared_width=sizes.get("shared_down", 0) // hidden, format=widest)
+    return Shape(hidden, width, experts, top_k, str(dtype).removeprefix("torch."), shared_width, widest)
 
 
 def _place(role: str, tensors: list[Stored], shape: Shape) -> _Entry:
@@ -161,7 +164,7 @@ def _place(role: str, tensors: list[Stored], shape: Shape) -> _Entry:
     for tensor in tensors:
         require(
             list(tensor.shape) in places.values(),
-            f"{tensor.name} is {list(tensor.shape)}, but expert_count, the router and the size of down "
+            f"{tensor.name} is {list(tensor.shape)}, but expert_count and the layer's other tensors "
             f"make it {next(iter(places.values()))}",
         )
         first = tensors[0]

@@ -73,7 +73,7 @@ class Stored:
 
 def _across(block: Quantized, n: int) -> Iterator[Quantized]:
     """Turn a matrix with a row for each (n, k) and a column for each expert into those experts' matrices."""
-    grids = {name: grid for name, grid in vars(block).items() if isinstance(grid, Grid)}
+    grids = block.grids
     for expert, codes in enumerate(block.codes.T.contiguous()):
         own = {name: Grid(g.values[:, expert // g.cols].view(n, -1), 1, 1) for name, g in grids.items()}
         yield replace(block, codes=codes.view(n, -1), **own)  # type: ignore[arg-type]

@@ -1,0 +1,55 @@
+"""Writes GGUF files with the `gguf` package, which is also the oracle for their values."""
+
+import numpy as np
+import pytest
+import torch
+
+from fused_moe.formats.packed import Packed, unpack
+
+gguf = pytest.importorskip("gguf")
+
+Type = gguf.GGMLQuantizationType
+_HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # where a block has its fp16 factors
+
+
+def encode(values, kind="F32"):
+    """A tensor as the writer takes it: its data and its type."""
+    return gguf.quantize(np.ascontiguousarray(values), Type[kind]), Type[kind]
+
+
+def noise(kind, *shape):
+    """Random blocks with modest scales, for the K-quants too, which the package cannot quantise."""
+    if not kind.endswith("_K"):
+        return encode(0.1 * torch.randn(shape, device="cpu").numpy(), kind)
+    values, nbytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = torch.randint(256, (*shape[:-1], shape[-1] // values, nbytes), dtype=torch.uint8, device="cpu")
+    for start in _HALVES[kind]:
+        scales = (2e-4 * torch.randn(*blocks.shape[:-1], 1, device="cpu")).half()
+        blocks[..., start : start + 2] = scales.view(torch.uint8)
+    return blocks.flatten(-2).numpy(), Type[kind]
+
+
+def decode(tensor):
+    return torch.from_numpy(gguf.dequantize(*tensor).copy())
+
+
+def weights(layer, name):
+    matrix = layer.matrices[name]
+    return (unpack(matrix).dequantize() if isinstance(matrix, Packed) else matrix.float()).cpu()
+
+
+def write(path, architecture, metadata, tensors, **options):
+    """`metadata` lacks the architecture's prefix. `options` go to `GGUFWriter`."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer.add_token_list(["a", "bc", "é"])
+    writer.add_token_types([1, 1, 3])
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,60 @@
+"""Each of ggml's block types, on arbitrary bytes."""
+
+import numpy as np
+import pytest
+import torch
+
+import fused_moe
+from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES
+from fused_moe.formats.packed import pack, stack, unpack
+
+
+def arbitrary(kind, n, k):
+    blocks = BLOCK_TYPES[kind]
+    return torch.randint(256, (n, k // blocks.values * blocks.nbytes), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize(("n", "blocks"), [(1, 1), (5, 3), (700, 8)])
+def test_a_type_equals_the_gguf_package(kind, n, blocks):
+    gguf = pytest.importorskip("gguf")
+    ours, theirs = BLOCK_TYPES[kind], gguf.GGMLQuantizationType[kind]
+    assert (ours.values, ours.nbytes) == gguf.GGML_QUANT_SIZES[theirs]
+    data = arbitrary(kind, n, blocks * ours.values)
+    with np.errstate(all="ignore"):
+        expected = gguf.dequantize(data.numpy(), theirs)
+    decoded = ours.decode(data)
+    for matrix in (decoded, unpack(pack(decoded))):
+        np.testing.assert_array_equal(matrix.dequantize().numpy(), expected)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize(("n", "k"), [(512, 1024), (2048, 1408), (2880, 2880), (2048, 768)])
+def test_packing_adds_at_most_a_tenth(kind, n, k):
+    data = arbitrary(kind, n // 8, k - k % BLOCK_TYPES[kind].values)
+    assert pack(BLOCK_TYPES[kind].decode(data)).nbytes <= 1.1 * data.nbytes
+
+
+def modest(kind, n, k):
+    """A matrix of arbitrary codes and signs, whose weights are below about a tenth."""
+    matrix = BLOCK_TYPES[kind].decode(arbitrary(kind, n, k))
+    for grid in matrix.grids.values():
+        if grid.values.dtype == torch.float16:
+            grid.values.normal_(0, 5e-5 if kind.endswith("_K") else 1e-3)
+        elif grid.values.dtype == torch.float8_e8m0fnu:
+            grid.values.view(torch.uint8).random_(118, 122)
+    return matrix
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_the_kernel_runs_each_type(kind, kernel):
+    """This needs no `gguf` package, so a GPU host without it still decodes and runs every type."""
+    hidden, width = (256, 256) if kind.endswith("_K") else (96, 32)
+    sizes = (width, hidden), (width, hidden), (hidden, width)
+    experts = [[modest(kind, *size) for _ in range(2)] for size in sizes]
+    router, x = torch.randn(2, hidden).half(), torch.randn(2, hidden).half()
+    actual = fused_moe.MoE(router, *(stack(each, 2, x.device) for each in experts), 1)(x)
+    dense = (torch.stack([matrix.dequantize() for matrix in each]) for each in experts)
+    with fused_moe.backend("torch"):
+        expected = fused_moe.MoE(router.float(), *dense, 1)(x.float())
+    assert (actual - expected).norm() < 5e-3 * expected.norm()
