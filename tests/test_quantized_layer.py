@@ -187,7 +187,7 @@ def test_misuse_is_refused_at_construction():
     router, (gate, up, down) = cases.randn(E, H), matrices(E)
     with pytest.raises(ValueError, match="router cannot be quantised"):
         MoE(random_matrix("int8", E, H), gate, up, down, 2)
-    with pytest.raises(ValueError, match="gate: uint4 codes must be below 16"):
+    with pytest.raises(ValueError, match="gate: uint4 codes have 4 bits"):
         MoE(router, dataclasses.replace(gate, codes=gate.codes + 1), up, down, 2)
     with pytest.raises(ValueError, match=r"down must be \[E, H, I\]"):
         MoE(router, gate, up, up, 2)

@@ -7,6 +7,7 @@ from fused_moe.integrations.transformers import patch, unpatch
 from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.module import Biases, MoE, Norm, Shared
 from fused_moe.options import Activation, Groups
+from fused_moe.quantization import dequantize, quantize
 from fused_moe.registry import backend
 from fused_moe.warming import warmup
 
@@ -20,8 +21,10 @@ __all__ = [
     "Quantized",
     "Shared",
     "backend",
+    "dequantize",
     "load",
     "patch",
+    "quantize",
     "save",
     "timeline",
     "unpatch",

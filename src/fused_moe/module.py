@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_moe.formats.packed import Packed, pack
-from fused_moe.formats.plain import BITS, Quantized
+from fused_moe.formats.plain import Quantized
 from fused_moe.ops import run_layer
 from fused_moe.options import Activation, Groups, Options, require, require_choice
 from fused_moe.spec import EXACT, FLOATS, HELD, MATRICES, PARAMETERS, PLANE_NAMES, Spec, describe, matrix_of
@@ -243,10 +243,7 @@ def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Opt
 
 
 def _pack(name: str, matrix: Quantized) -> Packed:
-    bits, codes = BITS[matrix.code], matrix.codes
     try:
-        fits = bits == 8 or codes.is_meta or not codes.numel() or codes.max() < 1 << bits
-        require(fits, f"{matrix.code} codes must be below {1 << bits}, one to a byte")
         return pack(matrix)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None

@@ -85,6 +85,10 @@ class Shape:
     shared_width: int = 0
     format: str = ""  # the widest code of the routed matrices, then "-a8" if activations are quantised too
 
+    @property
+    def code(self) -> str:
+        return self.format.removesuffix("-a8")
+
 
 @dataclass(frozen=True)
 class Spec:

@@ -1,18 +1,32 @@
-"""A `MoE` in one safetensors file: its `state_dict`, with its options and a format version as metadata."""
+"""A `MoE` in one safetensors file: its tensors, with its options and a format version as metadata.
 
+Version 2 adds quantised matrices, in the plain order. Each row of codes is a little-endian stream of bits,
+each grid is a tensor of its own, and the metadata describes the rest.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
 from fused_moe.checkpoints.sources import Source, local_path
 from fused_moe.files import replacing
+from fused_moe.formats import bitstream
+from fused_moe.formats.packed import Packed, pack, stack, unpack
+from fused_moe.formats.plain import BITS, Grid, Quantized
 from fused_moe.module import MoE
-from fused_moe.options import Options, require
-from fused_moe.spec import PARAMETERS
+from fused_moe.options import Options, require, require_choice
+from fused_moe.spec import FLOATS, MATRICES, PARAMETERS
 
-VERSION = "1"
+VERSIONS = ("1", "2")
+_FLOATS = {str(dtype): dtype for dtype in FLOATS}
+_E8M0 = torch.float8_e8m0fnu  # stored as uint8, which no other scale is
 
 
 def save(layer: MoE, path: Source) -> None:
@@ -24,14 +38,23 @@ def save(layer: MoE, path: Source) -> None:
     target = local_path(path).resolve()
     require(not target.is_dir(), f"{path} is a folder; name a file")
     require(target.parent.is_dir(), f"cannot save {path}: {target.parent} is no folder")
-    # safetensors refuses strided tensors, and tensors that share memory.
-    tensors, storages = {}, set()
-    for name, tensor in layer.tensors.items():
+    held = {name: tensor for name, tensor in layer.tensors.items() if name in PARAMETERS} | layer.matrices
+    tensors: dict[str, Tensor] = {}
+    storages, quantized = set(), {}
+    for name, tensor in held.items():
+        if isinstance(tensor, Packed):
+            quantized[name] = _store(name, tensor, tensors)
+            continue
+        # safetensors refuses strided tensors, and tensors that share memory.
         tensor = tensor.detach().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
-    metadata = {"format": "pt", "fused_moe_version": VERSION, "fused_moe_options": layer.options.to_json()}
+    options = replace(layer.options, formats=())  # those describe the device's order
+    metadata = {"format": "pt", "fused_moe_version": "1", "fused_moe_options": options.to_json()}
+    if quantized:
+        metadata["fused_moe_version"], metadata["fused_moe_dtype"] = "2", str(layer.dtype)
+        metadata["fused_moe_quantized"] = json.dumps(quantized)
     with replacing(target) as draft:
         try:
             save_file(tensors, draft, metadata)
@@ -39,20 +62,76 @@ def save(layer: MoE, path: Source) -> None:
             raise OSError(f"cannot save {path}: {error}") from error
 
 
+def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Add a quantised matrix to `tensors`, an expert at a time, and return its description."""
+    lead = matrices.shape[:-2]
+    for expert in range(lead.numel()):
+        plain = unpack(matrices[expert] if lead else matrices)
+        parts = {f"{name}_{key}": grid.values for key, grid in plain.grids.items()}
+        for key, part in (parts | {name: bitstream.squeeze(plain.codes, BITS[plain.code])}).items():
+            part = part.view(torch.uint8) if part.dtype == _E8M0 else part
+            if key not in tensors:
+                tensors[key] = part.new_empty(*lead, *part.shape, device="cpu")
+            tensors[key].view(-1, *part.shape)[expert] = part
+    blocks = {key: [grid.rows, grid.cols] for key, grid in plain.grids.items()}
+    zero = 0 if "zeros" in blocks else plain.zeros
+    return {"code": plain.code, "columns": plain.shape[-1], "zero": zero, "blocks": blocks}
+
+
 def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> MoE:
     file = open_file(path)
     metadata, names = file.metadata() or {}, file.keys()
     version = metadata.get("fused_moe_version")
     require(version, f"{path} is not a layer saved by fused_moe; for a model's checkpoint, pass its folder")
-    require(version == VERSION, f"{path} has format version {version}; upgrade fused_moe to read it")
+    require(version in VERSIONS, f"{path} has format version {version}; upgrade fused_moe to read it")
     reader = Reader(dict.fromkeys(names, path))
     try:
         options = Options.from_json(metadata["fused_moe_options"])
-        outline = {
+        quantized = json.loads(metadata.get("fused_moe_quantized", "{}"))
+        outline: dict[str, Any] = {
             name: torch.empty(reader.shapes[name], dtype=reader.dtypes[name], device="meta") for name in names
         }
-        experts = MoE.from_tensors(options, outline).spec.shape.experts
-    except (KeyError, TypeError, ValueError) as error:
+        for name, entry in quantized.items():
+            outline[name] = _plain(name, entry, {key: outline.pop(key) for key in _keys(name, entry)})
+        stored = _FLOATS[metadata["fused_moe_dtype"]] if quantized else None
+        spec = MoE.from_tensors(options, outline, stored).spec
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid layer: {error}") from error
-    layout = Layout("", {name: name for name in PARAMETERS if name in names})
-    return MoE.from_tensors(options, reader.read(layout, experts, device, dtype))
+    experts = spec.shape.experts
+    layout = Layout("", {name: name for name in PARAMETERS if name in outline and name not in quantized})
+    tensors: dict[str, Any] = reader.read(layout, experts, device, dtype, stored)
+    for name, entry in quantized.items():
+        if len(outline[name].shape) == 3:
+            tensors[name] = stack(_pieces(reader, name, entry, experts, device), experts, device)
+        else:
+            tensors[name] = pack(next(_pieces(reader, name, entry, 1, device)))
+    return MoE.from_tensors(options, tensors, dtype or stored)
+
+
+def _keys(name: str, entry: dict[str, Any]) -> list[str]:
+    return [name, *(f"{name}_{grid}" for grid in entry["blocks"])]
+
+
+def _pieces(
+    reader: Reader, name: str, entry: dict[str, Any], count: int, device: torch.device
+) -> Iterator[Quantized]:
+    for index in range(count):
+        parts = {key: reader.piece(key, index, count).to(device, copy=True) for key in _keys(name, entry)}
+        yield _plain(name, entry, {key: part.flatten(0, -2) for key, part in parts.items()})
+
+
+def _plain(name: str, entry: dict[str, Any], parts: dict[str, Tensor]) -> Quantized:
+    try:
+        require_choice("a quantised matrix", name, MATRICES)
+        require_choice("code", entry["code"], BITS)
+        fields = {"zeros": entry["zero"]}
+        for key, block in entry["blocks"].items():
+            values = parts[f"{name}_{key}"]
+            fields[key] = Grid(
+                values.view(_E8M0) if values.dtype == torch.uint8 and key != "zeros" else values, *block
+            )
+        return Quantized(
+            entry["code"], bitstream.widen(parts[name], BITS[entry["code"]], entry["columns"]), **fields
+        )
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

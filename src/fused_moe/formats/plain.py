@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_moe.options import require, require_choice, require_count
 
 BITS = {"e2m1": 4, "uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
-E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # bit 3 is the sign
+
 
 _FACTORS = (
     torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8,
