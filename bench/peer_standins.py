@@ -58,6 +58,27 @@ def silu_and_mul(x: Tensor, out: Tensor, **row_filter: object) -> None:
     _silu_and_mul[grid](x, out, out.numel(), out.shape[-1], launch_pdl=True)
 
 
+@triton.jit
+def _to_fp8(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, count: tl.int64, GROUP: tl.constexpr) -> None:
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+    groups = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
+    places, inside = groups[:, None] * GROUP + tl.arange(0, GROUP), groups < count
+    tile = tl.load(x + places, inside[:, None]).to(tl.float32)
+    steps = tl.maximum(tl.max(tl.abs(tile), 1), 1e-10) / 448
+    tl.store(scales + groups, steps, inside)
+    tl.store(codes + places, tile / steps[:, None], inside[:, None])
+
+
+def to_fp8(x: Tensor, group_size: int, **options: object) -> tuple[Tensor, Tensor]:
+    """Each token's groups of columns as FP8, and their scales."""
+    assert x.is_contiguous() and x.shape[1] % group_size == 0 and not options.get("column_major_scales")
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), x.shape[1] // group_size, dtype=torch.float32)
+    _to_fp8[(triton.cdiv(scales.numel(), 8),)](x, codes, scales, scales.numel(), group_size, launch_pdl=True)
+    return codes, scales
+
+
 def import_vllm_kernels() -> None:
     torch.ops.load_library(HERE / "vllm" / "_moe_C_stable_libtorch.abi3.so")
     torch.library.define("_C::silu_and_mul", "(Tensor(a!) out, Tensor x) -> ()")
@@ -123,6 +144,7 @@ KNOWN: dict[str, dict[str, object]] = {
     "vllm.forward_context": {"is_forward_context_available": NO},
     "vllm._aiter_ops": {"rocm_aiter_ops": Missing("rocm_aiter_ops", is_fused_moe_enabled=NO)},
     "vllm.utils.import_utils": {"get_triton_kernels_version": always(None)},
+    "vllm.model_executor.layers.quantization.utils.fp8_utils": {"per_token_group_quant_fp8": to_fp8},
     "sgl_kernel": {"moe_sum_reduce": sglang_sum},
     "sglang.kernels.arch": {"current_arch": always(Missing("current_arch()"))},
     "sglang.kernels.jit.utils": {"is_arch_support_pdl": YES},
@@ -131,6 +153,8 @@ KNOWN: dict[str, dict[str, object]] = {
     "sglang.kernels.ops.moe": {"moe_align_block_size": sglang_align},
     "sglang.kernels.ops.moe.moe_align": {"select_single_cta_threads": always(None)},
     "sglang.kernels.ops.moe.moe_route_warp": {"covered": NO},
+    "sglang.kernels.ops.quantization.fp8_kernel": {"sglang_per_token_group_quant_fp8": to_fp8},
+    "sglang.kernels.ops.quantization.per_token_group_quant": {"per_token_group_quant": to_fp8},
     "sglang.srt.batch_invariant_ops": {"is_batch_invariant_mode_enabled": NO},
     "sglang.srt.distributed.device_communicators.pynccl_allocator": {
         "use_symmetric_memory": always(nullcontext())

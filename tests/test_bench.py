@@ -15,7 +15,8 @@ import fused_moe
 from fake_cuda import NODES, REPLAY_MS, fake_cuda
 from fused_moe import cli
 from fused_moe.bench import chart, costs, dram, floor, peers, rehearsal, results, routes, timing
-from fused_moe.bench.workload import Workload, WrongOutput, weight_bytes
+from fused_moe.bench.weights import weight_bytes
+from fused_moe.bench.workload import Workload, WrongOutput
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import Shape
 

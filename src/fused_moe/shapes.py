@@ -7,9 +7,13 @@ from pathlib import Path
 
 from fused_moe.config import BUCKETS, bucket
 from fused_moe.options import MAX_TOP_K, require, require_choice, require_count
-from fused_moe.spec import FLOATS, MAX_EXPERTS, MAX_TOKENS, Shape
+from fused_moe.quantization import TYPICAL
+from fused_moe.spec import EIGHT_BIT, FLOATS, MAX_EXPERTS, MAX_TOKENS, Shape
 
 DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in FLOATS)
+# What --format takes -> `Shape.format`.
+FORMATS = {"none": ""} | {name: code for code, name in TYPICAL.items()}
+FORMATS |= {f"{TYPICAL[code]}-a8": f"{code}-a8" for code in EIGHT_BIT}
 
 PRESETS = {
     "granite-1b": Shape(1024, 512, 32, 8),
@@ -43,6 +47,8 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(_flag(name), type=int, help=meaning)
     group.add_argument("--shared-width", type=int, help="the shared expert's intermediate size; 0 for none")
     group.add_argument("--dtype", choices=DTYPES, help="default: the model's own, or bfloat16")
+    meaning = "of the experts; -a8 quantises activations too (default: the model's own, or none)"
+    group.add_argument("--format", choices=FORMATS, help=meaning)
 
 
 def shapes_from(arguments: argparse.Namespace, default: Sequence[str] = ()) -> dict[str, Shape]:
@@ -57,6 +63,7 @@ def shapes_from(arguments: argparse.Namespace, default: Sequence[str] = ()) -> d
         shapes = {model: _named(model) for model in arguments.models or default}
     require(shapes, f"name a model or a preset ({', '.join(PRESETS)}), or give {', '.join(missing)}")
     changes = {name: getattr(arguments, name) for name in ("dtype", "shared_width")}
+    changes["format"] = FORMATS.get(arguments.format)
     changes = {name: value for name, value in changes.items() if value is not None}
     return {label: validated(replace(shape, **changes)) for label, shape in shapes.items()}
 
@@ -78,6 +85,7 @@ def validated(shape: Shape) -> Shape:
         require_count(name, getattr(shape, name))
     require(type(shape.shared_width) is int and shape.shared_width >= 0, "shared_width must be 0 or more")
     require_choice("dtype", shape.dtype, DTYPES)
+    require_choice("format", shape.format, FORMATS.values())
     require(shape.experts <= MAX_EXPERTS, f"experts must be at most {MAX_EXPERTS}; got {shape.experts}")
     most = min(MAX_TOP_K, shape.experts)
     require(shape.top_k <= most, f"top_k must be at most {most}; got {shape.top_k}")
@@ -86,6 +94,8 @@ def validated(shape: Shape) -> Shape:
 
 def summary(shape: Shape) -> str:
     text = "H={} I={} E={} k={} {}".format(*astuple(shape))
+    if shape.format:
+        text += f" {TYPICAL[shape.code]}{shape.format.removeprefix(shape.code)}"
     return f"{text} shared={shape.shared_width}" if shape.shared_width else text
 
 

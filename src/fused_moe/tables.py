@@ -36,7 +36,7 @@ def file_name(card: Card, shape: Shape) -> str:
     name = "-".join(re.findall("[a-z0-9]+", card.name.lower()))
     shared = f"-S{shape.shared_width}" if shape.shared_width else ""
     sizes = f"H{shape.hidden}-I{shape.width}-E{shape.experts}-k{shape.top_k}{shared}"
-    return f"{name}-{card.sms}sm_{sizes}_{shape.dtype}.json"
+    return f"{name}-{card.sms}sm_{sizes}_{shape.dtype}{shape.format and '_' + shape.format}.json"
 
 
 def search_paths(card: Card, shape: Shape) -> list[Path]:

@@ -11,14 +11,15 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from fused_moe.bench.peers import OURS, PEERS
 from fused_moe.bench.results import Case, Run
 
-_COLOURS = dict(zip((OURS.name, *PEERS), ("C3", "C0", "C2", "C4", "C5", "C7"), strict=True))
+_COLOURS = dict(zip((OURS.name, *PEERS), ("C3", "C0", "C2", "C4", "C5", "C7", "C9", "C8", "C1"), strict=True))
 
 
 def draw(runs: Sequence[Run]) -> Figure:
     panels: dict[tuple[str, str, str], list[Case]] = {}
     for run in runs:
         for case in run.cases:
-            panels.setdefault((run.device, case.label, case.routing), []).append(case)
+            label = f"{case.label} {case.shape.format}".rstrip()
+            panels.setdefault((run.device, label, case.routing), []).append(case)
     columns = min(max(len(panels), 1), 4)
     rows = math.ceil(max(len(panels), 1) / columns)
     figure = Figure(figsize=(4.6 * columns, 3.5 * rows + 0.3), dpi=130, layout="constrained")

@@ -22,6 +22,7 @@ from fused_moe.bench.routes import routing_from
 from fused_moe.bench.workload import require_room
 from fused_moe.options import require
 from fused_moe.shapes import add_shape_arguments, shapes_from
+from fused_moe.spec import Shape
 
 GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 _CPU_TOKENS, _QUICK_TOKENS = (1, 16, 256), (1, 16)
@@ -61,11 +62,15 @@ def run(arguments: argparse.Namespace) -> int:
         registry.choose(shape, 1, device)  # raises if a forced backend cannot run
         routings[label] = {name: routing_from(source, shape) for name, source in sources.items()}
 
-    outcome, peers = _start(PEERS if arguments.peers is None else arguments.peers, device)
+    def entrants(shape: Shape) -> list[str]:
+        suitable = [name for name, peer in PEERS.items() if shape.format in peer.formats]
+        return suitable if arguments.peers is None else arguments.peers
+
+    outcome, ready = _start([name for shape in shapes.values() for name in entrants(shape)], device)
     _print(report.preamble(outcome))
     for label, shape in shapes.items():
-        outcome.ceilings[shape.dtype] = asdict(floor.ceilings(device, shape.dtype))
-        cases = []
+        outcome.ceilings[floor.operands(shape)] = asdict(floor.ceilings(device, floor.operands(shape)))
+        cases, peers = [], [peer for peer in ready if peer.name in entrants(shape)]
         for case in Race(
             label, shape, tokens, routings[label], peers, arguments.peer_configs, device
         ).cases():

@@ -16,7 +16,8 @@ import torch
 from fused_moe.bench.peers import contender
 from fused_moe.bench.results import Case
 from fused_moe.bench.routes import routing_from
-from fused_moe.bench.workload import Workload, weight_bytes
+from fused_moe.bench.weights import weight_bytes
+from fused_moe.bench.workload import Workload
 from fused_moe.options import require
 from fused_moe.spec import Shape
 

@@ -1,13 +1,13 @@
 """The least time that a layer can take on this device, from ceilings measured on the spot."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from fused_moe.bench import timing
-from fused_moe.spec import Shape
+from fused_moe.spec import EIGHT_BIT, Shape
 
 # The bytes to stream, and the side of the matrices to multiply.
 _SIZES = {"cuda": (1 << 30, 8192), "cpu": (1 << 27, 768)}
@@ -28,8 +28,13 @@ def flops(shape: Shape, tokens: int) -> int:
     return 6 * tokens * shape.hidden * (shape.top_k * shape.width + shape.shared_width)
 
 
+def operands(shape: Shape) -> str:
+    """What the tensor cores multiply: the layer's dtype, or its 8-bit code if it quantises activations."""
+    return shape.dtype if shape.format == shape.code else shape.code
+
+
 @functools.cache
-def ceilings(device: torch.device, dtype: str) -> Ceilings:
+def ceilings(device: torch.device, operands: str) -> Ceilings:
     nbytes, side = _SIZES[device.type]
 
     def seconds(call: Callable[[], object]) -> float:
@@ -41,5 +46,17 @@ def ceilings(device: torch.device, dtype: str) -> Ceilings:
     target = torch.empty_like(source)
     # A layer only reads, and on some devices that is faster than copying.
     bandwidth = nbytes / min(seconds(lambda: target.copy_(source)) / 2, seconds(source.sum))
-    a, b = torch.randn(2, side, side, device=device, dtype=getattr(torch, dtype))
-    return Ceilings(bandwidth, 2 * side**3 / seconds(lambda: a @ b.T))
+    return Ceilings(bandwidth, 2 * side**3 / min(map(seconds, _products(device, operands, side))))
+
+
+def _products(device: torch.device, operands: str, side: int) -> Iterator[Callable[[], object]]:
+    """Square products. Where the device has none of 8 bits, or a slow one, that of 16 bits counts."""
+    dtype = torch.bfloat16 if operands in EIGHT_BIT else getattr(torch, operands)
+    a, b = torch.randn(2, side, side, device=device, dtype=dtype)
+    yield lambda: a @ b.T
+    if operands == "int8" and device.type == "cuda":
+        c, d = ((matrix * 16).to(torch.int8) for matrix in (a, b))
+        yield lambda: torch._int_mm(c, d.T)
+    if operands == "e4m3" and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+        c, d, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=device)
+        yield lambda: torch._scaled_mm(c, d.T, one, one, out_dtype=dtype, use_fast_accum=True)

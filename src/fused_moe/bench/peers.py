@@ -4,8 +4,9 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from fused_moe.bench.workload import Layer, Weights
+from fused_moe.bench import peer_weights
+from fused_moe.bench.peer_weights import BLOCK
+from fused_moe.bench.weights import Weights
+from fused_moe.bench.workload import Layer
 from fused_moe.options import require
 from fused_moe.spec import Shape
 
 # A peer's settings, as JSON. Empty leaves every choice to the peer.
 Setting = dict[str, Any]
+_VLLM = "vllm.model_executor.layers.fused_moe"
 
 
 class Contender:
     name = package = "fused_moe"
     compiles = True  # whether its first calls compile Triton kernels
+    coarse = False  # whether it always quantises its activations
+    formats: tuple[str, ...] = ("",)  # the values of `Shape.format` that a peer takes
 
     def version(self, device: torch.device) -> str:
         """Import what it needs. Raises if it cannot run here."""
@@ -56,6 +63,9 @@ class _Peer(Contender):
 
     def admit(self, shape: Shape, tokens: int, device: torch.device) -> None:
         require(not shape.shared_width, "its adapter has no shared expert; pass --shared-width 0")
+        require(shape.format in self.formats, "it does not run this --format")
+        whole = not shape.format or shape.hidden % BLOCK == shape.width % BLOCK == 0
+        require(whole, f"its adapter needs a hidden size and a width that are multiples of {BLOCK}")
 
 
 class Transformers(_Peer):
@@ -91,7 +101,8 @@ class Transformers(_Peer):
         with torch.device("meta"):
             block = model.Qwen3MoeSparseMoeBlock(config)
         block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj = (
-            nn.Parameter(tensor, requires_grad=False) for tensor in weights[:3]
+            nn.Parameter(tensor, requires_grad=False)
+            for tensor in (weights.router, *peer_weights.floats(weights))
         )
         return lambda x: block(x[None])[0]
 
@@ -99,13 +110,15 @@ class Transformers(_Peer):
 class _Tiled(_Peer):
     """A peer whose first module holds its tuned files and its `override_config`."""
 
+    suffix = ""  # a pattern for the end of those files' names
+
     def _shipped(self, shape: Shape, tokens: int, limit: int) -> list[Setting]:
-        """Distinct tiles from its unquantised files for this card or a sibling, nearest (E, I) first."""
+        """Distinct tiles from its files for this format and card or a sibling, nearest (E, I) first."""
         name = torch.cuda.get_device_name().replace(" ", "_")
         card = "NVIDIA_H[12]00(?:_80GB_HBM3)?" if re.match("NVIDIA_H[12]00", name) else re.escape(name)
         files = []
         for path in Path(import_module(self.modules[0]).__path__[0], "configs").rglob("*.json"):
-            if match := re.fullmatch(rf"E=(\d+),N=(\d+),device_name={card}", path.stem):
+            if match := re.fullmatch(rf"E=(\d+),N=(\d+),device_name={card}{self.suffix}", path.stem):
                 experts, width = map(int, match.groups())
                 distance = abs(math.log(experts / shape.experts)) + abs(math.log(width / shape.width))
                 files.append((distance, path, tokens * experts / shape.experts))  # as many for each expert
@@ -143,19 +156,61 @@ def _nearest_entry(path: Path, batch: float) -> dict[str, Any]:
 
 class Vllm(_Tiled):
     name = package = "vllm"
-    modules = tuple(
-        f"vllm.model_executor.layers.fused_moe{part}"
-        for part in ("", ".fused_moe", ".router.fused_topk_router")
-    )
+    modules: tuple[str, ...] = (_VLLM, f"{_VLLM}.fused_moe", f"{_VLLM}.router.fused_topk_router")
 
     def build(self, weights: Weights, shape: Shape) -> Layer:
-        _, moe, router = map(import_module, self.modules)
+        router, experts = import_module(self.modules[2]), self._experts(weights)
 
         def layer(x: Tensor) -> Tensor:
             shares, ids, _ = router.fused_topk(x, linear(x, weights.router), shape.top_k, renormalize=True)
-            return moe.fused_experts(x, weights.gate_up, weights.down, shares, ids)
+            return experts(x, topk_weights=shares, topk_ids=ids)
 
         return layer
+
+    def _experts(self, weights: Weights) -> Callable[..., Tensor]:
+        gate_up, down = peer_weights.floats(weights)
+        return partial(import_module(self.modules[1]).fused_experts, w1=gate_up, w2=down)
+
+
+class _BlockFp8(_Tiled):
+    formats, coarse = ("e4m3", "e4m3-a8"), True
+    suffix = rf",dtype=fp8_w8a8,block_shape=\[{BLOCK}, ?{BLOCK}\]"
+
+
+class VllmFp8(_BlockFp8, Vllm):
+    name = "vllm-fp8"
+
+    def _experts(self, weights: Weights) -> Callable[..., Tensor]:
+        gate_up, down = peer_weights.fp8(weights)
+        describe = import_module(f"{_VLLM}.config").fp8_w8a8_moe_quant_config
+        config = describe(gate_up.scales, down.scales, block_shape=[BLOCK, BLOCK])
+        experts = import_module(self.modules[1]).fused_experts
+        return partial(experts, w1=gate_up.codes, w2=down.codes, quant_config=config)
+
+
+class VllmMarlin(Vllm):
+    name, formats = "vllm-marlin", ("uint4",)
+    modules = (*Vllm.modules, peer_weights.MARLIN_LAYOUT, f"{_VLLM}.experts.marlin_moe")
+
+    def settings(self, shape: Shape, tokens: int, limit: int) -> list[Setting]:
+        return [{}]  # its CUDA code picks the tiles
+
+    def _experts(self, weights: Weights) -> Callable[..., Tensor]:
+        marlin, (gate_up, down) = import_module(self.modules[-1]), peer_weights.marlin(weights)
+        sms = torch.cuda.get_device_properties(weights.router.device).multi_processor_count
+
+        def add_up(choices: Tensor, y: Tensor, *_: object) -> Tensor:
+            marlin.ops.moe_sum(choices, y)  # as its server does; the default is torch.sum
+            return y
+
+        return partial(
+            marlin.fused_marlin_moe,
+            w1=gate_up.codes, w1_scale=gate_up.scales, bias1=None,
+            w2=down.codes, w2_scale=down.scales, bias2=None,
+            quant_type_id=marlin.scalar_types.uint4b8.id,
+            workspace=down.codes.new_zeros(4 * sms),  # a lock for each block that can be resident
+            moe_sum=add_up,
+        )  # fmt: skip
 
 
 class Sglang(_Tiled):
@@ -170,18 +225,21 @@ class Sglang(_Tiled):
     def build(self, weights: Weights, shape: Shape) -> Layer:
         _, moe, gate, _ = map(import_module, self.modules)
         runner = moe.MoeRunnerConfig(shape.experts, num_local_experts=shape.experts, inplace=False)
-        fused, gate_up = shape.dtype == "bfloat16", weights.gate_up
-        if fused:  # its SwiGLU epilogue wants the rows as gate 0, up 0, gate 1, up 1, ...
-            gate_up = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)
+        gate_up, down, options = self._operands(weights)
 
         def layer(x: Tensor) -> Tensor:
             logits = linear(x, weights.router)
             routes = gate.moe_fused_gate(logits, None, shape.top_k, scoring_func="softmax", renormalize=True)
-            return moe.fused_experts(
-                x, gate_up, weights.down, (*routes, None), runner, fuse_swiglu_interleaved=fused
-            )
+            return moe.fused_experts(x, gate_up, down, (*routes, None), runner, **options)
 
         return layer
+
+    def _operands(self, weights: Weights) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        gate_up, down = peer_weights.floats(weights)
+        fused = down.dtype == torch.bfloat16
+        if fused:  # its SwiGLU epilogue wants the rows as gate 0, up 0, gate 1, up 1, ...
+            gate_up = torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)
+        return gate_up, down, {"fuse_swiglu_interleaved": fused}
 
     def settings(self, shape: Shape, tokens: int, limit: int) -> list[Setting]:
         """Each also with the sum over experts done by atomics, which it offers from top_k 3."""
@@ -199,9 +257,19 @@ class Sglang(_Tiled):
             yield
 
 
+class SglangFp8(_BlockFp8, Sglang):
+    name = "sglang-fp8"
+
+    def _operands(self, weights: Weights) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        gate_up, down = peer_weights.fp8(weights)
+        scales = {"w1_scale": gate_up.scales, "w2_scale": down.scales, "block_shape": [BLOCK, BLOCK]}
+        return gate_up.codes, down.codes, {"use_fp8_w8a8": True, **scales}
+
+
 OURS = Contender()
+_FLOAT_PEERS = (Vllm(), Sglang(), *map(Transformers, ("grouped_mm", "batched_mm", "eager")))
 PEERS: dict[str, Contender] = {
-    peer.name: peer for peer in (Vllm(), Sglang(), *map(Transformers, ("grouped_mm", "batched_mm", "eager")))
+    peer.name: peer for peer in (*_FLOAT_PEERS, VllmFp8(), SglangFp8(), VllmMarlin())
 }
 
 

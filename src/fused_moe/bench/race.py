@@ -17,7 +17,8 @@ from fused_moe.bench.peers import OURS, Contender, Setting
 from fused_moe.bench.rehearsal import Entry, rehearse
 from fused_moe.bench.results import Case, Result
 from fused_moe.bench.routes import Routing
-from fused_moe.bench.workload import MAX_LAYERS, Batch, Layer, Workload, weight_bytes
+from fused_moe.bench.weights import weight_bytes
+from fused_moe.bench.workload import MAX_LAYERS, Batch, Layer, Workload
 from fused_moe.options import require
 from fused_moe.spec import Shape
 
@@ -70,7 +71,7 @@ class Race:
                 # Timed afresh and in a row, so that neither a lucky trial nor a cooler chip favours anyone.
                 for who, (setting, tried) in finalists.items():
                     with self._excused(who, case), who.using(setting):
-                        case.results[who.name] = self._measure(setting, tried, batch, layers(who), case)
+                        case.results[who.name] = self._measure(who, setting, tried, batch, layers(who), case)
                 yield case
 
     @property
@@ -115,7 +116,7 @@ class Race:
             tokens,
             nbytes,
             flops,
-            floor=floor.ceilings(self.device, shape.dtype).floor(nbytes, flops),
+            floor=floor.ceilings(self.device, floor.operands(shape)).floor(nbytes, flops),
             cold=cold,
             busiest=statistics.mean(int(load.max()) for load in loads)
             * shape.experts
@@ -133,7 +134,7 @@ class Race:
         times: dict[int, float] = {}
         for place, setting in enumerate(settings if len(settings) > 1 else []):
             with self._excused(who), who.using(setting):
-                batch.check(layers)
+                batch.check(layers, who.coarse)
                 give_up = 1.2 * min(times.values(), default=math.inf)
                 times[place] = timing.measure(
                     batch.calls(layers), self.device, _TRIAL_SECONDS, give_up
@@ -141,8 +142,10 @@ class Race:
         return settings[min(times, key=times.__getitem__, default=0)], max(len(times), 1)
 
     @torch.no_grad()
-    def _measure(self, setting: Setting, tried: int, batch: Batch, layers: list[Layer], case: Case) -> Result:
-        calls, error = batch.calls(layers), batch.check(layers)
+    def _measure(
+        self, who: Contender, setting: Setting, tried: int, batch: Batch, layers: list[Layer], case: Case
+    ) -> Result:
+        calls, error = batch.calls(layers), batch.check(layers, who.coarse)
         # One round is enough for a contender that is far behind.
         give_up = 0 if self.interpreted else 10 * min(case.times("eager").values(), default=math.inf)
         eager = timing.eager(calls, self.device, _FINAL_SECONDS, give_up)
@@ -151,9 +154,9 @@ class Race:
             result.scratch = _optional(costs.scratch, calls[0])
             if not costs.reads_back(calls[0]):
                 graph = timing.Graph(calls)
-                batch.judge(graph.outputs)
+                batch.judge(graph.outputs, who.coarse)
                 result.graph = graph.time(_FINAL_SECONDS)
-                batch.judge(graph.outputs)  # the timed replays, too, must have been right
+                batch.judge(graph.outputs, who.coarse)  # the timed replays, too, must have been right
                 result.launches = _optional(costs.launches, calls[0])
         return result
 

@@ -12,7 +12,8 @@ import torch
 from tqdm import tqdm
 
 from fused_moe.bench.peers import Setting, contender
-from fused_moe.bench.workload import Layer, Workload, call_bytes, free_bytes, weight_bytes
+from fused_moe.bench.weights import weight_bytes
+from fused_moe.bench.workload import Layer, Workload, call_bytes, free_bytes
 from fused_moe.spec import Shape
 from fused_moe.tuning.workers import Failure, Worker, wait, watched
 
@@ -36,7 +37,8 @@ def rehearse(shape: Shape, entries: Sequence[Entry], device: torch.device) -> di
 
 def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: torch.device) -> dict[int, str]:
     """Run each job, a function and its arguments, and say why some failed. Each may hold one layer."""
-    each = 2 * weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + _CONTEXT_BYTES
+    copies = 4 if shape.format else 2  # quantising and reordering take room too
+    each = copies * weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + _CONTEXT_BYTES
     workers = [Worker() for _ in range(max(1, int(min(os.cpu_count() or 1, 32, free_bytes(device) / each))))]
     queue, failures = list(jobs), {}
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fused_moe.bench.floor import operands
 from fused_moe.bench.peers import OURS
 from fused_moe.bench.results import Case, Run
 from fused_moe.shapes import summary
@@ -18,7 +19,7 @@ def preamble(run: Run) -> Iterator[str]:
 
 
 def heading(run: Run, case: Case) -> Iterator[str]:
-    ceilings = run.ceilings[case.shape.dtype]
+    ceilings = run.ceilings[operands(case.shape)]
     yield ""
     yield f"{case.label} ({summary(case.shape)}), {case.routing} routing"
     timed = "CUDA graph replays" if case.mode == "graph" else "eager calls"

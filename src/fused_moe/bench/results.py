@@ -75,7 +75,7 @@ class Run:
     device: str
     versions: dict[str, str]
     not_raced: dict[str, str]  # peer -> why
-    ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by dtype
+    ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by `floor.operands`
     cases: list[Case] = field(default_factory=list)
 
 

@@ -6,19 +6,19 @@ batch.check(workload.layers)
 timing.measure(batch.calls(workload.layers), device)
 """
 
+import copy
 import functools
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.bench.routes import Routing, require_steerable, uniform
-from fused_moe.module import MoE, Shared
+from fused_moe.bench.weights import Weights, random_weights, weight_bytes
 from fused_moe.options import require
 from fused_moe.spec import MAX_TOKENS, Shape
 
@@ -26,6 +26,7 @@ Layer = Callable[[Tensor], Tensor]
 
 # The most that any one token's output may be off, relative to its norm.
 TOLERANCE = {torch.bfloat16: 0.025, torch.float16: 0.004, torch.float32: 1e-4}
+_COARSE_TOLERANCE = 0.1  # with activations of 8 bits: two roundings to FP8 leave about 5%
 _CPU_CACHE = 32 << 20
 _CACHE_TURNS = 3  # how often the cache is overwritten before a weight is read again
 MAX_LAYERS = 32
@@ -33,42 +34,6 @@ MAX_LAYERS = 32
 
 class WrongOutput(ArithmeticError):
     """A layer's output is too far from the float64 result."""
-
-
-class Weights(NamedTuple):
-    router: Tensor  # [E, H]
-    gate_up: Tensor  # [E, 2I, H]
-    down: Tensor  # [E, H, I]
-    shared_gate_up: Tensor  # [2S, H], where S may be 0
-    shared_down: Tensor  # [H, S]
-
-    def layer(self, top_k: int) -> MoE:
-        gate, up = self.gate_up.chunk(2, 1)
-        shared_gate, shared_up = self.shared_gate_up.chunk(2)
-        shared = Shared(shared_gate, shared_up, self.shared_down) if len(shared_up) else None
-        return MoE(self.router, gate, up, self.down, top_k, shared=shared)
-
-    def exact(self, x: Tensor, top_k: int) -> Tensor:
-        """The layer in float64. It shares no code with either backend, so it can judge both."""
-
-        def expert(rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-            gate, up = F.linear(rows, gate_up.double()).chunk(2, 1)
-            return F.linear(F.silu(gate) * up, down.double())
-
-        x = x.double()
-        logits, ids = F.linear(x, self.router.double()).topk(top_k)
-        shares = logits.softmax(1)
-        y = expert(x, self.shared_gate_up, self.shared_down)
-        for index in ids.unique().tolist():
-            rows, slots = torch.where(ids == index)
-            y[rows] += shares[rows, slots, None] * expert(x[rows], self.gate_up[index], self.down[index])
-        return y
-
-
-def weight_bytes(shape: Shape, experts: float) -> float:
-    """What a call must read if it chooses this many distinct experts."""
-    rows = shape.experts + 3 * (experts * shape.width + shape.shared_width)
-    return rows * shape.hidden * getattr(torch, shape.dtype).itemsize
 
 
 def call_bytes(shape: Shape, tokens: int) -> int:
@@ -86,7 +51,7 @@ def free_bytes(device: torch.device) -> float:
 
 def require_room(shape: Shape, tokens: int, device: torch.device) -> None:
     require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
-    check = 24 * shape.hidden * shape.width + 32 * tokens * (shape.hidden + shape.width + shape.shared_width)
+    check = 24 * shape.hidden * shape.width + 64 * tokens * (shape.hidden + shape.width + shape.shared_width)
     needed = (weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + check) / 1e9
     free = free_bytes(device) / 1e9
     require(needed < free, f"this layer needs {needed:.1f} GB at {tokens} tokens; {device} has {free:.1f} GB")
@@ -104,24 +69,30 @@ class Batch:
     def calls(self, layers: Sequence[Layer]) -> list[Callable[[], Tensor]]:
         return [functools.partial(layers[i % self.depth], x) for i, x in enumerate(self.inputs)]
 
-    def check(self, layers: Sequence[Layer]) -> float:
-        """Run the first calls and return the worst token's error, or raise `WrongOutput`."""
-        return self.judge([call() for call in self.calls(layers)[:2]])
+    def check(self, layers: Sequence[Layer], coarse: bool = False) -> float:
+        """Run the first calls and return the worst token's error, or raise `WrongOutput`.
 
-    def judge(self, outputs: Sequence[Tensor]) -> float:
+        `coarse` says that these layers quantise their activations, whether or not the shape asks for it.
+        """
+        return self.judge([call() for call in self.calls(layers)[:2]], coarse)
+
+    def judge(self, outputs: Sequence[Tensor], coarse: bool = False) -> float:
         """As `check`, for outputs that the calls already gave. It overwrites them."""
         errors = []
         for y, expected in zip(outputs, self._expected, strict=False):
             errors.append(((y - expected).norm(dim=1) / expected.norm(dim=1)).max())
             y.fill_(math.nan)  # or the allocator would hand a right answer to a layer that writes nothing
         error, tolerance = torch.stack(errors).max().item(), TOLERANCE[self.inputs[0].dtype]
+        if coarse or self.weights.quantize_activations:
+            tolerance = _COARSE_TOLERANCE
         if not error <= tolerance:
             raise WrongOutput(f"wrong output: a token is off by {error:.3g} of its norm; {tolerance} passes")
         return error
 
     @functools.cached_property
-    def _expected(self) -> list[Tensor]:
-        return [self.weights.exact(x, self.ids[0].shape[1]).float() for x in self.inputs[:2]]
+    def _expected(self) -> Sequence[Tensor]:
+        tokens, top_k = self.ids[0].shape
+        return self.weights.exact(torch.cat(self.inputs[:2]), top_k).float().split(tokens)
 
 
 class Workload:
@@ -142,9 +113,9 @@ class Workload:
             room = free_bytes(self.device) / 3  # some peers keep a reordered copy
         require_room(shape, shortest, self.device)
         size = weight_bytes(shape, shape.experts)
-        first = self._random_weights()
+        first = random_weights(shape, self._generator)
         copies = min(self._depth(shortest), int(room / size), most)
-        self.weights = [first, *(Weights(*(tensor.clone() for tensor in first)) for _ in range(copies - 1))]
+        self.weights = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
         self.layers = [weights.layer(shape.top_k) for weights in self.weights]
 
     def is_cold(self, batch: Batch) -> bool:
@@ -174,25 +145,8 @@ class Workload:
     def _depth(self, tokens: int) -> int:
         return 1 + math.ceil(_CACHE_TURNS * self._cache / self._bytes(tokens))
 
-    def _normal(self, *size: int, std: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self.device).normal_(std=std, generator=self._generator)
-
-    def _random_weights(self) -> Weights:
-        shape, dtype = self.shape, getattr(torch, self.shape.dtype)
-
-        def matrix(*size: int) -> Tensor:
-            return self._normal(*size, std=max(size[-1], 1) ** -0.5, dtype=dtype)
-
-        router = matrix(shape.experts, shape.hidden)
-        if shape.experts <= shape.hidden:  # orthonormal rows let `_steered` set each logit on its own
-            router.copy_(torch.linalg.qr(router.T.float().cpu()).Q.T)
-        return Weights(
-            router,
-            matrix(shape.experts, 2 * shape.width, shape.hidden),
-            matrix(shape.experts, shape.hidden, shape.width),
-            matrix(2 * shape.shared_width, shape.hidden),
-            matrix(shape.hidden, shape.shared_width),
-        )
+    def _normal(self, *size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device).normal_(generator=self._generator)
 
     def _steered(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Random tokens for which the router chooses `ids`, by a margin that no rounding closes."""
