@@ -232,7 +232,7 @@ def test_a_bad_tensor_is_named(changes, message, save):
     ("options", "message"),
     [
         ({"architecture": "grok"}, "has architecture 'grok'; the known MoE ones are llama"),
-        ({"endianess": gguf.GGUFEndian.BIG}, "model.gguf .*big-endian"),
+        ({"endianess": gguf.GGUFEndian.BIG}, "model.gguf is big-endian"),
         ({"experts": 0}, "expert_count in .* must be a positive integer"),
         ({"metadata": {"expert_used_count": 5}}, "chooses 5 of only 4 experts"),
         ({"metadata": {"expert_gating_func": 9}}, "expert_gating_func in .* must be one of"),

@@ -6,10 +6,11 @@ import torch
 from fused_moe.checkpoints import load, read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.checkpoints.gguf.architectures import ARCHITECTURES
-from gguf_files import encode, write
+from gguf_files import decode, encode, write
 from tiny_models import EXPERTS, TOP_K, block_of, decoder_layer, error, first, tiny_model
 
 # The metadata is what llama.cpp's converter writes for these configs.
+_COUNTS = {"expert_count": EXPERTS, "expert_used_count": TOP_K}
 _SCALE = {"expert_weights_scale": 2.5}
 _GROUPS = {"expert_group_count": 4, "expert_group_used_count": 2}
 _UNNAMED = _SCALE | {"expert_weights_norm": True}
@@ -51,8 +52,8 @@ NORMS = {
 }
 
 
-def converted(architecture, model):
-    """Layer 1 under GGUF's names and in its orientation."""
+def converted(architecture, model, kind="F32"):
+    """Layer 1 under GGUF's names and in its orientation. The model's experts are rounded to `kind` too."""
     family, held = FAMILIES[model.config.model_type], block_of(model).state_dict()
     outside = decoder_layer(model).state_dict()
     stored = {role: held[name] for role, name in family.memory.names.items()}
@@ -66,7 +67,12 @@ def converted(architecture, model):
         names |= {f"shared_{role}": f"ffn_{role}_shexp.weight"}
     tensors = {names[role]: view.squeeze(0) for role, view in views.items()}
     tensors[NORMS.get(architecture, "ffn_norm") + ".weight"] = outside[family.norm.name] + family.norm.offset
-    return {f"blk.1.{name}": encode(tensor) for name, tensor in tensors.items()}
+    encoded = {}
+    for name, tensor in tensors.items():
+        matrix = name.endswith(("exps.weight", "shexp.weight")) and tensor.ndim > 1
+        encoded[f"blk.1.{name}"] = encode(tensor, kind if matrix else "F32")
+        tensor.copy_(decode(encoded[f"blk.1.{name}"]))
+    return encoded
 
 
 def test_every_architecture_has_a_case():
@@ -76,7 +82,7 @@ def test_every_architecture_has_a_case():
 @pytest.mark.parametrize(("architecture", "model_type", "changes", "metadata"), CASES)
 def test_a_file_equals_the_stock_layer(architecture, model_type, changes, metadata, tmp_path):
     model, seen = tiny_model(model_type, **changes), []
-    metadata = {"expert_count": EXPERTS, "expert_used_count": TOP_K} | metadata
+    metadata = _COUNTS | metadata
     if architecture != "dbrx":
         metadata["attention.layer_norm_rms_epsilon"] = 0.01
     path = write(tmp_path / "model.gguf", architecture, metadata, converted(architecture, model))
@@ -100,6 +106,29 @@ def test_a_file_equals_the_stock_layer(architecture, model_type, changes, metada
 
 
 @pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        ("mixtral", "Q4_0"), ("qwen3_moe", "Q8_0"), ("granitemoe", "Q4_1"),
+        ("deepseek_v2", "Q5_0"), ("glm4_moe_lite", "Q5_1"), ("gpt_oss", "MXFP4"),
+    ],
+)  # fmt: skip
+def test_the_kernel_equals_the_stock_block_on_a_quantised_file(model_type, kind, tmp_path, kernel):
+    architecture, _, changes, metadata = next(case for case in CASES if case[1] == model_type)
+    width = (
+        "intermediate_size" if model_type in ("mixtral", "granitemoe", "gpt_oss") else "moe_intermediate_size"
+    )
+    with torch.device("cpu"):
+        model = tiny_model(model_type, **changes, **{width: 32})
+        path = write(
+            tmp_path / "model.gguf", architecture, _COUNTS | metadata, converted(architecture, model, kind)
+        )
+    x = 2 * torch.randn(1, 3, model.config.hidden_size)
+    layer = load(path, 1, device=x.device, dtype=torch.float32)
+    assert layer.spec.shape.format
+    assert error(layer(x), first(block_of(model).to(x.device)(x))) < 1e-5
+
+
+@pytest.mark.parametrize(
     ("metadata", "expected"),
     [
         ({"expert_weights_scale": 0.0, "expert_gating_func": 0}, ("softmax", False, 1)),
@@ -108,7 +137,7 @@ def test_a_file_equals_the_stock_layer(architecture, model_type, changes, metada
     ],
 )
 def test_metadata_means_what_it_does_in_llama_cpp(metadata, expected, tmp_path):
-    metadata = {"expert_count": EXPERTS, "expert_used_count": TOP_K} | metadata
+    metadata = _COUNTS | metadata
     tensors = converted("deepseek2", tiny_model("deepseek_v2"))
     options = load(write(tmp_path / "model.gguf", "deepseek2", metadata, tensors), 1).options
     assert (options.score, options.renormalize, options.scale) == expected

@@ -15,6 +15,10 @@ _LENGTH = struct.Struct("<Q")
 _ARRAY = struct.Struct("<IQ")  # the items' type and their count
 
 
+class _BigEndianError(Exception):
+    pass
+
+
 class _Header(GGUFReader):
     """Steps over arrays and leaves the tensors unmapped.
 
@@ -23,7 +27,8 @@ class _Header(GGUFReader):
     """
 
     def _build_fields(self, offs: int, count: int) -> int:
-        require(self.endianess == GGUFEndian.LITTLE, "it is big-endian; convert it with gguf-convert-endian")
+        if self.endianess != GGUFEndian.LITTLE:
+            raise _BigEndianError
         self.data = self.data.view(np.ndarray)  # type: ignore[assignment]  # slices of a memmap are slow
         return super()._build_fields(offs, count)
 
@@ -61,7 +66,9 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[Stored]]:
             for key, field in header.fields.items()
             if key == "general.architecture" or not key.startswith(("general.", "tokenizer."))
         }
-    except (IndexError, OverflowError, struct.error) as error:
+    except _BigEndianError:
+        raise ValueError(f"{path} is big-endian; convert it with gguf-convert-endian") from None
+    except (IndexError, OverflowError, RecursionError, struct.error) as error:
         raise ValueError(f"{path} is truncated or damaged: its header does not end") from error
     except (KeyError, ValueError) as error:
         raise ValueError(f"{path} is truncated, or is not a GGUF file that can be read: {error}") from error
