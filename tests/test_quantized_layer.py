@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 import cases
 import fused_moe
 import oracle
-from fused_moe import Grid, MoE, Quantized, Shared
+from fused_moe import Grid, MoE, Quantized, Shared, plans
+from fused_moe.config import BUCKETS
 from fused_moe.formats.packed import pack, unpack
 from fused_moe.formats.plain import BITS
 from fused_moe.ops import run_layer
@@ -151,6 +153,24 @@ def test_the_state_dict_rebuilds_the_layer():
     assert torch.equal(MoE.from_tensors(layer.options, layer.state_dict())(x), layer(x))
 
 
+def test_a_state_dict_of_another_format_is_refused_and_changes_nothing(tmp_path):
+    floats = MoE(*cases.weights(H, WIDTH, E), 2)
+    layers = [floats, fused_moe.quantize(floats, "int8"), fused_moe.quantize(floats, "fp8-channel")]
+    for source, target in itertools.permutations(layers, 2):
+        torch.save(source.state_dict(), tmp_path / "state")
+        before = copy.deepcopy(target)
+        with pytest.raises(ValueError, match="not quantised as the layer's are"):
+            target.load_state_dict(torch.load(tmp_path / "state", weights_only=True), strict=False)
+        torch.testing.assert_close(target.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_warmup_plans_a_quantised_call_for_every_bucket(monkeypatch):
+    specs = []
+    monkeypatch.setattr(plans, "make", lambda recipe, tensors: specs.append(recipe.describe(tensors)[0]))
+    fused_moe.warmup(layer := MoE(cases.randn(E, H), *matrices(E), 2, dtype=torch.float16))
+    assert specs == [layer.spec] * len(BUCKETS)
+
+
 def test_it_compiles_without_a_graph_break():
     layer, x = small_layer(), torch.randn(5, H).bfloat16()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -158,7 +178,6 @@ def test_it_compiles_without_a_graph_break():
     tensors = {"x": x, **layer.tensors}
     arguments = (list(tensors.values()), " ".join(tensors), layer.options.to_json(), "y ids")
     torch.library.opcheck(torch.ops.fused_moe.layer, arguments, test_utils=("test_schema", "test_faketensor"))
-    fused_moe.warmup(layer)
 
 
 @pytest.mark.parametrize(

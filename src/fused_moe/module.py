@@ -131,6 +131,8 @@ class MoE(nn.Module):
         self._options, self._options_json = options, options.to_json()
         self._dtype = _describe(options, present, dtype).dtype
         planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
+        if planes:
+            self.register_state_dict_post_hook(_note_packing)
         for name in dict.fromkeys([*PARAMETERS, *planes]):
             tensor = present.get(name)
             if name in planes:
@@ -172,8 +174,8 @@ class MoE(nn.Module):
 
     @property
     def num_parameters(self) -> int:
-        quantised = [matrix.shape for matrix in self.matrices.values() if isinstance(matrix, Packed)]
-        return sum(size.numel() for size in (*quantised, *(each.shape for each in self.parameters())))
+        quantized = [matrix.shape for matrix in self.matrices.values() if isinstance(matrix, Packed)]
+        return sum(size.numel() for size in (*quantized, *(each.shape for each in self.parameters())))
 
     @property
     def nbytes(self) -> int:
@@ -220,14 +222,30 @@ class MoE(nn.Module):
                 self._buffers[name] = old.to(new.device)
         return self
 
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        # The planes of two formats can have equal names and shapes, and torch would copy them in silence.
+        same = "version" not in metadata or metadata.get("packing", []) == _packing(self.options)
+        advice = "fused_moe.save and fused_moe.load carry a layer with its formats"
+        require(same, f"{prefix}up: this state_dict's experts are not quantised as the layer's are; {advice}")
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
     def extra_repr(self) -> str:
         sizes = ", ".join(f"{name}={value}" for name, value in vars(self.spec.shape).items() if value)
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
 
 
+def _packing(options: Options) -> list[str]:
+    return [f"{name}: {format}" for name, format in options.formats]
+
+
+def _note_packing(layer: MoE, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["packing"] = _packing(layer.options)
+
+
 def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Options, dict[str, Tensor]]:
     """A call's form of a layer: each quantised matrix becomes its planes, and a format among the options."""
-    formats, flat = dict(options.formats), {}
+    formats = dict(options.formats)
+    flat: dict[str, Tensor] = {}
     for name, value in tensors.items():
         if value is None:
             continue
