@@ -25,7 +25,7 @@ import torch  # noqa: E402
 
 from fused_moe.bench import results  # noqa: E402
 from fused_moe.bench.command import GPU_TOKENS  # noqa: E402
-from fused_moe.shapes import PRESETS  # noqa: E402
+from fused_moe.shapes import FORMATS, PRESETS  # noqa: E402
 
 # Most valuable first: the headline shape, the compute-bound one, then those where launches weigh most.
 ORDER = (
@@ -51,7 +51,8 @@ TUNE_OVERHEAD = 40  # beyond its own budget: starting, and confirming the winner
 
 
 class Host:
-    def __init__(self, out: Path, work: Path, budget: float, tiny: bool) -> None:
+    def __init__(self, out: Path, work: Path, budget: float, tiny: bool, format: str) -> None:
+        self.format = ["--format", format]
         self.out, self.work, self.budget, self.tiny = out, work, budget, tiny
         self.tokens = (2,) if tiny else GPU_TOKENS
         self.outcomes: list[tuple[str, str, float]] = []
@@ -71,13 +72,23 @@ class Host:
 
     def tune(self, model: str, reserved: float) -> None:
         seconds = min(self.budget / 6, 110, self.left() - reserved - TUNE_OVERHEAD)
-        command = ["-m", "fused_moe", "tune", model, "--tokens", *self.tokens, "--budget", f"{seconds:.0f}"]
+        command = [
+            "-m",
+            "fused_moe",
+            "tune",
+            model,
+            *self.format,
+            "--tokens",
+            *self.tokens,
+            "--budget",
+            f"{seconds:.0f}",
+        ]
         limit = seconds + TUNE_OVERHEAD if seconds >= 2 * LEAST else 0
         self.step(f"tune {model}", limit, command + ["--candidates", 2] * self.tiny)
 
     def race(self, model: str, thorough: bool) -> None:
         file = self.work / f"{model}.json"
-        command = ["-m", "fused_moe", "bench", model, "--tokens", *self.tokens, "--json", file]
+        command = ["-m", "fused_moe", "bench", model, *self.format, "--tokens", *self.tokens, "--json", file]
         command += ["--routing", "uniform", "skewed"] if thorough else ["--no-dram"]
         self.step(f"race {model}", max(2 * RACE, self.budget / 2), command, peers=True)
 
@@ -92,6 +103,7 @@ class Host:
         command = [
             ROOT / "bench/trace_layer.py",
             model,
+            *self.format,
             "--tokens",
             *sorted(tokens),
             "--out",
@@ -192,6 +204,7 @@ def parse() -> argparse.Namespace:
     add("out", type=Path, help="a new or empty folder")
     add("--budget", type=float, default=480, metavar="SECONDS", help="for everything (default: 480)")
     add("--models", nargs="+", choices=PRESETS, metavar="PRESET", help=f"default: {' '.join(ORDER)}")
+    add("--format", choices=FORMATS, default="none", help="of the experts (default: none)")
     add("--steps", nargs="+", choices=STEPS, default=STEPS, help="default: all")
     add(
         "--tiny",
@@ -222,7 +235,7 @@ def main() -> int:
             "carry/peers is missing (see bench/pack_peers.py), so only installed peers can race", flush=True
         )
     with tempfile.TemporaryDirectory() as work:
-        host = Host(arguments.out, Path(work), arguments.budget, arguments.tiny)
+        host = Host(arguments.out, Path(work), arguments.budget, arguments.tiny, arguments.format)
         try:
             if "tests" in steps:
                 host.tests()

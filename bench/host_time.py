@@ -17,6 +17,8 @@ import torch
 import fused_moe
 from fused_moe import launch, plans, registry, slots
 from fused_moe.config import CARDS
+from fused_moe.module import flatten
+from fused_moe.quantization import outline
 
 
 @contextlib.contextmanager
@@ -50,9 +52,14 @@ def main() -> None:
     gate, up = torch.empty(experts, 2 * width, hidden, dtype=torch.bfloat16).chunk(2, dim=1)
     router, down = gate.new_empty(experts, hidden), gate.new_empty(experts, hidden, width)
     x, layer = gate.new_empty(1, hidden), fused_moe.MoE(router, gate, up, down, top_k)
+    matrices = {name: outline(matrix.shape, "int4") for name, matrix in layer.matrices.items()}
+    options, planes = flatten(layer.options, matrices)
+    planes = {name: torch.empty_like(plane, device="cpu") for name, plane in planes.items()}
+    quantized = fused_moe.MoE.from_tensors(options, {"router": router, **planes})
     calls = {
         "op": lambda: torch.ops.fused_moe.moe(x, router, gate, up, down, top_k),
         "module": lambda: layer(x),
+        "int4 module": lambda: quantized(x),
     }
     with stub_gpu(lambda *_: None):
         for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad):
