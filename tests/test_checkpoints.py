@@ -180,7 +180,7 @@ def test_the_layer_is_an_ordinary_module_that_outlives_its_files(model, folder, 
         ({"scoring_func": "softmax"}, "scoring_func"),
         (
             {"quantization_config": {"quant_method": "bitsandbytes"}},
-            "quant_method 'bitsandbytes'; known are fp8",
+            "quant_method in .* must be one of 'fp8'.*got 'bitsandbytes'",
         ),
         ({"text_config": 3}, "text_config in .* must be an object"),
     ],

@@ -16,6 +16,7 @@ import oracle
 from fused_moe import plans
 from fused_moe.config import BUCKETS
 from fused_moe.integrations.vllm import SWITCH
+from quantized_files import fp8_config, to_fp8
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter, pytest.mark.usefixtures("kernel")]
 H, WIDTH, E, TOKENS = 32, 16, 8, 12
@@ -58,14 +59,14 @@ def engine(**changes):
         yield config
 
 
-def build(rank=0, top_k=2, **arguments):
+def build(rank=0, top_k=2, hidden=H, width=WIDTH, **arguments):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
     # The mock platform lets the config accept ungated layers, which it allows on built-in platforms only.
     with mock.patch.multiple(
         f"{FUSED}.config", get_tensor_model_parallel_rank=lambda: rank, current_platform=mock.DEFAULT
     ):
-        return FusedMoEFactory(E, top_k, H, WIDTH, prefix=f"layers.{rank}.experts", **arguments)
+        return FusedMoEFactory(E, top_k, hidden, width, prefix=f"layers.{rank}.experts", **arguments)
 
 
 def load(runner, gate, up, down):
@@ -324,3 +325,84 @@ def test_other_layers_stay_with_vllm(arguments, changes, reason):
     with engine(**changes), backend, mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
         assert type(build(**arguments).routed_experts.quant_method) is UnquantizedFusedMoEMethod
     assert reason in logger.info_once.call_args.args[1]
+
+
+def fp8_method(kind, block=(128, 128)):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    if kind == "fp8":
+        return get_quantization_config(kind).from_config(fp8_config(block and list(block)))
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    group = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).model_dump()
+    config = {"config_groups": {"group_0": group}, "format": "float-quantized"}
+    return get_quantization_config(kind).from_config(config)
+
+
+def load_fp8(runner, matrices):
+    layer = runner.routed_experts
+    suffix = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
+    for shard, (codes, scales, _) in zip(("w1", "w3", "w2"), matrices, strict=True):
+        for part, tensors in {"weight": codes, suffix: scales}.items():
+            name = f"{'w2' if shard == 'w2' else 'w13'}_{part}"
+            for expert, tensor in enumerate(tensors):
+                layer.weight_loader(getattr(layer, name), tensor, name, shard, expert)
+    layer.quant_method.process_weights_after_loading(layer)
+    return runner
+
+
+def draw_fp8(hidden, width, dtype=torch.float32):
+    sizes = ((width, hidden), (width, hidden), (hidden, width))
+    matrices = [to_fp8(torch.randn(E, *size) / 8, (128, 128)) for size in sizes]
+    return torch.randn(3, hidden).to(dtype), torch.randn(3, E).to(dtype), matrices
+
+
+def fp8_error(y, x, logits, matrices):
+    weights = (worth for _, _, worth in matrices)
+    return oracle.error(y, oracle.layer(x, None, *weights, 2, logits=logits)["y"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "ranks", "split"),
+    [
+        ("fp8", 256, 1, "tensor"),
+        ("compressed-tensors", 256, 2, "tensor"),
+        ("fp8", 128, 2, "expert"),
+        ("fp8", 384, 2, "tensor"),  # a rank's 192 rows cut through a block
+    ],
+)
+def test_fp8_blocks(kind, width, ranks, split):
+    x, logits, matrices = draw_fp8(256, width)
+    total = 0
+    for rank in range(ranks):
+        with engine(parallel__enable_expert_parallel=split == "expert") as config:
+            parallel = {"tp_size": ranks, "reduce_results": False}
+            runner = build(rank, hidden=256, width=width, quant_config=fp8_method(kind), **parallel)
+            total += run(config, load_fp8(runner, matrices), x, logits)
+    assert fp8_error(total, x, logits, matrices) < 1e-5
+
+
+def test_fp8_weights_are_shared_and_reloaded_where_a_cuda_graph_reads_them():
+    def addresses():
+        with mock.patch.object(plans, "make", wraps=plans.make) as make:
+            plans.forget()
+            y = run(config, runner, x, logits)
+        recipe, tensors = make.call_args.args
+        assert recipe.options.quantize_activations and fp8_error(y, x, logits, matrices) < 5e-3
+        return {name: tensor.data_ptr() for name, tensor in zip(recipe.names, tensors, strict=True)}
+
+    x, logits, matrices = draw_fp8(256, 128, torch.float16)
+    with engine() as config:
+        runner = build(hidden=256, width=128, quant_config=fp8_method("fp8"), params_dtype=torch.float16)
+        load_fp8(runner, matrices)
+        before = addresses()
+        matrices[2] = matrices[2][0], 8 * matrices[2][1], 8 * matrices[2][2]
+        load_fp8(runner, matrices)
+        assert addresses() == before and before["gate"] == runner.routed_experts.w13_weight.data_ptr()
+
+
+def test_fp8_with_one_scale_stays_with_vllm():
+    with engine(), mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
+        method = build(quant_config=fp8_method("fp8", None)).routed_experts.quant_method
+    assert type(method).__name__ == "Fp8MoEMethod"
+    assert "nor FP8 in blocks" in logger.info_once.call_args.args[1]

@@ -1,4 +1,4 @@
-"""Writes encodings.safetensors: arbitrary bytes, and the weights that each format's own library reads in them.
+"""Writes encodings.safetensors: arbitrary bytes, and what each format's own library reads in them.
 
 These libraries do not install beside the tests, so run this in an environment of its own, with torch and
 transformers:

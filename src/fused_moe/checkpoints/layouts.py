@@ -9,7 +9,7 @@ from fused_moe.spec import PARAMETERS, Shape
 
 
 def axes(role: str) -> str:
-    return PARAMETERS[role.replace("gate_up", "up")]
+    return PARAMETERS[role.replace("gate_up", "up").removesuffix("_scales")]
 
 
 def is_per_expert(role: str) -> bool:

@@ -13,7 +13,7 @@ from fused_moe.checkpoints.matrices import Matrices
 from fused_moe.checkpoints.parts import find_parts
 from fused_moe.checkpoints.reader import Reader, stored_names
 from fused_moe.checkpoints.saved import load_saved
-from fused_moe.checkpoints.schemes import Scheme, UnknownMethod, read_schemes
+from fused_moe.checkpoints.schemes import Scheme, read_schemes
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
 from fused_moe.module import Matrix, MoE
@@ -74,7 +74,7 @@ def read_shape(source: Source) -> Shape:
     family, settings = identify(checkpoint.config())
     try:
         routed = read_schemes(checkpoint, settings)[:1]
-    except UnknownMethod:
+    except ValueError:  # weights that `load` refuses still have sizes
         routed = []
     format = "".join(scheme.code + "-a8" * scheme.quantizes_activations for scheme in routed)
     return replace(family.shape(settings), dtype=_model_dtype(settings), format=format)
@@ -196,7 +196,8 @@ def _by_shapes(
     """
     failures = []
     for layout in layouts:
-        misfits, quantized = [], {}
+        misfits: list[str] = []
+        quantized = {}
         for role, template in layout.names.items():
             names = stored_names(template, shape.experts)
             if contents[role] == [{"codes": name} for name in names]:

@@ -13,10 +13,6 @@ from fused_moe.spec import EIGHT_BIT
 _MODELOPT_CONFIG = "hf_quant_config.json"
 
 
-class UnknownMethod(ValueError):
-    """The weights cannot be read, though the model's sizes can."""
-
-
 @dataclass(frozen=True)
 class Scheme:
     """A config may hold several, for different modules. A matrix has the first one that its tensors fit."""
@@ -45,8 +41,7 @@ def read_schemes(checkpoint: Checkpoint, settings: Settings) -> list[Scheme]:
     if not config.values:
         return []
     method = "modelopt" if "quant_algo" in config.values else config.values.get("quant_method")
-    if method not in tuple(METHODS):
-        raise UnknownMethod(f"{config.origin} has quant_method {method!r}; known are {', '.join(METHODS)}")
+    require_choice(f"quant_method in {config.origin}", method, tuple(METHODS))
     return list(dict.fromkeys(METHODS[method](config)))
 
 

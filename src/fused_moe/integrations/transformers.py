@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import FAMILIES, Family
+from fused_moe.integrations.transformers_fp8 import is_fp8
 from fused_moe.integrations.transformers_import import register
 from fused_moe.integrations.transformers_plan import Plan, make_plan
 from fused_moe.module import example_inputs
@@ -34,7 +35,7 @@ def patch(model: nn.Module) -> int:
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
             plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock.__module__)
         except ValueError as error:
-            pluggable = any(hasattr(module, "has_gate") for module in block.modules())
+            pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
             raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
     for block, plan in plans.items():
         _become(block, _fused_class(_stock_class(block)))
@@ -85,7 +86,7 @@ class FusedBlock(nn.Module):
         tensors = plan.tensors(self._family, modules)
         # Under autocast a norm can hand over fp32.
         y, *others = run_layer(
-            {"x": x.to(tensors["up"].dtype), **tensors}, plan.options_json, " ".join(outputs)
+            {"x": x.to(plan.dtype or tensors["up"].dtype), **tensors}, plan.options_json, " ".join(outputs)
         )
         return dict(zip(outputs, [y.to(x.dtype), *(other.flatten(0, -2) for other in others)], strict=True))
 
@@ -96,7 +97,7 @@ class FusedBlock(nn.Module):
         tensors = plan.tensors(self._family, modules)
         if any(tensor.is_meta for tensor in tensors.values()):
             return []
-        inputs = example_inputs(plan.options, tensors, tokens)
+        inputs = example_inputs(plan.options, tensors, tokens, plan.dtype)
         return [(plan.options, inputs | tensors, self._outputs(modules)[0])]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

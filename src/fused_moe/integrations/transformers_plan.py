@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.settings import Settings
+from fused_moe.integrations.fp8 import BlockFp8
 from fused_moe.integrations.transformers_activation import ALPHAS, FUNCTIONS, LIMITS, function_of, identify
+from fused_moe.integrations.transformers_fp8 import SCALES, blocks_of, is_fp8
 from fused_moe.module import example_inputs
 from fused_moe.options import Activation, Options, require
 from fused_moe.spec import describe
@@ -25,7 +28,7 @@ _ROUTING = {
 }
 _JITTERS = ("jitter_noise", "moe_jitter_eps")
 _REPLACED = "has had its forward replaced, as under tensor parallelism or hub kernels"
-_WATCHED = (*_ROUTING, *FUNCTIONS, *LIMITS, *ALPHAS, "use_expert_bias")
+_WATCHED = (*_ROUTING, *FUNCTIONS, *LIMITS, *ALPHAS, "use_expert_bias", "block_size")
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Plan:
-    """Plain data that refers to no module or tensor, so a copy of the block can share it."""
+    """Refers to no module and no weight, so it is copied with its block."""
 
     options: Options
     options_json: str
     parts: tuple[Part, ...]
     jitters: bool
+    fp8: BlockFp8 | None = None
+    dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
 
     def modules(self, block: nn.Module) -> list[nn.Module]:
         """The module of each part. The launch skips them, so it checks on each call that it still may."""
@@ -68,7 +73,8 @@ class Plan:
             for part, module in zip(self.parts, modules, strict=True)
             for role, attribute in part.tensors
         }
-        return family.memory.views(stored, stored["router"].shape[0])
+        views = family.memory.views(stored, stored["router"].shape[0])
+        return views if self.fp8 is None else self.fp8.tensors(views)
 
 
 def _is_recorder(hook: Callable[..., Any]) -> bool:
@@ -100,7 +106,7 @@ def _forward_replaced(module: nn.Module) -> bool:
 def make_plan(block: nn.Module, family: Family, home: str) -> Plan:
     """`home` is the Python module that defines the block's stock class."""
     tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
-    roles = _roles(family, tensors)
+    roles = _roles(family, block, tensors)
     parts = tuple(_part(name, module, roles, home) for name, module in block.named_modules())
     options = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
     jitters = any(getattr(module, name, None) for module in block.modules() for name in _JITTERS)
@@ -110,15 +116,40 @@ def make_plan(block: nn.Module, family: Family, home: str) -> Plan:
     devices = sorted({str(tensor.device) for tensor in tensors.values()} - {"meta"})
     require(len(devices) <= 1, f"its tensors are split over {' and '.join(devices)}")
     outline = {name: tensor.detach().to("meta") for name, tensor in plan.tensors(family, modules).items()}
-    describe(options, example_inputs(options, outline, 0) | outline, family.returns)
+    if blocks := _fp8_blocks(family, block, roles):
+        fp8 = BlockFp8(blocks, outline)
+        options, outline = fp8.add_to(options), fp8.tensors(outline)
+        experts: Any = block.experts
+        dtype = (experts.config.dtype or outline["router"].dtype) if "up" in blocks else None
+        plan = replace(plan, options=options, options_json=options.to_json(), fp8=fp8, dtype=dtype)
+    describe(options, example_inputs(options, outline, 0, plan.dtype) | outline, family.returns)
     return plan
 
 
-def _roles(family: Family, tensors: dict[str, Tensor]) -> dict[str, str]:
+def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict[str, tuple[int, int]]:
+    blocks: dict[str, tuple[int, int]] = {}
+    for name, role in roles.items():
+        if role.endswith("_scales"):
+            require("router" not in role, f"its {name} quantises a router, which one launch cannot read")
+            require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
+            blocks |= blocks_of(block.get_submodule(name.rpartition(".")[0]), role.removesuffix("_scales"))
+    return blocks
+
+
+def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
     """Each tensor's role, by its name in the block."""
-    roles = {name: role for role, name in family.memory.names.items()}
+    roles, idle = {name: role for role, name in family.memory.names.items()}, set()
+    for role, name in family.memory.names.items():
+        if name + SCALES in tensors and is_fp8(block.get_submodule(name.rpartition(".")[0])):
+            if tensors[name].element_size() == 1:
+                roles[name + SCALES] = f"{role}_scales"
+            else:  # the checkpoint left it in 16 bits, and the module ignores its scales
+                idle.add(name + SCALES)
     for name, tensor in tensors.items():
-        require(name in roles, f"one launch has no place for its {name} (an adapter, a bias or a scale?)")
+        require(
+            name in roles or name in idle,
+            f"one launch has no place for its {name} (an adapter, a bias or a scale?)",
+        )
         kind = type(tensor)
         require(kind in (nn.Parameter, Tensor), f"its {name} is a {kind.__name__}: sharded or quantised")
     for name in roles:
@@ -131,7 +162,7 @@ def _roles(family: Family, tensors: dict[str, Tensor]) -> dict[str, str]:
 def _part(name: str, module: nn.Module, roles: dict[str, str], home: str) -> Part:
     path, kind = tuple(name.split(".")) if name else (), type(module)
     if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
-        stock = kind in (nn.Linear, nn.Identity) or kind.__module__ == home
+        stock = kind in (nn.Linear, nn.Identity) or kind.__module__ == home or is_fp8(module)
         require(stock, f"its {name} is a {kind.__name__}, not the model's own class")
     require(path or not _forward_replaced(module), f"it {_REPLACED}")
     settings = tuple((key, value) for key, value in vars(module).items() if key in _WATCHED)

@@ -11,17 +11,29 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from fused_moe.integrations.fp8 import BlockFp8
 from fused_moe.options import Activation, Groups, Options, require
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
+# vLLM's methods for FP8 weights, and what follows "w13" and "w2" in the names of their block scales.
+_FP8_SCALES = {"Fp8MoEMethod": "_weight_scale_inv", "CompressedTensorsW8A8Fp8MoEMethod": "_weight_scale"}
 _SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 
 
+def fp8_scales(layer: RoutedExperts) -> str:
+    """The suffix of a layer's FP8 block scales, or "" if it has none."""
+    kind = type(layer.quant_method)
+    suffix = _FP8_SCALES.get(kind.__name__, "") if kind.__module__.startswith("vllm.") else ""
+    return suffix if suffix and layer.quant_method.block_quant else ""
+
+
 def check_supported(layer: RoutedExperts) -> None:
+    plain, fp8 = type(layer.quant_method) is UnquantizedFusedMoEMethod, bool(fp8_scales(layer))
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     forwards = ("forward_modular", "forward_monolithic")
     obstacles = {
-        "it is quantised or has its own method": type(layer.quant_method) is not UnquantizedFusedMoEMethod,
+        "its weights are neither unquantised nor FP8 in blocks": not (plain or fp8),
+        "its FP8 blocks span gate and up": fp8 and moe.activation.value == "swigluoai",
         "its experts have a forward pass of their own": any(
             getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in forwards
         ),
@@ -87,7 +99,15 @@ def select_bias(router: FusedMoERouter) -> Tensor | None:
     return getattr(router, "e_score_correction_bias", None)
 
 
-def read_tensors(layer: RoutedExperts) -> dict[str, Tensor | None]:
+def read_fp8(layer: RoutedExperts) -> BlockFp8:
+    method = layer.quant_method
+    # Where a tensor-parallel slice cuts through the checkpoint's blocks, vLLM loads smaller ones.
+    rows, cols = getattr(method, "scale_block_size", method.weight_block_size)
+    names = ("gate", "up", "down") if layer.moe_config.activation.is_gated else ("up", "down")
+    return BlockFp8(dict.fromkeys(names, (rows, cols)), read_tensors(layer, fp8_scales(layer)))
+
+
+def read_tensors(layer: RoutedExperts, scales: str) -> dict[str, Tensor]:
     """Views of this rank's slice, without the padding that vLLM allocates for its own kernels."""
     moe = layer.moe_config
     width = moe.intermediate_size // moe.tp_size
@@ -102,4 +122,10 @@ def read_tensors(layer: RoutedExperts) -> dict[str, Tensor | None]:
     if moe.has_bias:
         tensors |= {f"{name}_bias": layer.w13_bias[:, part] for name, part in rows.items()}
         tensors["down_bias"] = layer.w2_bias
-    return tensors | {"down": layer.w2_weight[..., :width], "expert_map": layer.expert_map}
+    if scales:
+        halves = getattr(layer, f"w13{scales}").chunk(len(rows), dim=1)
+        tensors |= {f"{name}_scales": half for name, half in zip(rows, halves, strict=True)}
+        tensors["down_scales"] = getattr(layer, f"w2{scales}")
+    if layer.expert_map is not None:
+        tensors["expert_map"] = layer.expert_map
+    return tensors | {"down": layer.w2_weight[..., :width]}

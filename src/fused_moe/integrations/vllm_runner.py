@@ -17,7 +17,9 @@ from fused_moe import registry, warming
 from fused_moe.integrations.vllm_layers import (
     add_routing,
     check_supported,
+    fp8_scales,
     read_experts,
+    read_fp8,
     read_tensors,
     select_bias,
 )
@@ -55,10 +57,14 @@ class FusedMethod(UnquantizedFusedMoEMethod):
         self.supports_pre_processed_weights = False  # another process may have repacked them
         self._router = weakref.ref(runner.router)  # not a submodule: the runner owns it
         self._records_routes = get_current_vllm_config().aux_output_config.enable_return_routed_experts
-        self._read_options(runner.routed_experts)
+        layer = runner.routed_experts
+        self._scales = fp8_scales(layer)
+        self._fp8 = read_fp8(layer) if self._scales else None
+        self.weight_scale_refine = getattr(layer.quant_method, "weight_scale_refine", None)  # for the loader
+        self._read_options(layer)
 
     def _read_options(self, layer: RoutedExperts) -> None:
-        experts = read_experts(layer)
+        experts = read_experts(layer) if self._fp8 is None else self._fp8.add_to(read_experts(layer))
         whole = None if self._records_routes else add_routing(experts, self._router())
         self._routes, self._options = whole is not None, whole or experts
         self._options_json = self._options.to_json()
@@ -78,6 +84,8 @@ class FusedMethod(UnquantizedFusedMoEMethod):
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         self._read_options(layer)  # a model may finish its router after building the layer
+        if self._fp8 is not None:  # vLLM's loaders write through `.data`, which leaves no trace
+            self._fp8.refresh(read_tensors(layer, self._scales))
         warming.warm([functools.partial(self._example_calls, layer)])
         _logger.info_once(
             "fused_moe runs the MoE layers' %s", "top-k and experts" if self._routes else "experts"
@@ -101,12 +109,10 @@ class FusedMethod(UnquantizedFusedMoEMethod):
         return run_layer(self._tensors(layer, x=x, ids=topk_ids, weights=topk_weights), self._options_json)[0]
 
     def _tensors(self, layer: RoutedExperts, **inputs: Tensor) -> dict[str, Any]:
-        tensors = (
-            inputs
-            | read_tensors(layer)
-            | {"select_bias": select_bias(self._router()) if self._routes else None}
-        )
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        weights = read_tensors(layer, self._scales)
+        bias = select_bias(self._router()) if self._routes else None
+        tensors = inputs | (weights if self._fp8 is None else self._fp8.tensors(weights))
+        return tensors if bias is None else tensors | {"select_bias": bias}
 
     def _example_calls(self, layer: RoutedExperts, tokens: int) -> list[warming.Call]:
         def empty(columns: int, dtype: torch.dtype) -> Tensor:
