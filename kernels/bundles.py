@@ -36,6 +36,7 @@ class Matrix(NamedTuple):
     col: tl.constexpr
     aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
     step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
+    slices: tl.constexpr  # of each step; if above 1, each warp multiplies one
     code: tl.constexpr  # 0; see Packed
 
 
@@ -46,6 +47,7 @@ class Plane(NamedTuple):
     expert: tl.constexpr
     row: tl.constexpr
     col: tl.constexpr
+    experts: tl.constexpr  # that share each of its matrices
     rows: tl.constexpr  # of a block
     cols: tl.constexpr
     groups: tl.constexpr  # blocks side by side in a word of a strip; 0 if the plane is row-major
@@ -69,6 +71,7 @@ class Packed(NamedTuple):
     col: tl.constexpr
     aligned: tl.constexpr
     step: tl.constexpr
+    slices: tl.constexpr
     code: tl.constexpr
     high: Plane
     scales: Plane
@@ -79,8 +82,10 @@ class Packed(NamedTuple):
     gains: Plane
     zero: tl.constexpr
     center: tl.constexpr  # a further zero point, which the mins make up for
+    grouped: tl.constexpr  # some scale or min is early
     run: tl.constexpr  # columns that share every factor
     bits: tl.constexpr
+    experts: tl.constexpr  # 1, as in a Plane
 
 
 class Block(NamedTuple):
@@ -105,6 +110,7 @@ class Bank(NamedTuple):
     experts: tl.constexpr
     width: tl.constexpr
     choices: tl.constexpr  # of each token; pair = token * choices + choice
+    group: tl.constexpr  # columns that share a scale in the intermediate; 0 if activations are not quantised
     interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
 
 
@@ -151,6 +157,7 @@ class Layer(NamedTuple):
     activation: Activation
     weight_on_input: tl.constexpr
     residual: tl.constexpr
+    group: tl.constexpr  # as `Bank.group`, for the input
     holes: tl.constexpr  # a pair can be empty
 
 
@@ -216,6 +223,10 @@ class Scratch(NamedTuple):
     partial: tl.tensor  # [pair, hidden]
     shared_hidden: tl.tensor
     shared_partial: tl.tensor
+    x_codes: tl.tensor  # [token, hidden], in 8 bits like `hidden` where activations are quantised
+    x_scales: tl.tensor  # [token, group]
+    hidden_scales: tl.tensor
+    shared_hidden_scales: tl.tensor
 
 
 class Maps(NamedTuple):

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from .bundles import E2M1, E4M3, INT8, Block, Packed, Plane
-from .planes import load_grid, load_strips, spread
-from .portable import e4m3_to_half, fma, narrow, widen
+from .planes import load_chunks, load_grid, spread
+from .portable import e4m3_to_half, fma, narrow, widen, zero_extend
 
 
 @triton.jit
@@ -20,17 +20,10 @@ def row_factors(matrix: Packed, block: Block, DTYPE: tl.constexpr) -> tl.tuple:
     if matrix.code != 0:
         factor = _times(matrix.scales, False, block, 0, 1, 1, tl.full((block.n, 1), 1.0, tl.float32))
         factor = _times(matrix.outer_scales, False, block, 0, 1, 1, factor)
-        if DTYPE == tl.float16 and matrix.gains.kind != 0:
-            gain = load_grid(matrix.gains, block, 0, 1, 1)
+        if DTYPE == tl.float16 and matrix.grouped:
+            gain = load_grid(matrix.gains, block, 0, 1, 1) if matrix.gains.kind != 0 else _gains(matrix, block)
             factor *= (0x7F000000 - gain.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     return gain, factor
-
-
-@triton.jit
-def finish(matrix: Packed, sums: tl.tensor, fixed: tl.tuple, DTYPE: tl.constexpr) -> tl.tensor:
-    if matrix.code != 0:
-        sums = sums * (1 / _unit(matrix.code, DTYPE == tl.float16)) * fixed[1]
-    return sums
 
 
 @triton.jit
@@ -40,24 +33,24 @@ def weights(
     block: Block,
     k: tl.tensor,
     K: tl.constexpr,
-    fixed: tl.tuple,
+    gains: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Columns [k, k + K) of a block, short of what `finish` applies."""
+    """Columns [k, k + K) of a block, short of `unit` and the rows' factors."""
     HALF: tl.constexpr = tl.float16 if DTYPE == tl.float16 else tl.bfloat16
-    UNIT: tl.constexpr = _unit(matrix.code, DTYPE == tl.float16)
+    UNIT: tl.constexpr = unit(matrix.code, DTYPE == tl.float16)
     if matrix.code == E4M3:
         values = e4m3_to_half(codes)
         if HALF == tl.bfloat16:
             values = narrow(widen(values), HALF)
     elif matrix.code == E2M1:
-        values = _e2m1(codes, block.n, HALF)
+        values = _e2m1(codes, block.n, matrix.slices, HALF)
     else:
         values = _integers(matrix, codes, block, k, K, HALF)
     if DTYPE == tl.float32:
         values = widen(values)
-    if matrix.gains.kind != 0:
-        gain = tl.full((block.n, K // matrix.run), 1.0, tl.float32) * fixed[0]
+    if matrix.grouped:
+        gain = tl.full((block.n, K // matrix.run), 1.0, tl.float32) * gains
         scales = _times(matrix.outer_scales, True, block, k, K, matrix.run, gain)
         scales = _times(matrix.scales, True, block, k, K, matrix.run, scales)
         offsets = tl.zeros_like(scales)
@@ -68,10 +61,25 @@ def weights(
     return values
 
 
+@triton.jit
+def for_mma(operand: tl.tensor) -> tl.tensor:
+    """Reorder each 32 columns as Triton deals them to `mma.sync` after a join, so that no lane swaps any."""
+    return operand.reshape(operand.numel // 32, 2, 2, 4, 2).permute(0, 2, 3, 1, 4).reshape(operand.shape)
+
+
 @triton.constexpr_function
-def _unit(code: int, fp16: bool) -> float:
+def unit(code: int, fp16: bool) -> float:
     """What an integer code's 1 is decoded to: the smallest subnormal times the largest power of two."""
     return 1.0 if code in (E4M3.value, E2M1.value) else 2.0**-9 if fp16 else 2.0**-6
+
+
+@triton.jit
+def _gains(matrix: Packed, block: Block) -> tl.tensor:
+    """As `packed._gains`, from scales so few that they are read as they stand."""
+    K: tl.constexpr = max(triton.next_power_of_2(block.inner), matrix.run)
+    scales = load_grid(matrix.scales, block, 0, K, min(matrix.scales.cols & -matrix.scales.cols, K))
+    exponents = tl.max((scales.to(tl.int32, bitcast=True) >> 23) & 255, 1, keep_dims=True)
+    return (tl.minimum(260 - exponents, 253) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -99,36 +107,34 @@ def _integers(
     HALF: tl.constexpr,
 ) -> tl.tensor:
     SIGN: tl.constexpr = 128 if matrix.code == INT8 else 0
-    lift = tl.full((block.n, 1), 2.0**15 if HALF == tl.float16 else 2.0**127, tl.float32)
+    LIFT: tl.constexpr = 2.0**15 if HALF == tl.float16 else 2.0**127
+    lift = tl.full((block.n, 1), LIFT, tl.float32)
     if matrix.bits == 8:
-        tiny = (codes ^ SIGN).to(tl.uint16).to(HALF, bitcast=True)
+        tiny = zero_extend(codes, SIGN).to(HALF, bitcast=True)
     elif matrix.bits == 4:  # rows 8 to 15 of a strip stay four bits up, which saves two shifts in three
-        upper = codes >> 8
-        tiny = _tile(codes & 0xF000F, codes & 0xF000F0, upper & 0xF000F, upper & 0xF000F0, block.n, HALF)
-        lift = tl.where(tl.arange(0, block.n)[:, None] % 16 < 8, lift, lift * 0.0625)
+        pairs = codes & 0xF000F, codes & 0xF000F0, (codes >> 8) & 0xF000F, (codes >> 8) & 0xF000F0
+        tiny = _tile(pairs, block.n, matrix.slices, HALF)
+        half = tl.full((block.n // 16, 8), LIFT, tl.float32)
+        lift = tl.join(half, half * 0.0625).permute(0, 2, 1).reshape(block.n, 1)
     else:
-        tiny = _with_high_bits(matrix, codes, block, k, K, HALF)
+        tiny = _tile(_with_high_bits(matrix, codes, block, k, K), block.n, matrix.slices, HALF)
     if matrix.zeros.early:
         zeros = load_grid(matrix.zeros, block, k, K, matrix.run)
     else:
         zeros = tl.full((block.n, 1), matrix.zero + SIGN + matrix.center, tl.float32)
-    zeros *= -_unit(matrix.code, HALF == tl.float16)
+    zeros *= -unit(matrix.code, HALF == tl.float16)
     return fma(tiny, spread(narrow(lift, HALF), K), spread(narrow(zeros, HALF), K))
 
 
 @triton.jit
-def _with_high_bits(
-    matrix: Packed, low: tl.tensor, block: Block, k: tl.tensor, K: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
+def _with_high_bits(matrix: Packed, low: tl.tensor, block: Block, k: tl.tensor, K: tl.constexpr) -> tl.tuple:
     B: tl.constexpr = matrix.bits - 4
-    high = load_strips(matrix.high, block, k, K, 64, 32 * B)
+    high = load_chunks(matrix.high, block, k, K, matrix.slices, 32 * B)
     if B == 1:
         high = tl.join(tl.join(high, high >> 8), tl.join(high >> 4, high >> 12)).reshape(low.shape)
     else:
         high = tl.join(high, high >> 8).reshape(low.shape)
-    return _tile(
-        _merge(low, high, 0, B), _merge(low, high, 1, B), _merge(low, high, 2, B), _merge(low, high, 3, B), block.n, HALF
-    )
+    return _merge(low, high, 0, B), _merge(low, high, 1, B), _merge(low, high, 2, B), _merge(low, high, 3, B)
 
 
 @triton.jit
@@ -137,16 +143,15 @@ def _merge(low: tl.tensor, high: tl.tensor, PAIR: tl.constexpr, B: tl.constexpr)
 
 
 @triton.jit
-def _e2m1(codes: tl.tensor, N: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _e2m1(codes: tl.tensor, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     words = codes.to(tl.uint32, bitcast=True)
-    tiny = _tile(
+    pairs = (
         _e2m1_pair(words << 6, HALF),
         _e2m1_pair(words << 2, HALF),
         _e2m1_pair((words >> 4) | (words << 28), HALF),
         _e2m1_pair((words & 0x81808180) | ((words >> 8) & 0x400040), HALF),
-        N,
-        HALF,
     )
+    tiny = _tile(pairs, N, SLICES, HALF)
     lift = tl.full(tiny.shape, 2.0**14 if HALF == tl.float16 else 2.0**126, tl.float32)
     return fma(tiny, narrow(lift, HALF), narrow(tl.zeros_like(lift), HALF))
 
@@ -160,12 +165,11 @@ def _e2m1_pair(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tile(
-    p0: tl.tensor, p1: tl.tensor, p2: tl.tensor, p3: tl.tensor, N: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    """The four pairs that each word [strips, words] holds, as a tile [N, K]."""
-    pairs = tl.join(tl.join(p0, p2), tl.join(p1, p3))
-    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(HALF, bitcast=True)
-    # strip, chunk, g, t, step, a, h, e -> strip, h, g, chunk, step, a, t, e
-    halves = halves.reshape(N // 16, p0.shape[1] // 128, 8, 4, 4, 2, 2, 2).permute(0, 6, 2, 1, 4, 5, 3, 7)
-    return halves.reshape(N, p0.shape[1] // 2)
+def _tile(pairs: tl.tuple, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """The four pairs that each word of `load_chunks` holds, as a tile [N, K]."""
+    CHUNKS: tl.constexpr = pairs[0].shape[0] // (N // 16)
+    words = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(HALF, bitcast=True)
+    # chunk, strip, slice, g, t, step, a, h, e -> strip, h, g, slice, chunk, step, a, t, e
+    halves = halves.reshape(CHUNKS // SLICES, N // 16, SLICES, 8, 4, 4, 2, 2, 2)
+    return halves.permute(1, 7, 3, 2, 0, 5, 6, 4, 8).reshape(N, CHUNKS * 64)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import assign, logits, sync
+from . import assign, eight_bit, logits, sync
 from .activations import activate
 from .bundles import Bank, Item, Job, Matrix, Routes, Wave
 from .gemm import Block, multiply, prefetch
@@ -108,7 +108,7 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     WOVEN: tl.constexpr = 2 if bank.interleaved else 1
     SHARED: tl.constexpr = routes is None
     up, gate = multiply(
-        layer_input(job, wave, task.pairs // bank.choices),
+        _gate_up_input(job, wave, bank, task.pairs // bank.choices),
         task.live,
         Block(task.expert, task.row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden),
         job.tiling.gate_up,
@@ -126,7 +126,11 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     up = _add_bias(up, bank.up_bias, task.expert, columns, bank.width)
     hidden = activate(job.layer.activation, gate if bank.gate is not None or bank.interleaved else None, up)
     buffer = job.scratch.shared_hidden if SHARED else job.scratch.hidden
-    store_rows(buffer, task.pairs, task.live, columns, bank.width, hidden)
+    if bank.group:
+        scales = job.scratch.shared_hidden_scales if SHARED else job.scratch.hidden_scales
+        eight_bit.store(buffer, scales, task.pairs, task.live, task.row, bank.width, bank.group, hidden)
+    else:
+        store_rows(buffer, task.pairs, task.live, columns, bank.width, hidden)
     if job.outputs.activations is not None and not SHARED:
         pairs = wave.first * bank.choices + task.pairs
         store_rows(job.outputs.activations, pairs, task.live, columns, bank.width, hidden)
@@ -147,7 +151,7 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
         sync.wait(routes.ready + task.tile, BLOCKS, item.record)
         hidden, partial = job.scratch.hidden, job.scratch.partial
     out, _ = multiply(
-        (hidden + task.pairs.to(tl.int64) * bank.width, 1),
+        _down_input(job, bank, hidden, task.pairs, SHARED),
         task.live,
         Block(task.expert, task.row, N, H, bank.width),
         job.tiling.down,
@@ -162,6 +166,24 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     if not SHARED and not job.layer.weight_on_input:
         out *= task.weights[:, None]
     store_rows(partial, task.pairs, task.live, columns, H, out)
+
+
+@triton.jit
+def _gate_up_input(job: Job, wave: Wave, bank: Bank, tokens: tl.tensor) -> tl.tuple:
+    if bank.group:
+        H: tl.constexpr = job.layer.hidden
+        return eight_bit.operand(job.scratch.x_codes, job.scratch.x_scales, tokens, H, job.layer.group)
+    else:
+        return layer_input(job, wave, tokens)
+
+
+@triton.jit
+def _down_input(job: Job, bank: Bank, hidden: tl.tensor, pairs: tl.tensor, SHARED: tl.constexpr) -> tl.tuple:
+    if bank.group:
+        scales = job.scratch.shared_hidden_scales if SHARED else job.scratch.hidden_scales
+        return eight_bit.operand(hidden, scales, pairs, bank.width, bank.group)
+    else:
+        return hidden + pairs.to(tl.int64) * bank.width, 1
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from . import decode
+from . import decode, eight_bit
 from .bundles import Block, Matrix, Tile
-from .planes import load_strips
-from .portable import dot, narrow, opaque, prefetch_l2, widen
+from .planes import load_chunks
+from .portable import dot, fma, narrow, opaque, prefetch_l2, uses_wgmma, widen
 
 PREFETCH_BYTES = tl.constexpr(32768)  # of each matrix; all programs together must fit in L2
 
@@ -26,58 +26,120 @@ def multiply(
 ) -> tl.tuple:
     """Two fp32 products [tokens, block.n], over one of PARTS equal parts of the inner dimension.
 
-    `x` is the tokens' row pointers and their column stride. A matrix that comes with a map is
-    loaded by TMA. With no second matrix, the second product is zero.
+    `x` is the tokens' row pointers, their column stride and, if they have 8 bits, their scales' pointers.
+    A matrix that comes with a map is loaded by TMA. With no second matrix, the second product is zero.
     """
+    # 8-bit sums need registers of their own at each step, so a wide block runs as two.
+    if len(x) == 3 and second is None and block.n > 128 and block.rows % block.n == 0:
+        N: tl.constexpr = block.n // 2
+        low, high = _loop(x, live, Block(block.expert, block.row, N, block.rows, block.inner), Block(block.expert, block.row + N, N, block.rows, block.inner), tile, first, first_map, first, first_map, part, PARTS)
+        whole = tl.join(low, high).permute(0, 2, 1).reshape(live.shape[0], block.n)
+        return whole, tl.zeros_like(whole)
+    else:
+        return _loop(x, live, block, block, tile, first, first_map, second, second_map, part, PARTS)
+
+
+@triton.jit
+def _loop(
+    x: tl.tuple,
+    live: tl.tensor,
+    block: Block,
+    second_block: Block,
+    tile: Tile,
+    first: Matrix,
+    first_map: tl.tensor_descriptor,
+    second: Matrix,
+    second_map: tl.tensor_descriptor,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
+) -> tl.tuple:
     TOKENS: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = x[0].dtype.element_ty
-    PACKED: tl.constexpr = first.code != 0 or (second is not None and second.code != 0)
+    EIGHT: tl.constexpr = len(x) == 3
+    DECODED: tl.constexpr = first.code != 0 or (second is not None and second.code != 0)
     # wgmma needs 64 rows on its M side, and takes as few as 16 on the other. Only M can come from registers.
-    SWAP: tl.constexpr = TOKENS < 64 or PACKED
+    SWAP: tl.constexpr = (TOKENS < 64 or DECODED) and not EIGHT
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
     RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
-    if SWAP:
+    if first.slices > 1:
+        one = tl.zeros((first.slices, block.n, TOKENS), tl.float32)
+    elif SWAP:
         one = tl.zeros((block.n, TOKENS), tl.float32)
     else:
         one = tl.zeros((TOKENS, block.n), tl.float32)
     two = one
-    fixed_one = decode.row_factors(first, block, DTYPE)
+    gains_one, factors_one = decode.row_factors(first, block, DTYPE)
     if second is not None:
-        fixed_two = decode.row_factors(second, block, DTYPE)
+        gains_two, factors_two = decode.row_factors(second, second_block, DTYPE)
     for step in tl.range(opaque(STEPS), num_stages=tile.stages):
         k = (part * STEPS + step) * K
-        w_one = _load_weights(first, first_map, block, k, K, RAGGED, fixed_one, DTYPE)
+        w_one = _load_weights(first, first_map, block, k, K, RAGGED, gains_one, DTYPE)
         if second is not None:
-            w_two = _load_weights(second, second_map, block, k, K, RAGGED, fixed_two, DTYPE)
-        inner = k + tl.arange(0, K)[None, :]
+            w_two = _load_weights(second, second_map, second_block, k, K, RAGGED, gains_two, DTYPE)
+        inner = k + _columns(K, first.slices)
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
-        tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0)
-        one = _accumulate(one, tokens, w_one, SWAP)
-        if second is not None:
-            two = _accumulate(two, tokens, w_two, SWAP)
-    one = decode.finish(first, one, fixed_one, DTYPE)
-    if second is not None:
-        two = decode.finish(second, two, fixed_two, DTYPE)
-    if SWAP:
-        return tl.trans(one), tl.trans(two)
-    else:
-        return one, two
+        tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0.0)
+        if EIGHT:
+            scales = tl.load(x[2] + step, live, 0)
+            one = eight_bit.accumulate(first, block, k, one, tokens, scales, w_one)
+            if second is not None:
+                two = eight_bit.accumulate(second, second_block, k, two, tokens, scales, w_two)
+        else:
+            one = _accumulate(first, one, tokens, w_one, SWAP)
+            if second is not None:
+                two = _accumulate(second, two, tokens, w_two, SWAP)
+    one = _finish(first, one, factors_one, SWAP, DTYPE)
+    return one, tl.zeros_like(one) if second is None else _finish(second, two, factors_two, SWAP, DTYPE)
+
+
+@triton.jit
+def extent(matrix: Matrix, block: Block) -> tl.tuple:
+    """Where a block's codes or weights lie, if `matrix.aligned`: in lines, which are rows or strips of rows.
+
+    Returns a byte pointer to the first line, the bytes from line to line, their number, and the bytes in each.
+    """
+    SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
+    STRIPS: tl.constexpr = matrix.code != 0 and matrix.bits < 8
+    ROWS: tl.constexpr = 16 if STRIPS else 1
+    first = tl.cast(block.row, tl.int32) // ROWS
+    start = _row_starts(matrix, block, first).to(tl.pointer_type(tl.uint8))
+    lines = tl.minimum(block.n // ROWS, triton.cdiv(block.rows, ROWS) - first)
+    return start, matrix.row * SIZE, lines, triton.cdiv(block.inner, 64) * 512 if STRIPS else block.inner * SIZE
 
 
 @triton.jit
 def prefetch(matrix: Matrix, block: Block, THREADS: tl.constexpr) -> None:
-    """Start the head of each of a block's rows towards L2."""
+    """Start the head of each of a block's lines towards L2."""
     if matrix is not None and matrix.aligned:
-        SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
-        PIECES: tl.constexpr = triton.cdiv(THREADS, block.n)
-        BYTES: tl.constexpr = min(block.inner * SIZE // PIECES, PREFETCH_BYTES // THREADS) // 16 * 16
-        if BYTES > 0:
+        start, stride, lines, size = extent(matrix, block)
+        PIECES: tl.constexpr = triton.cdiv(THREADS, block.n // (16 if matrix.code != 0 and matrix.bits < 8 else 1))
+        piece = tl.minimum(size // PIECES, PREFETCH_BYTES // THREADS) // 16 * 16
+        if piece > 0:
             lane = tl.arange(0, THREADS)
-            rows = tl.minimum(block.row + lane // PIECES, block.rows - 1)
-            prefetch_l2(_row_starts(matrix, block, rows) + lane % PIECES * (BYTES // SIZE), BYTES)
+            line = tl.minimum(lane // PIECES, lines - 1).to(tl.int64)
+            prefetch_l2(start + line * stride + lane % PIECES * piece, piece)
+
+
+@triton.jit
+def _finish(matrix: Matrix, sums: tl.tensor, factors: tl.tensor, SWAP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if len(sums.shape) == 3:
+        sums = tl.sum(sums, 0)
+    if matrix.code != 0 and SWAP:
+        sums = sums * (1 / decode.unit(matrix.code, DTYPE == tl.float16)) * factors
+    elif matrix.code != 0:
+        sums *= tl.trans(factors)
+    return tl.trans(sums) if SWAP else sums
+
+
+@triton.jit
+def _columns(K: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    if SLICES > 1:
+        return tl.arange(0, SLICES)[:, None, None] * (K // SLICES) + tl.arange(0, K // SLICES)[None, None, :]
+    else:
+        return tl.arange(0, K)[None, :]
 
 
 @triton.jit
@@ -93,15 +155,16 @@ def _load_weights(
     k: tl.tensor,
     K: tl.constexpr,
     RAGGED: tl.constexpr,
-    fixed: tl.tuple,
+    gains: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    if matrix.code == 0:
+    if matrix.code == 0 or DTYPE.primitive_bitwidth == 8:
         return _load_rows(matrix, tma, block, k, K, RAGGED)
     elif matrix.bits == 8:
-        return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, fixed, DTYPE)
+        return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, gains, DTYPE)
     else:
-        return decode.weights(matrix, load_strips(matrix, block, k, K, 64, 128), block, k, K, fixed, DTYPE)
+        words = load_chunks(matrix, block, k, K, matrix.slices, 128)
+        return decode.weights(matrix, words, block, k, K, gains, DTYPE)
 
 
 @triton.jit
@@ -120,13 +183,18 @@ def _load_rows(
         inner = k + tl.arange(0, K)[None, :]
         pointers = _row_starts(matrix, block, rows) + inner.to(tl.int64) * matrix.col
         if RAGGED or block.rows % block.n != 0:
-            return tl.load(pointers, (rows < block.rows) & (inner < block.inner), 0)
+            return tl.load(pointers, (rows < block.rows) & (inner < block.inner), 0.0)
         else:
             return tl.load(pointers)
 
 
 @triton.jit
-def _accumulate(acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+def _accumulate(matrix: Matrix, acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    if matrix.code != 0 and matrix.bits < 8 and (matrix.slices > 1 or not uses_wgmma(w.shape[0])):
+        x, w = decode.for_mma(x), decode.for_mma(w)
+    if matrix.code != 0 and matrix.slices > 1:  # else ptxas moves x's registers about before every mma
+        zero = tl.zeros(x.shape, tl.float32)
+        x = fma(x, narrow(zero + 1, x.dtype), narrow(zero, x.dtype))
     if x.dtype == w.dtype:
         return _product(acc, x, w, SWAP)
     else:
@@ -149,7 +217,9 @@ def _peel(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _product(acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    if SWAP:
+    if len(x.shape) == 3:
+        return dot(w.reshape(w.shape[0], x.shape[0], x.shape[2]).permute(1, 0, 2), x.permute(0, 2, 1), acc)
+    elif SWAP:
         return dot(w, tl.trans(x), acc)
     else:
         return dot(x, tl.trans(w), acc)

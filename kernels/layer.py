@@ -8,13 +8,16 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, combine, experts, logits, norm, route, sync
+from . import assign, combine, eight_bit, experts, logits, norm, route, sync
 from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
 from .portable import condition
 from .sync import drain
 
-PHASES = ("norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down")
-NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN = map(
+PHASES = (
+    "norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down",
+    "quantize",
+)  # fmt: skip
+NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE = map(
     tl.constexpr, range(len(PHASES))
 )
 
@@ -85,12 +88,16 @@ def _few_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
 def _many_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     """Also returns the counter and the count that mark the wave's end."""
     cursor, scored = _score(job, wave, cursor)
+    if job.layer.group:
+        cursor = drain(job, wave, cursor, QUANTIZE, eight_bit.items(job, wave), eight_bit.quantize_input, ())
     spans = assign.spans(job, wave)
     cursor = drain(job, wave, cursor, SELECT, spans, assign.select, (scored,))
     if not job.layer.routed.width:
         return cursor, wave.counters + sync.SELECTED, spans
     else:
         cursor = drain(job, wave, cursor, ASSIGN, spans, assign.assign, ())
+        if job.layer.group:
+            sync.wait(wave.counters + sync.QUANTIZED, eight_bit.items(job, wave))
         cursor = _shared_gate_up(job, wave, cursor)
         if job.tiling.prefetch:
             experts.prefetch_guess(job, wave, job.layer.routed, cursor[0] - cursor[1])

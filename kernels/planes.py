@@ -11,27 +11,30 @@ from .portable import e4m3_to_half, widen
 
 
 @triton.jit
-def load_strips(
-    plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, COLS: tl.constexpr, WORDS: tl.constexpr
+def load_chunks(
+    plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, SLICES: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """[strips, words] for columns [k, k + K), where a strip has WORDS words for every COLS columns."""
-    RUN: tl.constexpr = min(COLS & -COLS, K)
-    strips = tl.minimum(block.row // 16 + tl.arange(0, block.n // 16), (block.rows - 1) // 16)
-    words = tl.arange(0, K // RUN * WORDS)
-    if RUN != COLS:
-        words = (k + words // WORDS * RUN) // COLS * WORDS + words % WORDS
-    else:
-        words += k // K * (K // COLS * WORDS)
-    return _load(plane, block, strips, words, triton.cdiv(block.inner, COLS) * WORDS, block.inner % K != 0)
+    """The words of each strip's 64-column chunks in [k, k + K), as [(chunk in a slice, strip, slice), WORDS].
+
+    Triton deals those rows out to the warps in turn, so each warp gets the ones that it will multiply.
+    """
+    STRIPS: tl.constexpr = block.n // 16
+    index = tl.arange(0, K // 64 * STRIPS)[:, None]
+    chunks = index % SLICES * (K // 64 // SLICES) + index // (SLICES * STRIPS)
+    words = chunks * WORDS + tl.arange(0, WORDS)[None, :]
+    strips = _strips(block, index // SLICES % STRIPS)
+    return _load(plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K)
 
 
 @triton.jit
 def load_grid(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """fp32 [block.n, K // RUN]: the grid's value for each RUN columns from k."""
     if grid.groups == 0:
-        values = _to_float(_load_rows(grid, block, k, K), grid.kind)
+        rows = tl.minimum(block.row + tl.arange(0, block.n)[:, None], block.rows - 1) // grid.rows
+        values = _to_float(_load_groups(grid, block, rows, k, K, grid.cols, 1), grid.kind)
     else:
-        words = load_strips(grid, block, k, K, grid.cols * grid.groups, 8)
+        strips = _strips(block, tl.arange(0, block.n // 16)[:, None])
+        words = _load_groups(grid, block, strips, k, K, grid.cols * grid.groups, 8)
         if grid.groups == 1:
             bits = tl.join(words, words >> 16)
         else:
@@ -51,26 +54,49 @@ def spread(values: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_rows(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    rows = tl.minimum(block.row + tl.arange(0, block.n), block.rows - 1) // grid.rows
-    if grid.cols >= block.inner:
-        return _load(grid, block, rows, tl.zeros((1,), tl.int32), 1, False)
+def _strips(block: Block, index: tl.tensor) -> tl.tensor:
+    strips = block.row // 16 + index
+    return strips if block.rows % block.n == 0 else tl.minimum(strips, (block.rows - 1) // 16)
+
+
+@triton.jit
+def _load_groups(
+    grid: Plane,
+    block: Block,
+    rows: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    COLS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tensor:
+    """From rows of a plane that has WORDS words for every COLS columns, those for [k, k + K)."""
+    END: tl.constexpr = triton.cdiv(block.inner, COLS) * WORDS
+    RUN: tl.constexpr = K if END == WORDS else min(COLS & -COLS, K)
+    words = tl.arange(0, K // RUN * WORDS)[None, :]
+    if END == WORDS:
+        return _load(grid, block, rows, words, 0, END, 1)
+    elif RUN == COLS:
+        return _load(grid, block, rows, words, k // K * (K // COLS * WORDS), END, K)
     else:
-        RUN: tl.constexpr = min(grid.cols & -grid.cols, K)
-        groups = (k + tl.arange(0, K // RUN) * RUN) // grid.cols
-        return _load(grid, block, rows, groups, triton.cdiv(block.inner, grid.cols), block.inner % K != 0)
+        return _load(grid, block, rows, (k + words // WORDS * RUN) // COLS * WORDS + words % WORDS, 0, END, K)
 
 
 @triton.jit
 def _load(
-    plane: Plane, block: Block, rows: tl.tensor, columns: tl.tensor, END: tl.constexpr, RAGGED: tl.constexpr
+    plane: Plane,
+    block: Block,
+    rows: tl.tensor,
+    words: tl.tensor,
+    first: tl.tensor,
+    END: tl.constexpr,
+    K: tl.constexpr,
 ) -> tl.tensor:
-    starts = plane.ptr + tl.cast(block.expert, tl.int64) * plane.expert + rows.to(tl.int64) * plane.row
-    pointers = starts[:, None] + columns.to(tl.int64)[None, :] * plane.col
-    if RAGGED:
-        return tl.load(pointers, columns[None, :] < END, 0)
-    else:
+    starts = plane.ptr + tl.cast(block.expert // plane.experts, tl.int64) * plane.expert + rows.to(tl.int64) * plane.row
+    pointers = starts + words.to(tl.int64) * plane.col + tl.cast(first, tl.int64) * plane.col
+    if block.inner % K == 0:
         return tl.load(pointers)
+    else:
+        return tl.load(pointers, words < END - first, 0)
 
 
 @triton.jit
@@ -87,6 +113,5 @@ def _to_float(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
         return widen(e4m3_to_half(bits.to(tl.uint8)))
     elif KIND == E8M0:  # 0 is 2 ** -127
         return tl.maximum((bits & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:  # A byte in the mantissa of 2 ** 23 needs no conversion, which is slow.
-        BIAS: tl.constexpr = 128 if KIND == INT8 else 0
-        return ((bits & 255) ^ (0x4B000000 + BIAS)).to(tl.float32, bitcast=True) - (8388608.0 + BIAS)
+    else:
+        return bits.to(tl.int8 if KIND == INT8 else tl.uint8).to(tl.float32)

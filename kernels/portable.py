@@ -62,6 +62,30 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot_8(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The fp32 product of two int8 or two e4m3 matrices."""
+    if INTERPRETED and a.dtype != tl.int8:
+        a, b = e4m3_to_half(a.to(tl.uint8, bitcast=True)), e4m3_to_half(b.to(tl.uint8, bitcast=True))
+    if INTERPRETED:
+        return tl.dot(widen(a), widen(b), input_precision="ieee")
+    else:
+        return tl.dot(a, b).to(tl.float32)
+
+
+@triton.jit
+def narrow_8(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 that is within the range of int8 or e4m3 to the nearest even."""
+    if dtype == tl.int8:  # 1.5 * 2 ** 23 has no bits below 1
+        return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    elif INTERPRETED:
+        bits = (tl.abs(x) * tl.full((), 2.0**-120, tl.float32)).to(tl.int32, bitcast=True)
+        rounded = tl.minimum((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20, 127)
+        return (rounded | tl.where(x < 0, 128, 0)).to(tl.uint8).to(dtype, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a * b + c with one rounding, subnormals included. Left to itself, LLVM splits 16-bit pairs."""
     if INTERPRETED or a.dtype == tl.float32:
@@ -69,6 +93,25 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     else:
         ASM: tl.constexpr = "fma.rn." + ("bf16x2" if a.dtype == tl.bfloat16 else "f16x2") + " $0, $1, $2, $3;"
         return tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], a.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def zero_extend(octets: tl.tensor, FLIP: tl.constexpr) -> tl.tensor:
+    """`octets ^ FLIP` in 16 bits. LLVM would take each byte apart."""
+    if INTERPRETED:
+        return (octets ^ FLIP).to(tl.uint16)
+    else:
+        flips = tl.full(octets.shape, FLIP, tl.uint8)
+        ASM: tl.constexpr = (
+            "{.reg .b32 t; xor.b32 t, $2, $3; prmt.b32 $0, t, 0, 0x4140; prmt.b32 $1, t, 0, 0x4342;}"
+        )
+        return tl.inline_asm_elementwise(ASM, "=r,=r,r,r", [octets, flips], tl.uint16, is_pure=True, pack=4)
+
+
+@triton.constexpr_function
+def uses_wgmma(rows: int) -> bool:
+    """Whether a dot with so many rows on its M side runs on wgmma or its successor, not on `mma.sync`."""
+    return rows >= 64 and cuda_capability_geq(9) and not cuda_capability_geq(12)
 
 
 @triton.jit
@@ -90,8 +133,8 @@ def join_stream() -> None:
 
 
 @triton.jit
-def prefetch_l2(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
+def prefetch_l2(pointers: tl.tensor, size: tl.tensor) -> None:
     if not INTERPRETED:
-        sizes = tl.full(pointers.shape, BYTES, tl.int32)
+        sizes = tl.zeros(pointers.shape, tl.int32) + size
         ASM: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(ASM, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)

@@ -21,6 +21,7 @@ from .portable import clock, condition, join_stream
 
 # A wave's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
+QUANTIZED = tl.constexpr(8)
 SCORED = tl.constexpr(16)
 SHARED_SCORED = tl.constexpr(32)
 SELECTED = tl.constexpr(48)

@@ -15,6 +15,7 @@ SCHEMES = {
     "fp8 block": ("e4m3", (128, 128), F32, {}),
     "fp8 block e8m0": ("e4m3", (128, 128), E8M0, {}),
     "int8 channel": ("int8", (1, ALL), F32, {}),
+    "int8 128": ("int8", (1, 128), BF16, {}),
     "uint8 128": ("uint8", (1, 128), F16, {"zeros": None}),
     "int4 32": ("uint4", (1, 32), BF16, {"zeros": None}),
     "int4 64": ("uint4", (1, 64), F32, {"zeros": 8}),

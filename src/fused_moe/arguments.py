@@ -1,6 +1,7 @@
 """Turns a validated call into the kernel's argument bundles."""
 
 import math
+from collections.abc import Container
 from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config import Config, Tile, few_tokens, power_of_two, step
+from fused_moe.config import GROUP, Config, Step, Tile, few_tokens, hidden_group, power_of_two, step
 from fused_moe.formats.packed import PLANES, Packed
 from fused_moe.kernels import bundles
-from fused_moe.scratch import SPANS
+from fused_moe.scratch import SPANS, eight_bit_banks
 from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors, matrix_of
 from fused_moe.views import join
 
@@ -39,18 +40,23 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         parameters.pop("router", None)
     formats = spec.formats
     woven = formats.keys().isdisjoint(("gate", "up")) and _weave(parameters)
-    steps = _steps(spec, config)
+    eight_bit = eight_bit_banks(spec, config)
+    steps = _steps(spec, config, eight_bit)
+    for prefix, dtype in eight_bit.items():
+        names = parameters.keys() & {prefix + role for role in ("gate", "up", "down")}
+        parameters |= {name: parameters[name].view(dtype) for name in names}
 
     def matrix(name: str) -> Any:
         if name not in parameters:
             return None
-        plain = _matrix(parameters[name], PARAMETERS[name], steps.get(name, 0))
+        plain = _matrix(parameters[name], PARAMETERS[name], steps.get(name, Step(0, 1)))
         held = matrix_of(options, tensors, name)
         return _packed(plain, held) if isinstance(held, Packed) else plain
 
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
-        constants = _constants(experts, width, choices, woven and not prefix)
+        group = hidden_group(config) * (prefix in eight_bit)
+        constants = _constants(experts, width, choices, group, woven and not prefix)
         return bundles.Bank(*(matrix(prefix + name) for name in names), *constants)
 
     constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
@@ -69,12 +75,14 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         bank("shared_", 1, shape.shared_width, 1),
         matrix("shared_router"),
         bundles.Activation(*_constants(*astuple(options.activation))),
-        *_constants(options.weight_on_input, options.residual, spec.has_holes),
+        *_constants(options.weight_on_input, options.residual, GROUP * bool(eight_bit), spec.has_holes),
     )
     gate_up_rows = config.gate_up.n * (2 if woven else 1)
+    halved = "" in eight_bit and config.down.n > 128 and shape.hidden % config.down.n == 0  # as in `multiply`
+    down_rows = config.down.n // (2 if halved else 1)
     maps = [
-        _map(parameters.get(name), rows, steps[name]) if config.tma else None
-        for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", config.down.n))
+        _map(parameters.get(name), rows, steps[name].columns) if config.tma else None
+        for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", down_rows))
     ]
     if any(
         parameters[name].dtype != spec.dtype for name in ("router", "shared_router") if name in parameters
@@ -128,20 +136,22 @@ def _aligned(tensor: Tensor) -> bool:
     return tensor.stride(-1) == 1 and all(start % 16 == 0 for start in starts)
 
 
-def _steps(spec: Spec, config: Config) -> dict[str, int]:
+def _steps(spec: Spec, config: Config, eight_bit: Container[str]) -> dict[str, Step]:
     """The K step of each expert matrix. Gate and up share theirs."""
-    steps = {}
+    steps, codes = {}, {name: format.code for name, format in spec.formats.items()}
     for prefix in ("", "shared_"):
-        for tile, roles in ((config.gate_up, ("gate", "up")), (config.down, ("down",))):
+        products = (("gate", "up"), config.gate_up, GROUP), (("down",), config.down, hidden_group(config))
+        for roles, tile, group in products:
             names = [prefix + role for role in roles]
-            formats = [spec.formats.get(name) for name in names if name in spec.names]
-            steps |= dict.fromkeys(names, step(tile, spec.shape, [each.code if each else "" for each in formats]))
+            present = [codes.get(name, "") for name in names if name in spec.names]
+            chosen = Step(group, 1) if prefix in eight_bit else step(config, tile, spec.shape, present)
+            steps |= dict.fromkeys(names, chosen)
     return steps
 
 
-def _matrix(tensor: Tensor, axes: str, step: int) -> bundles.Matrix:
+def _matrix(tensor: Tensor, axes: str, step: Step) -> bundles.Matrix:
     strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
-    return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor), step, 0))
+    return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor), *step, 0))
 
 
 def _packed(codes: bundles.Matrix, packed: Packed) -> bundles.Packed:
@@ -154,12 +164,12 @@ def _packed(codes: bundles.Matrix, packed: Packed) -> bundles.Packed:
         block = (layout.rows, layout.cols, layout.groups) if layout else (1, format.k, 0)
         kind = _kind(getattr(format, name, "float32"))
         strides = (0, *tensor.stride())[-3:]
-        return bundles.Plane(tensor, *_constants(*strides, *block, name in format.early(), kind))
+        return bundles.Plane(tensor, *_constants(*strides, format.sharing(name), *block, name in format.early(), kind))
 
     run = math.gcd(codes.step.value, *(each.cols for each in layouts.values() if each.cols < format.k))
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
-    tail = _constants(format.zero, 1 << format.bits - 1 if lopsided else 0, run, format.bits)
+    tail = _constants(format.zero, 1 << format.bits - 1 if lopsided else 0, format.grouped, run, format.bits, 1)
     return bundles.Packed(*codes[:-1], tl.constexpr(_kind(format.code)), *map(plane, PLANES[1:]), *tail)
 
 

@@ -14,8 +14,10 @@ from triton.backends.compiler import GPUTarget
 
 from fused_moe.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.launch import Launch
+from fused_moe.module import flatten
 from fused_moe.options import Options
-from fused_moe.spec import Shape, Tensors, describe
+from fused_moe.quantization import TYPICAL, outline
+from fused_moe.spec import MATRICES, Shape, Tensors, describe
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,22 @@ class _OfflineDriver:
         return 0
 
 
-def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
-    """An ordinary call's tensors, with no memory behind them."""
+def plain_call(shape: Shape, tokens: int) -> tuple[Options, dict[str, Tensor]]:
+    """An ordinary call, with no memory behind its tensors. Quantised matrices are those of `quantize`."""
+    tensors = _float_tensors(shape, tokens)
+    x, code = tensors.pop("x"), shape.format.removesuffix("-a8")
+    options = Options(shape.top_k, quantize_activations=code != shape.format)
+    names = tensors.keys() & MATRICES if code else ()
+    packed = {name: outline(tensors[name].shape, TYPICAL[code], x.dtype) for name in names}
+    options, flat = flatten(options, {**tensors, **packed})
+    return options, {"x": x, **flat}
 
+
+def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
+    return plain_call(shape, tokens)[1]
+
+
+def _float_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
     def empty(*size: int) -> Tensor:
         return torch.empty(size, dtype=getattr(torch, shape.dtype), device="meta")
 
@@ -71,7 +86,7 @@ def compile_call(
 
 def build(card: Card, shape: Shape, config: Config, tokens: int) -> Resources:
     """Compile the plain layer into Triton's disk cache. `tokens` matters to the few-token schedule only."""
-    return resources(compile_call(card, config, Options(shape.top_k), plain_tensors(shape, tokens)), card)
+    return resources(compile_call(card, config, *plain_call(shape, tokens)), card)
 
 
 def resources(kernel: Any, card: Card) -> Resources:

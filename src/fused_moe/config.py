@@ -1,6 +1,7 @@
 """Kernel configs: what is legal, and the heuristic for shapes that have no tuned table. Pure functions."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fused_moe.formats.packed_orders import CHUNK
 from fused_moe.formats.plain import BITS
@@ -9,6 +10,7 @@ from fused_moe.spec import Shape
 
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
 MAX_FEW_PAIRS = 128
+GROUP = 128  # columns of a token that share a scale, where activations are quantised
 REGISTERS_PER_SM = 65536
 RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
 
@@ -63,6 +65,8 @@ class Config:
     tma: bool = False  # load weights by TMA where their strides allow
     prefetch: bool = False  # pull weights into L2 while waiting
     pdl: bool = False  # programmatic dependent launch
+    sliced: bool = False  # warps share a quantised tile by columns, not rows, where each gets 64 or more
+    eight_bit: bool = False  # quantise the activations of a layer that allows it
 
 
 def few_fits(shape: Shape, tokens: int) -> bool:
@@ -76,14 +80,41 @@ def few_tokens(config: Config, tokens: int) -> int:
     return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
 
 
-def step(tile: Tile, shape: Shape, codes: list[str]) -> int:
+class Step(NamedTuple):
+    columns: int
+    slices: int  # above 1, each warp takes a slice of the columns, and all the rows
+
+
+def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
     """The K step of a product of matrices with these codes, "" for floats.
 
     `tile.k` is meant for the shape's format. Wider weights take shorter steps, to need no more memory.
     """
     widest = max((_weight_bits(shape, code) for code in codes), default=1)
     shrink = power_of_two(-(-widest // _weight_bits(shape, shape.format)))
-    return max(tile.k // shrink, CHUNK if any(codes) else 16)
+    columns = max(tile.k // shrink, CHUNK if any(codes) else 16)
+    sliced = config.sliced and any(codes) and columns >= CHUNK * config.warps
+    return Step(columns, config.warps if sliced else 1)
+
+
+def hidden_group(config: Config) -> int:
+    """`GROUP` for the intermediate. A gate/up item quantises its own columns."""
+    return min(GROUP, config.gate_up.n)
+
+
+def _product_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> int:
+    """The shared memory of an expert product."""
+    size, rows = _element_size(shape), matrices * tile.n
+    if not shape.format:
+        return tile.stages * tile.k * (rows + config.rows) * size
+    if config.eight_bit:
+        return tile.stages * (GROUP + 4) * (rows + config.rows)
+    bits = _weight_bits(shape, shape.format)
+    columns, slices = step(config, tile, shape, [shape.format])
+    # A bit a weight stands for the scales. A shared expert may have wider codes, and no shorter step.
+    row = max(columns * (bits + 1), CHUNK * 9 * bool(shape.shared_width)) // 8
+    # wgmma reads a step's tokens while the next are loaded. Otherwise all is in registers by then.
+    return max(1, tile.stages - (slices > 1)) * (rows * row + config.rows * columns * size)
 
 
 def _weight_bits(shape: Shape, format: str) -> int:
@@ -94,8 +125,8 @@ def shared_bytes(config: Config, shape: Shape) -> int:
     """An estimate of the greediest phase's shared memory. The compiled kernel has the exact figure."""
     size = _element_size(shape)
     return max(
-        config.gate_up.stages * config.gate_up.k * (2 * config.gate_up.n + config.rows) * size,
-        config.down.stages * config.down.k * (config.down.n + config.rows) * size,
+        _product_bytes(config, shape, config.gate_up, 2),
+        _product_bytes(config, shape, config.down, 1),
         config.router.stages * config.router.k * (config.router.n * 4 + config.router_rows * size),
     )
 
@@ -109,10 +140,10 @@ def register_limit(config: Config) -> int | None:
 def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     """Raise a ValueError that names the field, unless `config` can serve the bucket `tokens`."""
     sizes = (16, 32, 64, 128, 256)
-    for name in ("few", "tma", "prefetch", "pdl"):
+    for name in ("few", "tma", "prefetch", "pdl", "sliced", "eight_bit"):
         require(type(getattr(config, name)) is bool, f"{name} must be true or false")
     choices: dict[str, tuple[object, tuple[int, ...]]] = {
-        "rows": (config.rows, sizes),
+        "rows": (config.rows, (8, *sizes) if shape.format else sizes),
         "tail": (config.tail, (0, *sizes)),
         "router_rows": (config.router_rows, sizes),
         "router_split": (config.router_split, (1, 2, 4, 8, 16)),
@@ -134,10 +165,25 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     for name in ("tma", "prefetch", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")
+    _check_quantized(config, card, shape)
     needed = shared_bytes(config, shape)
     require(
         needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}"
     )
+
+
+def _check_quantized(config: Config, card: Card, shape: Shape) -> None:
+    if config.sliced:
+        require(shape.format and shape.dtype != "float32", "sliced needs quantised weights and 16-bit tokens")
+        require(config.rows <= 32, f"sliced needs rows of at most 32; got {config.rows}")
+    if config.eight_bit:
+        require(_has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later")
+        require(not config.few, "eight_bit cannot go with few")
+        require(config.gate_up.n >= 32, f"eight_bit needs gate_up.n of at least 32; got {config.gate_up.n}")
+
+
+def _has_eight_bit(card: Card, shape: Shape) -> bool:
+    return shape.format == "int8-a8" or (shape.format == "e4m3-a8" and card.capability >= 89)
 
 
 def heuristic(card: Card, shape: Shape, tokens: int) -> Config:
@@ -149,6 +195,8 @@ def heuristic(card: Card, shape: Shape, tokens: int) -> Config:
         config = _streaming(shape, tokens, per_expert)
     else:
         config = _tensor_cores(card, per_expert)
+    if shape.format:
+        config = _quantized(config, card, shape, tokens)
     return fit(replace(config, pdl=card.capability >= 90), card, shape)
 
 
@@ -207,6 +255,44 @@ def _tensor_cores(card: Card, per_expert: float) -> Config:
     )
 
 
+def _quantized(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
+    """Expert tiles for quantised weights, in a config made for floats."""
+    per_expert = tokens * shape.top_k / shape.experts
+    if shape.dtype == "float32":
+        return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
+    if not config.few and per_expert > 8 and _has_eight_bit(card, shape):
+        return _eight_bit(config, card, per_expert)
+    if config.few or config.rows == 16:
+        return _sliced(config, card, shape, tokens)
+    k = 128 if _weight_bits(shape, shape.format) < 8 or config.rows < 64 else 64
+    if config.rows <= 64:
+        return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3), warps=4, programs=2, tma=False)
+    return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
+
+
+def _sliced(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
+    """A step costs about 80 instructions beside the decoding, so each thread should take 128 weights or more."""
+    tiles = min(tokens * shape.top_k, shape.experts)
+    rows = 8 if tokens <= 8 else 16
+
+    def tile(columns: int, inner: int, widest: int) -> Tile:
+        n = next((n for n in (64, 32) if n <= widest and tiles * columns / n >= 2.5 * card.sms), 16)
+        deep = rows == 8 and -inner % 512 <= inner / 8 and (n < widest or shape.format in ("uint4", "e2m1"))
+        return Tile(n, 512 if deep and n < 64 else 256, 4)
+
+    gate_up, down = tile(shape.width, shape.hidden, 32), tile(shape.hidden, shape.width, 64)
+    return replace(config, rows=rows, tail=0, gate_up=gate_up, down=down, warps=4, programs=3, tma=False, sliced=True)
+
+
+def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
+    config = replace(config, eight_bit=True, tma=card.capability >= 90)
+    if per_expert <= 48 or card.capability not in (90, 100):
+        tiles = Tile(64, GROUP, 4), Tile(128, GROUP, 4)
+        return replace(config, rows=64, tail=0, gate_up=tiles[0], down=tiles[1], warps=4, programs=2)
+    tiles = Tile(128, GROUP, 4), Tile(256, GROUP, 4)
+    return replace(config, rows=128, tail=64, gate_up=tiles[0], down=tiles[1], warps=8, programs=1)
+
+
 def fit(config: Config, card: Card, shape: Shape) -> Config:
     """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
     # fp32 runs on the FMA units, whose operands all sit in registers.
@@ -216,11 +302,17 @@ def fit(config: Config, card: Card, shape: Shape) -> Config:
         n, k = min(tile.n, power_of_two(columns)), min(tile.k, power_of_two(inner), deepest)
         return Tile(max(16, n), max(16, k), tile.stages)
 
+    def expert(tile: Tile, columns: int, inner: int) -> Tile:
+        tile = trim(tile, columns, inner)
+        if not shape.format:
+            return tile
+        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, CHUNK), tile.stages)
+
     router = trim(config.router, shape.experts, shape.hidden)
     config = replace(
         config,
-        gate_up=trim(config.gate_up, shape.width, shape.hidden),
-        down=trim(config.down, shape.hidden, shape.width),
+        gate_up=expert(config.gate_up, shape.width, shape.hidden),
+        down=expert(config.down, shape.hidden, shape.width),
         router=router,
         router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
     )

@@ -71,6 +71,7 @@ class Launch:
             triton.cdiv(wave, config.rows), shape.shared_width
         )
         items += wave * (1 + triton.cdiv(shape.hidden, 256 * config.warps))  # norm and combine
+        items += triton.cdiv(wave, 8) * config.eight_bit  # quantize
         return items * self.layout.waves
 
     def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:

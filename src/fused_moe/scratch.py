@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from fused_moe.config import Config
+from fused_moe.config import GROUP, Config, hidden_group
 from fused_moe.kernels.sync import COUNTERS
 from fused_moe.spec import Spec
 
 SPANS = 128  # most items that the select and assign phases cut a wave into
 _WAVE_TOKENS = 32768
 _WAVE_BYTES = 1 << 30
+_EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
 
 
@@ -31,6 +32,24 @@ class Layout:
     size: int
 
 
+def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
+    """The prefixes of the banks whose activations are quantised, and the type that they get.
+
+    All of such a bank's matrices have the layer's code, and no scale that changes within a step.
+    """
+    if not config.eight_bit:
+        return {}
+    code, formats = spec.shape.format.removesuffix("-a8"), spec.formats
+
+    def suits(name: str) -> bool:
+        if (format := formats.get(name)) is None or format.code != code:
+            return False
+        return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
+
+    banks = {prefix: {prefix + role for role in ("gate", "up", "down")} & spec.names for prefix in ("", "shared_")}
+    return {prefix: _EIGHT_BIT[code] for prefix, names in banks.items() if names and all(map(suits, names))}
+
+
 def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = None) -> Layout:
     shape, names = spec.shape, spec.names
     elements = shape.top_k * (shape.width + shape.hidden) + shape.shared_width + shape.hidden
@@ -42,6 +61,11 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
 
     experts, sorted_, shared = "up" in names, "up" in names and not config.few, "shared_up" in names
     int32, float32 = torch.int32, torch.float32
+    codes = eight_bit_banks(spec, config)
+
+    def scales(prefix: str, rows: int, width: int) -> tuple[bool, int, torch.dtype]:
+        return prefix in codes, rows * math.ceil(width / hidden_group(config)), float32
+
     wanted = {
         "counters": (not config.few, waves * COUNTERS.value, int32),
         "logits": (spec.source == "router", wave * config.router_split * spec.routed, float32),
@@ -54,10 +78,14 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         "tile_sizes": (sorted_, tiles, int32),
         "tile_ready": (sorted_, tiles, int32),
         "tile_pairs": (sorted_, tiles * config.rows, int32),
-        "hidden": (experts, pairs * shape.width, spec.dtype),
+        "hidden": (experts, pairs * shape.width, codes.get("", spec.dtype)),
         "partial": (experts, pairs * shape.hidden, spec.dtype),
-        "shared_hidden": (shared, wave * shape.shared_width, spec.dtype),
+        "shared_hidden": (shared, wave * shape.shared_width, codes.get("shared_", spec.dtype)),
         "shared_partial": (shared, wave * shape.hidden, spec.dtype),
+        "x_codes": (bool(codes), wave * shape.hidden, next(iter(codes.values()), spec.dtype)),
+        "x_scales": (bool(codes), wave * math.ceil(shape.hidden / GROUP), float32),
+        "hidden_scales": scales("", pairs, shape.width),
+        "shared_hidden_scales": scales("shared_", wave, shape.shared_width),
     }
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():

@@ -5,7 +5,7 @@ of `packed_orders`. Grids are stored as 32-bit words, the least that Triton load
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -15,11 +15,13 @@ from torch import Tensor
 from fused_moe.formats import packed_orders as orders
 from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
 from fused_moe.formats.plain import BITS, Grid, Quantized
-from fused_moe.options import require
+from fused_moe.options import require, require_choice, require_count
 
+ORDER = 1  # of the planes; a change to it gets a new number
 GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")
 # "gains" is derived: for each row, the power of two that brings its scales into fp16's range.
 PLANES = ("codes", "high", *GRIDS, "gains")
+_FACTORS = ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e8m0fnu", "int8")
 _LARGEST_SCALE = 7  # as a power of two, after the gain: times 448, the largest code, it still fits fp16
 
 
@@ -77,10 +79,30 @@ class Format:
     outer_cols: int = 0
     outer_scales: str = ""
     outer_mins: str = ""
+    experts: int = 1  # so many consecutive experts share each grid, where a file's blocks run across them
+    outer_experts: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("code", self.code, BITS)
+        outer = ("outer_rows", "outer_cols") if self.outer_scales or self.outer_mins else ()
+        for name in ("n", "k", "rows", "cols", "experts", "outer_experts", *outer):
+            require_count(name, getattr(self, name))
+        require_choice("zero", self.zero, range(256))
+        require_choice("the type of zeros", self.zeros, ("", "uint8"))
+        require_choice("the type of scales", self.scales, _FACTORS)
+        for name in ("mins", "outer_scales", "outer_mins"):
+            require_choice(f"the type of {name}", getattr(self, name), ("", *_FACTORS))
+        require(self.mins or not self.outer_mins, "outer_mins was given without mins")
+        unsigned = self.code.startswith("uint")
+        require(unsigned or not (self.zero or self.zeros), f"{self.code} codes cannot have zero points")
 
     @property
     def bits(self) -> int:
         return BITS[self.code]
+
+    def sharing(self, plane: str) -> int:
+        """How many experts use each matrix of a plane."""
+        return self.outer_experts if plane.startswith("outer") else self.experts if plane in GRIDS else 1
 
     def early(self) -> list[str]:
         """The grids that apply to the weights. A scale of a whole row waits for the row's sum."""
@@ -93,6 +115,12 @@ class Format:
     @property
     def grouped(self) -> bool:
         return any(name != "zeros" for name in self.early())
+
+    @property
+    def has_gains(self) -> bool:
+        """Scales of square blocks are so few that the kernel finds the gains, and no plane is derived."""
+        few = self.early() == ["scales"] and self.rows >= 64 and self.cols % 64 == 0
+        return self.grouped and not few
 
     def layouts(self) -> dict[str, Layout]:
         """Of each grid that is present."""
@@ -122,7 +150,12 @@ class Packed:
         return sum(plane.nbytes for plane in self.planes.values())
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
-        return Packed(self.format, {name: plane[index] for name, plane in self.planes.items()})
+        format, codes = self.format, self.planes["codes"]
+        if format.experts == format.outer_experts == 1:
+            return Packed(format, {name: plane[index] for name, plane in self.planes.items()})
+        chosen = torch.arange(len(codes), device=codes.device)[index]
+        planes = {name: plane[chosen // format.sharing(name)] for name, plane in self.planes.items()}
+        return Packed(replace(format, experts=1, outer_experts=1), planes)
 
     def to(self, device: Any) -> "Packed":
         return Packed(self.format, {name: plane.to(device) for name, plane in self.planes.items()})
@@ -136,9 +169,12 @@ def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[in
     if 4 < format.bits < 8:
         planes["high"] = lanes(format.bits - 4)
     planes |= {name: layout.plane() for name, layout in format.layouts().items()}
-    if format.grouped:
+    if format.has_gains:
         planes["gains"] = ((format.n, 1), torch.int32)
-    return {name: ((*lead, *size), dtype) for name, (size, dtype) in planes.items()}
+    return {
+        name: ((*(_blocks(count, format.sharing(name)) for count in lead), *size), dtype)
+        for name, (size, dtype) in planes.items()
+    }
 
 
 def format_of(quantized: Quantized) -> Format:
@@ -146,8 +182,6 @@ def format_of(quantized: Quantized) -> Format:
     outer = [(grid.rows, grid.cols) for name, grid in grids.items() if name.startswith("outer")]
     require(len(set(outer)) <= 1, f"outer_scales and outer_mins must have the same blocks; got {outer}")
     zeros = quantized.zeros
-    require(not zeros or quantized.code.startswith("uint"), f"{quantized.code} codes cannot have zero points")
-    require(n and k, f"a quantised matrix cannot be empty; got {list(quantized.shape)}")
     fields: dict[str, Any] = {name: str(g.values.dtype).removeprefix("torch.") for name, g in grids.items()}
     if outer:
         fields["outer_rows"], fields["outer_cols"] = outer[0]
@@ -166,12 +200,13 @@ def pack(quantized: Quantized) -> Packed:
     if 4 < format.bits < 8:
         planes["high"] = orders.to_lanes(codes >> 4, format.bits - 4)
     planes |= {name: layout.pack(quantized.grids[name].values) for name, layout in format.layouts().items()}
-    if format.grouped:
+    if format.has_gains:
         planes["gains"] = _gains({name: quantized.grids[name] for name in format.early()}, format.n)
     return Packed(format, planes)
 
 
 def unpack(packed: Packed) -> Quantized:
+    packed = packed[:]  # each expert gets grids of its own
     format, planes, codes = packed.format, packed.planes, packed.planes["codes"]
     if format.bits < 8:
         words = orders.gather_e2m1(codes) if format.code == "e2m1" else codes
@@ -184,19 +219,23 @@ def unpack(packed: Packed) -> Quantized:
     return Quantized(format.code, codes, **fields)
 
 
-def stack(pieces: Iterable[Quantized], count: int, device: Any) -> Packed:
-    """Pack `count` matrices, one at a time, so that they are never all held unpacked."""
+def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[int, int] = (1, 1)) -> Packed:
+    """Pack `count` matrices, one at a time, so that they are never all held unpacked.
+
+    `sharing` is `Format.experts` and `outer_experts`: runs of pieces that have the same grids.
+    """
     whole, filled = None, 0
     for piece in pieces:
         packed = pack(piece.map(lambda tensor: tensor.to(device)))
+        format = replace(packed.format, experts=sharing[0], outer_experts=sharing[1])
         if whole is None:
-            sizes = planes_of(packed.format, (count,)).items()
+            sizes = planes_of(format, (count,)).items()
             planes = {name: torch.empty(size, dtype=dtype, device=device) for name, (size, dtype) in sizes}
-            whole = Packed(packed.format, planes)
-        require(packed.format == whole.format, f"expert {filled} is {packed.format}, unlike {whole.format}")
+            whole = Packed(format, planes)
+        require(format == whole.format, f"expert {filled} is {format}, unlike {whole.format}")
         require(filled < count, f"expected {count} experts; got more")
         for name, plane in packed.planes.items():
-            whole.planes[name][filled] = plane
+            whole.planes[name][filled // format.sharing(name)] = plane
         filled += 1
     if whole is None or filled < count:
         raise ValueError(f"expected {count} experts; got {filled}")

@@ -15,29 +15,33 @@ STRIP = 16  # rows
 CHUNK = 64  # columns, of which a lane's nibbles fill one 16-byte load
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
-# (strip, h, g, chunk, word, step in the word, a, t, e) -> (strip, chunk, g, t, word, e, step, a, h)
-_TO_LANES = (0, 3, 2, 7, 4, 8, 5, 6, 1)
 # Where the bits of a word's first four e2m1 codes go, so that one rotation and one mask make each a bf16.
 _E2M1_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
 _E2M1_MOVES = [(half + bit, (half + to) % 32) for half in (0, 16) for bit, to in enumerate(_E2M1_PLACES)]
 
 
 def to_lanes(fields: Tensor, bits: int) -> Tensor:
-    """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, chunks * 32 * bits]."""
+    """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, chunks * 32 * bits].
+
+    The words go by (chunk, g, t, word), and a word's fields, from its lowest, by (e, step, a, h).
+    """
     padded = _pad(fields, STRIP, CHUNK)
     strips, chunks = padded.shape[-2] // STRIP, padded.shape[-1] // CHUNK
-    ordered = padded.reshape(-1, 2, 8, chunks, bits, 4 // bits, 2, 4, 2).permute(_TO_LANES)
-    first, *others = ordered.reshape(*fields.shape[:-2], strips, chunks * 128 * bits, 8 // bits).unbind(-1)
-    return sum((field << bits * place for place, field in enumerate(others, 1)), first).view(torch.int32)
+    low, high = padded.reshape(-1, 2, 8 * chunks * CHUNK).unbind(1)
+    # With the two values of e in one int16, there is a quarter as much to move.
+    pairs = (low | high << bits).view(torch.int16).view(-1, 8, chunks, 8, 4).permute(0, 2, 1, 4, 3)
+    first, *others = pairs.reshape(-1, 4 // bits).unbind(-1)
+    halves = sum((field << 2 * bits * place for place, field in enumerate(others, 1)), first)
+    return _swap_middle_bytes(halves.view(torch.int32)).view(*fields.shape[:-2], strips, chunks * 32 * bits)
 
 
 def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
     strips, chunks = words.shape[-2], words.shape[-1] // (32 * bits)
-    octets = words.contiguous().view(torch.uint8)
-    fields = torch.stack([octets >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -1)
-    ordered = fields.view(-1, chunks, 8, 4, bits, 2, 4 // bits, 2, 2)
-    plain = ordered.permute([_TO_LANES.index(axis) for axis in range(9)])
-    return plain.reshape(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
+    halves = _swap_middle_bytes(words.flatten()).view(torch.int16)
+    pairs = torch.stack([halves >> shift for shift in range(0, 8, 2 * bits)], -1) if bits < 4 else halves
+    both = pairs.view(-1, chunks, 8, 4, 8).permute(0, 2, 1, 4, 3).reshape(-1, 4 * chunks * CHUNK).view(torch.uint8)
+    plain = torch.stack((both, both >> bits), 1).bitwise_and_((1 << bits) - 1)
+    return plain.view(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
 
 
 def scatter_e2m1(words: Tensor) -> Tensor:
@@ -66,6 +70,11 @@ def from_strips(plane: Tensor, groups: int, n: int, columns: int) -> Tensor:
 def _pad(matrices: Tensor, rows: int, columns: int) -> Tensor:
     below, right = -matrices.shape[-2] % rows, -matrices.shape[-1] % columns
     return pad(matrices, (0, right, 0, below)) if below or right else matrices
+
+
+def _swap_middle_bytes(words: Tensor) -> Tensor:
+    differ = (words ^ words >> 8) & 0xFF00
+    return words ^ differ * 0x101
 
 
 def _move_bits(words: Tensor, moves: list[tuple[int, int]]) -> Tensor:
