@@ -98,7 +98,7 @@ def test_compressed_tensors_bytes(preset, changes, grid, format, tmp_path):
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("n", "k", "group"), [(32, 128, 32), (21, 256, 128), (21, 45, None)])
+@pytest.mark.parametrize(("n", "k", "group"), [(1100, 4096, 32), (21, 256, 128), (21, 45, None)])
 def test_compressed_tensors_words(n, k, group, bits, symmetric, tmp_path):
     grouping = {"group_size": group} if group else PER_CHANNEL
     config, decompress = compressed("W4A16", "pack-quantized", num_bits=bits, symmetric=symmetric, **grouping)

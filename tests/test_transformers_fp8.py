@@ -119,6 +119,27 @@ def test_new_scales_are_seen(scale_fmt, pretrained):
     assert unpatch(model) and agree(model, stock)
 
 
+def test_the_released_block_size_derives_nothing(pretrained, backend):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 2}
+    stock = pretrained("qwen3_moe", block=(128, 128), changes=sizes)
+    model, x = patched(stock), torch.randn(1, 2, 256)
+    for _ in range(2):
+        with torch.no_grad():
+            assert error(block_of(model)(x), block_of(stock)(x)) < 1e-5
+        for each in (model, stock):
+            block_of(each).experts.down_proj_scale_inv.data.mul_(2)  # which no counter records
+
+
+def test_an_offloaded_block(pretrained):
+    from accelerate import cpu_offload
+
+    stock = pretrained()
+    model = patched(stock)
+    cpu_offload(block_of(model), "cpu", offload_buffers=True)
+    assert block_of(model).experts.down_proj.is_meta and not block_of(model).example_calls(1)
+    assert agree(model, stock) and agree(model, stock)
+
+
 def test_compile_has_no_graph_break(pretrained):
     stock, ids = pretrained("qwen3_moe"), torch.tensor([[3, 4, 5]])
     compiled = torch.compile(patched(stock), fullgraph=True, backend="aot_eager")

@@ -15,6 +15,7 @@ from fused_moe.spec import FLOATS, INTEGERS
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _WORD, _BYTE, _SIGNED = (torch.int32,), (torch.uint8,), (torch.int8,)
 _EXPONENTS = (_E8M0, torch.uint8)
+_BYTES_AT_ONCE = 1 << 21  # so that a large matrix has small temporaries
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the field that holds each of a word's eight rows
 
 
@@ -158,11 +159,14 @@ def _word_count(fields: int, bits: int) -> int:
 
 def _along_columns(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` fields of each row, low bits first, a byte each."""
-    fields = packed.contiguous().flatten().view(torch.uint8)
-    if bits == 4:
-        pairs = fields.to(torch.int16)
-        fields = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
-    return fields.view(len(packed), -1)[:, :count]
+    if bits == 8:
+        return packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)[:, :count]
+    pairs = packed.new_empty(len(packed), packed[0].nbytes, dtype=torch.int16)
+    rows = max(1, _BYTES_AT_ONCE // packed[0].nbytes)
+    for some, source in zip(pairs.split(rows), packed.split(rows), strict=True):
+        some.view(-1).copy_(source.contiguous().flatten().view(torch.uint8))
+        some.bitwise_or_(some << 4).bitwise_and_(0x0F0F)
+    return pairs.view(torch.uint8)[:, :count]
 
 
 def _along_rows(words: Tensor, bits: int, count: int, order: Sequence[int] = range(8)) -> Tensor:

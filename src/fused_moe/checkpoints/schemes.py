@@ -42,7 +42,7 @@ def read_schemes(checkpoint: Checkpoint, settings: Settings) -> list[Scheme]:
         return []
     method = "modelopt" if "quant_algo" in config.values else config.values.get("quant_method")
     require_choice(f"quant_method in {config.origin}", method, tuple(METHODS))
-    return list(dict.fromkeys(METHODS[method](config)))
+    return list(dict.fromkeys(METHODS[str(method)](config)))
 
 
 def _fp8(config: Settings) -> Iterator[Scheme]:
