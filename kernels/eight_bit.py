@@ -59,8 +59,8 @@ def store(
     peaks = tl.maximum(tl.max(grouped.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2), 27 << 23)
     peaks = peaks.to(tl.float32, bitcast=True)
     rounded = narrow_8((grouped * (LARGEST / peaks)[:, :, None]).reshape(values.shape), DTYPE)
-    store_rows(codes, rows, live, first + tl.arange(0, values.shape[1]), N, rounded)
-    store_rows(scales, rows, live, first // GROUP + tl.arange(0, GROUPS), triton.cdiv(N, GROUP), peaks / LARGEST)
+    store_rows(codes, rows, live, tl.arange(0, values.shape[1]) + first, N, rounded)
+    store_rows(scales, rows, live, tl.arange(0, GROUPS) + first // GROUP, triton.cdiv(N, GROUP), peaks / LARGEST)
 
 
 @triton.jit

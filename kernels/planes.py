@@ -71,9 +71,9 @@ def _load_groups(
 ) -> tl.tensor:
     """From rows of a plane that has WORDS words for every COLS columns, those for [k, k + K)."""
     END: tl.constexpr = triton.cdiv(block.inner, COLS) * WORDS
-    RUN: tl.constexpr = K if END == WORDS else min(COLS & -COLS, K)
+    RUN: tl.constexpr = K if END == 1 else min(COLS & -COLS, K)
     words = tl.arange(0, K // RUN * WORDS)[None, :]
-    if END == WORDS:
+    if END == 1:
         return _load(grid, block, rows, words, 0, END, 1)
     elif RUN == COLS:
         return _load(grid, block, rows, words, k // K * (K // COLS * WORDS), END, K)
