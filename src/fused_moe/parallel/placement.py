@@ -1,0 +1,141 @@
+"""Which ranks hold each expert of a layer, where a token goes for it, and the file that says so."""
+
+import functools
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fused_moe.options import require
+from fused_moe.spec import MAX_EXPERTS
+
+VERSION = 1
+MAX_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One layer's experts on each rank, in slot order. An expert may be on several ranks.
+
+    The ranks form `nodes` equal runs. A token uses the nearest copy of an expert.
+    """
+
+    ranks: tuple[tuple[int, ...], ...]
+    nodes: int = 1
+
+    def __post_init__(self) -> None:
+        listed = isinstance(self.ranks, Sequence) and all(isinstance(held, Sequence) for held in self.ranks)
+        require(listed, "ranks must list the experts of each rank, such as [[0, 1], [2, 3]]")
+        object.__setattr__(self, "ranks", tuple(map(tuple, self.ranks)))
+        check_cluster(len(self.ranks), self.nodes)
+        for rank, held in enumerate(self.ranks):
+            named = all(type(expert) is int and 0 <= expert < MAX_EXPERTS for expert in held)
+            require(named, f"rank {rank}: experts must be integers below {MAX_EXPERTS}; got {list(held)}")
+            require(len(set(held)) == len(held), f"rank {rank} holds an expert twice: {list(held)}")
+        require(any(self.ranks), "no rank holds an expert")
+        missing = sorted(set(range(self.experts)) - set(self.physical_to_logical))
+        require(not missing, f"no rank holds the experts {missing}")
+
+    @classmethod
+    def contiguous(cls, experts: int, ranks: int, nodes: int = 1) -> Self:
+        """Runs of consecutive experts. The first ranks hold one more if the count does not divide."""
+        check_cluster(ranks, nodes)
+        return cls.from_map(range(experts), even_slots(experts, ranks), nodes)
+
+    @classmethod
+    def from_map(cls, physical_to_logical: Sequence[int], slots: Sequence[int], nodes: int = 1) -> Self:
+        """Cut a physical-to-logical map into ranks of `slots[rank]` experts."""
+        fits = all(type(count) is int and count >= 0 for count in slots)
+        fits = fits and sum(slots) == len(physical_to_logical)
+        require(fits, f"the slots {list(slots)} do not add up to the map's {len(physical_to_logical)}")
+        bounds = pairwise(accumulate(slots, initial=0))
+        return cls(tuple(tuple(physical_to_logical[start:stop]) for start, stop in bounds), nodes)
+
+    @functools.cached_property
+    def physical_to_logical(self) -> tuple[int, ...]:
+        """The expert in each slot of rank 0, then of rank 1, and so on."""
+        return tuple(chain.from_iterable(self.ranks))
+
+    @functools.cached_property
+    def experts(self) -> int:
+        return max(self.physical_to_logical) + 1
+
+    def dispatch(self, ids: Tensor, source_rank: int | Tensor) -> tuple[Tensor, Tensor]:
+        """The rank and the slot, both int64 [T, k], that serve ids [T, k]; -1 where an id is no expert.
+
+        `source_rank` holds the tokens: one rank, or [T]. A pair takes a copy on that rank, or else on its
+        node, or else anywhere. The token's own ids choose among equally near copies, so the rest of the
+        batch has no say. The first call on a device copies tables there; later calls can be captured.
+        """
+        counts, places = self._tables(ids.device)
+        ids = torch.where((ids >= 0) & (ids < self.experts), ids.long(), self.experts)
+        source = source_rank[:, None] if isinstance(source_rank, Tensor) else source_rank
+        row = ids + source * (self.experts + 1)
+        if places.shape[1] == 1:
+            return places[row, 0].unbind(-1)  # type: ignore[return-value]
+        turn = ids.sum(-1, keepdim=True) + source
+        return places[row, turn % counts[row]].unbind(-1)  # type: ignore[return-value]
+
+    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """For each (source, expert): how many copies are nearest, and their (rank, slot)."""
+        if device not in self._on_device:
+            copies: list[list[tuple[int, int]]] = [[] for _ in range(self.experts + 1)]
+            for rank, held in enumerate(self.ranks):
+                for slot, expert in enumerate(held):
+                    copies[expert].append((rank, slot))
+            width, per_node = max(map(len, copies)), len(self.ranks) // self.nodes
+            places = torch.tensor([each + [(-1, -1)] * (width - len(each)) for each in copies], device="cpu")
+            ranks, sources = places[..., 0], torch.arange(len(self.ranks), device="cpu")[:, None, None]
+            distance = (ranks != sources).int() + (ranks // per_node != sources // per_node) + (ranks < 0)
+            distance, order = distance.sort(stable=True)
+            counts = (distance == distance[..., :1]).sum(-1)
+            nearest = places[torch.arange(len(copies), device="cpu")[:, None], order]
+            self._on_device[device] = counts.flatten().to(device), nearest.flatten(0, 1).to(device)
+        return self._on_device[device]
+
+    @functools.cached_property
+    def _on_device(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+        return {}
+
+
+def even_slots(total: int, ranks: int) -> list[int]:
+    return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
+
+
+def check_cluster(ranks: int, nodes: int) -> None:
+    require(
+        type(ranks) is int and 1 <= ranks <= MAX_RANKS, f"there must be 1 to {MAX_RANKS} ranks; got {ranks}"
+    )
+    even = type(nodes) is int and nodes >= 1 and ranks % nodes == 0
+    require(even, f"nodes must divide the {ranks} ranks; got {nodes!r}")
+
+
+def save_placements(placements: Sequence[Placement], path: str | os.PathLike[str]) -> None:
+    """Write the placements of a model's layers, which must have the same nodes and slots."""
+    layouts = {(each.nodes, tuple(map(len, each.ranks))) for each in placements}
+    require(len(layouts) == 1, "a file needs one layer or more, all with the same nodes and slots per rank")
+    ((nodes, slots),) = layouts
+    maps = [each.physical_to_logical for each in placements]
+    content = {"version": VERSION, "nodes": nodes, "slots": slots, "physical_to_logical_map": maps}
+    Path(path).write_text(json.dumps(content) + "\n", encoding="utf-8")
+
+
+def load_placements(path: str | os.PathLike[str]) -> list[Placement]:
+    """The placement of each layer, from a file of `fused-moe place`."""
+    try:
+        content = json.loads(Path(path).read_bytes())
+        version = content["version"]
+        require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
+        maps = content["physical_to_logical_map"]
+        require(maps, "it has no layers")
+        return [Placement.from_map(each, content["slots"], content["nodes"]) for each in maps]
+    except KeyError as error:
+        raise ValueError(f"{path} is not a placement file: it has no {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a placement file: {error}") from None
