@@ -15,6 +15,7 @@ from fused_moe.formats.packed import unpack
 from fused_moe.registry import INTERPRETER
 from fused_moe.shapes import FORMATS
 from fused_moe.spec import Shape
+from fused_moe.tuning import moves
 
 SHAPE = Shape(128, 64, 4, 2, shared_width=32)
 
@@ -89,6 +90,20 @@ def test_a_table_that_names_no_format_serves_floats(tmp_path, monkeypatch):
     del table["shape"]["format"]
     path.write_text(json.dumps(table))
     assert tables.lookup(card, SHAPE, 4) == (config, path)
+
+
+def test_the_tuner_flips_slices_and_eight_bits_but_spares_a_few_tokens():
+    card, shape = CARDS["h100"], Shape(2048, 768, 128, 8, format="e4m3-a8")
+
+    def around(config, tokens):
+        return dict(moves.around(config, card, shape, tokens))
+
+    start = heuristic(card, shape, 64)
+    for move, field in (("sliced", "sliced"), ("eight bit", "eight_bit")):
+        there = around(start, 64)[move]
+        back = around(there, 64)[move]
+        assert getattr(there, field) != getattr(back, field) == getattr(start, field)
+    assert not any(config.eight_bit for config in around(start, 8).values())
 
 
 @pytest.mark.interpreter

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from fused_moe.config import Card, Config, Tile, check, fit
+from fused_moe.config import GROUP, Card, Config, Tile, check, fit
+from fused_moe.formats.packed_orders import CHUNK
 from fused_moe.spec import Shape
 
 Changes = dict[str, Any]
@@ -53,7 +54,23 @@ def _pair_of_programs(warps: int) -> Move:
     return _set(rows=128, programs=2, warps=warps, **tiles)
 
 
+def _sliced(config: Config) -> Changes:
+    """Warps that share a tile by columns need a deep one, and by rows a wide one."""
+    if config.sliced:
+        tiles = dict.fromkeys(_EXPERTS, Tile(16 * config.warps, 2 * CHUNK, 4))
+        return {"sliced": False, "rows": max(16, config.rows), **tiles}
+    depth = CHUNK * config.warps
+    return {"sliced": True, "tma": False, "gate_up": Tile(32, depth, 4), "down": Tile(64, depth, 4)}
+
+
+def _eight_bit(config: Config) -> Changes:
+    tiles = {name: Tile(max(64, getattr(config, name).n), GROUP, 4) for name in _EXPERTS}
+    return {"eight_bit": not config.eight_bit, "sliced": False, "rows": max(16, config.rows), **tiles}
+
+
 MOVES: dict[str, Move] = {
+    "sliced": _sliced,
+    "eight bit": _eight_bit,
     "few": _flip("few"),
     "prefetch": _flip("prefetch"),
     "pdl": _flip("pdl"),
@@ -103,12 +120,16 @@ _COMPUTE = (
     "pair of small programs", "fewer stages", "short tail", "prefetch", "fewer router rows", "wider router",
 )  # fmt: skip
 
+_QUANTIZED = ("eight bit", "sliced", "more programs", "fewer programs")
+_EXACT_TOKENS = 8  # up to here activations keep their bits, whatever would be faster
+
 
 @functools.lru_cache(maxsize=1024)
 def around(config: Config, card: Card, shape: Shape, tokens: int) -> tuple[tuple[str, Config], ...]:
     """Each move's name and the legal config that it leads to, the most promising first."""
     first = _LATENCY if config.few else _BANDWIDTH if config.rows <= 64 else _COMPUTE
-    reached = {name: apply(config, MOVES[name](config), card, shape, tokens) for name in (*first, *MOVES)}
+    names = (*(_QUANTIZED if shape.format else ()), *first, *MOVES)
+    reached = {name: apply(config, MOVES[name](config), card, shape, tokens) for name in names}
     return tuple((name, moved) for name, moved in reached.items() if moved is not None and moved != config)
 
 
@@ -133,7 +154,7 @@ def serves(config: Config, card: Card, shape: Shape, tokens: int) -> bool:
         check(config, card, shape, tokens)
     except ValueError:
         return False
-    return True
+    return not config.eight_bit or tokens > _EXACT_TOKENS
 
 
 def difference(before: Config, after: Config) -> Changes:
