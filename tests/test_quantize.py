@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import cases
 from fused_moe import Grid, MoE, Quantized, dequantize, load, quantize, save
 from fused_moe.formats import bitstream
-from fused_moe.formats.packed import unpack
+from fused_moe.formats.packed import stack, unpack
 from fused_moe.formats.rounding import FORMATS
 from fused_moe.quantization import TYPICAL, outline
 from test_quantized_layer import random_matrix
@@ -170,6 +170,15 @@ def test_two_level_scales_and_mixed_matrices_load_back_exactly(experts, tmp_path
         assert_same(load(tmp_path / "layer"), layer)
 
 
+def test_scales_that_experts_share_are_stored_once(tmp_path):
+    scales = [Grid(torch.rand(64, 64).half(), 1, 1) for _ in range(2)]
+    pieces = (Quantized("uint4", random_matrix("uint4", 64, 64).codes, scales[e // 4], 8) for e in range(7))
+    up = stack(pieces, 7, "cpu", (4, 1))
+    save(layer := MoE(None, None, up, up, 1), tmp_path / "layer")
+    assert_same(load(tmp_path / "layer"), layer)
+    assert (tmp_path / "layer").stat().st_size < layer.nbytes
+
+
 def write_version_2(path, columns=2, **changes):
     """By hand, so that it stays as users have it: up is [[-2.5, 1]] and down is [[6], [-1]]."""
     tensors = {
@@ -187,7 +196,9 @@ def write_version_2(path, columns=2, **changes):
         "fused_moe_version": "2",
         "fused_moe_options": '{"top_k":1,"groups":null,"activation":{"function":"relu"}}',
         "fused_moe_dtype": "torch.float32",
-        "fused_moe_quantized": json.dumps(quantized),
+        "fused_moe_quantized": json.dumps(
+            {name: entry | {"sharing": [1, 1]} for name, entry in quantized.items()}
+        ),
     }
     save_file(
         {name: tensor for name, tensor in (tensors | changes).items() if tensor is not None}, path, metadata
@@ -203,6 +214,7 @@ def test_version_2_opens(tmp_path):
     ("changes", "message"),
     [
         ({"up_scales": torch.ones(1, 1, 2)}, r"up: scales must be \[1, 1, 1\]"),
+        ({"up_scales": torch.ones(2, 1, 1)}, r"up_scales must start with \[1\]"),
         ({"columns": 9}, "up: 9 codes of 4 bits take 8 bytes"),
         ({"down_scales": None}, "down_scales"),
         ({"down_mins": torch.ones(1)}, "down_mins was given"),

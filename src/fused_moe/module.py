@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fused_moe.formats.packed import Packed, pack
+from fused_moe.formats.packed import ORDER, Packed, pack
 from fused_moe.formats.plain import Quantized
 from fused_moe.ops import run_layer
 from fused_moe.options import Activation, Groups, Options, require, require_choice
@@ -235,7 +235,7 @@ class MoE(nn.Module):
 
 
 def _packing(options: Options) -> list[str]:
-    return [f"{name}: {format}" for name, format in options.formats]
+    return [f"{name}: {format} in order {ORDER}" for name, format in options.formats]
 
 
 def _note_packing(layer: MoE, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

@@ -1,11 +1,11 @@
 """A `MoE` in one safetensors file: its tensors, with its options and a format version as metadata.
 
 Version 2 adds quantised matrices, in the plain order. Each row of codes is a little-endian stream of bits,
-each grid is a tensor of its own, and the metadata describes the rest.
+each grid is a tensor of its own, and the metadata describes the rest. A grid that a run of experts shares
+is stored once for the run.
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Packed, pack, stack, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
 from fused_moe.module import MoE
-from fused_moe.options import Options, require, require_choice
-from fused_moe.spec import FLOATS, MATRICES, PARAMETERS
+from fused_moe.options import Options, require, require_choice, require_count
+from fused_moe.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
 
 VERSIONS = ("1", "2")
 _FLOATS = {str(dtype): dtype for dtype in FLOATS}
@@ -64,18 +64,19 @@ def save(layer: MoE, path: Source) -> None:
 
 def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Add a quantised matrix to `tensors`, an expert at a time, and return its description."""
-    lead = matrices.shape[:-2]
+    lead, format = matrices.shape[:-2], matrices.format
     for expert in range(lead.numel()):
         plain = unpack(matrices[expert] if lead else matrices)
-        parts = {f"{name}_{key}": grid.values for key, grid in plain.grids.items()}
-        for key, part in (parts | {name: bitstream.squeeze(plain.codes, BITS[plain.code])}).items():
+        parts = {plane: grid.values for plane, grid in plain.grids.items()}
+        for plane, part in (parts | {"codes": bitstream.squeeze(plain.codes, format.bits)}).items():
+            key = PLANE_NAMES[name][plane]
             part = part.view(torch.uint8) if part.dtype == _E8M0 else part
             if key not in tensors:
-                tensors[key] = part.new_empty(*lead, *part.shape, device="cpu")
-            tensors[key].view(-1, *part.shape)[expert] = part
+                tensors[key] = part.new_empty(*matrices.planes[plane].shape[:-2], *part.shape, device="cpu")
+            tensors[key].view(-1, *part.shape)[expert // format.sharing(plane)] = part
     blocks = {key: [grid.rows, grid.cols] for key, grid in plain.grids.items()}
-    zero = 0 if "zeros" in blocks else plain.zeros
-    return {"code": plain.code, "columns": plain.shape[-1], "zero": zero, "blocks": blocks}
+    entry = {"code": format.code, "columns": format.k, "zero": format.zero, "blocks": blocks}
+    return entry | {"sharing": [format.experts, format.outer_experts]}
 
 
 def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> MoE:
@@ -92,7 +93,7 @@ def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> M
             name: torch.empty(reader.shapes[name], dtype=reader.dtypes[name], device="meta") for name in names
         }
         for name, entry in quantized.items():
-            outline[name] = _plain(name, entry, {key: outline.pop(key) for key in _keys(name, entry)})
+            outline[name] = _outline(name, entry, outline)
         stored = _FLOATS[metadata["fused_moe_dtype"]] if quantized else None
         spec = MoE.from_tensors(options, outline, stored).spec
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -100,29 +101,48 @@ def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> M
     experts = spec.shape.experts
     layout = Layout("", {name: name for name in PARAMETERS if name in outline and name not in quantized})
     tensors: dict[str, Any] = reader.read(layout, experts, device, dtype, stored)
-    for name, entry in quantized.items():
-        if len(outline[name].shape) == 3:
-            tensors[name] = stack(_pieces(reader, name, entry, experts, device), experts, device)
-        else:
-            tensors[name] = pack(next(_pieces(reader, name, entry, 1, device)))
+    tensors |= {name: _read(reader, name, entry, device) for name, entry in quantized.items()}
     return MoE.from_tensors(options, tensors, dtype or stored)
 
 
-def _keys(name: str, entry: dict[str, Any]) -> list[str]:
-    return [name, *(f"{name}_{grid}" for grid in entry["blocks"])]
+def _runs(name: str, entry: dict[str, Any]) -> dict[str, int]:
+    """The tensors of a quantised matrix, and how many experts share each matrix of one."""
+    require_choice("a quantised matrix", name, MATRICES)
+    inner, outer = entry["sharing"]
+    for run in (inner, outer):
+        require_count(f"the sharing of {name}", run)
+    return {name: 1} | {f"{name}_{grid}": outer if "outer" in grid else inner for grid in entry["blocks"]}
 
 
-def _pieces(
-    reader: Reader, name: str, entry: dict[str, Any], count: int, device: torch.device
-) -> Iterator[Quantized]:
-    for index in range(count):
-        parts = {key: reader.piece(key, index, count).to(device, copy=True) for key in _keys(name, entry)}
-        yield _plain(name, entry, {key: part.flatten(0, -2) for key, part in parts.items()})
+def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Quantized:
+    """Take a matrix's tensors out of `tensors`, which have no memory, and check them."""
+    lead, parts = tensors[name].shape[:-2], {}
+    for key, run in _runs(name, entry).items():
+        part, expected = tensors.pop(key), tuple(-(-count // run) for count in lead)
+        require(
+            part.shape[:-2] == expected, f"{key} must start with {list(expected)}; got {list(part.shape)}"
+        )
+        parts[key] = part.new_empty(lead + part.shape[-2:])
+    return _plain(name, entry, parts)
+
+
+def _read(reader: Reader, name: str, entry: dict[str, Any], device: torch.device) -> Packed:
+    lead, runs = reader.shapes[name][:-2], _runs(name, entry)
+
+    def part(key: str, index: int) -> Tensor:
+        stored = reader.piece(key, index, reader.shapes[key][0])[0] if lead else reader.piece(key)
+        return stored.to(device, copy=True)
+
+    def matrix(expert: int) -> Quantized:
+        return _plain(name, entry, {key: part(key, expert // run) for key, run in runs.items()})
+
+    if not lead:
+        return pack(matrix(0))
+    return stack(map(matrix, range(lead[0])), lead[0], device, tuple(entry["sharing"]))
 
 
 def _plain(name: str, entry: dict[str, Any], parts: dict[str, Tensor]) -> Quantized:
     try:
-        require_choice("a quantised matrix", name, MATRICES)
         require_choice("code", entry["code"], BITS)
         fields = {"zeros": entry["zero"]}
         for key, block in entry["blocks"].items():
