@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fused_moe.formats.packed import Packed, format_of, pack, planes_of, stack, unpack
+from fused_moe.formats.packed import Format, Packed, format_of, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Quantized
 from fused_moe.formats.rounding import FORMATS
 from fused_moe.module import MoE
@@ -55,10 +55,14 @@ def outline(size: Sequence[int], format: str, dtype: torch.dtype = torch.bfloat1
     """What `quantize` makes of matrices [..., N, K], with no memory behind it."""
     *lead, n, k = size
     row = FORMATS[format](torch.zeros(1, k, dtype=dtype, device="cpu"), False)
-    found = replace(format_of(row), n=n)
-    planes = planes_of(found, tuple(lead)).items()
+    return blank(replace(format_of(row), n=n), lead)
+
+
+def blank(format: Format, lead: Sequence[int]) -> Packed:
+    """Matrices on the meta device. Packing there would do too, but its first op takes torch a second."""
+    planes = planes_of(format, tuple(lead)).items()
     return Packed(
-        found, {name: torch.empty(size, dtype=kind, device="meta") for name, (size, kind) in planes}
+        format, {name: torch.empty(size, dtype=kind, device="meta") for name, (size, kind) in planes}
     )
 
 

@@ -18,10 +18,11 @@ from fused_moe.checkpoints.reader import Reader, open_file
 from fused_moe.checkpoints.sources import Source, local_path
 from fused_moe.files import replacing
 from fused_moe.formats import bitstream
-from fused_moe.formats.packed import Packed, pack, stack, unpack
+from fused_moe.formats.packed import Packed, format_of, pack, stack, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
 from fused_moe.module import MoE
 from fused_moe.options import Options, require, require_choice, require_count
+from fused_moe.quantization import blank
 from fused_moe.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
 
 VERSIONS = ("1", "2")
@@ -114,7 +115,7 @@ def _runs(name: str, entry: dict[str, Any]) -> dict[str, int]:
     return {name: 1} | {f"{name}_{grid}": outer if "outer" in grid else inner for grid in entry["blocks"]}
 
 
-def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Quantized:
+def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
     """Take a matrix's tensors out of `tensors`, which have no memory, and check them."""
     lead, parts = tensors[name].shape[:-2], {}
     for key, run in _runs(name, entry).items():
@@ -123,7 +124,7 @@ def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Qu
             part.shape[:-2] == expected, f"{key} must start with {list(expected)}; got {list(part.shape)}"
         )
         parts[key] = part.new_empty(lead + part.shape[-2:])
-    return _plain(name, entry, parts)
+    return blank(format_of(_plain(name, entry, parts)), lead)
 
 
 def _read(reader: Reader, name: str, entry: dict[str, Any], device: torch.device) -> Packed:

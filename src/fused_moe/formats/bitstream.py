@@ -26,6 +26,8 @@ def widen(stream: Tensor, bits: int, count: int) -> Tensor:
     require(fits, f"{count} codes of {bits} bits take {size} bytes; got {stream.dtype} {list(stream.shape)}")
     if bits == 8:
         return stream
+    if stream.is_meta:  # where only the shape is wanted, and ops are slow to start
+        return stream.new_empty(*stream.shape[:-1], count)
     packed = F.pad(stream.unflatten(-1, (-1, bits)), (0, 8 - bits)).flatten(-2).view(torch.int64)
     words = torch.zeros_like(packed)
     for place in range(8):
