@@ -96,6 +96,23 @@ def test_any_expert_axis_and_merged_gate_up(kind, axis, merged, save):
     assert_computes(layer, tensors, axis)
 
 
+@pytest.mark.parametrize(
+    ("kind", "experts"), [("Q8_0", 32), ("Q4_1", 64), ("MXFP4", 64), ("Q4_K", 256), ("Q6_K", 512)]
+)
+def test_blocks_across_experts_stay_packed(kind, experts, save, backend, tmp_path):
+    sizes = {GATE: (128, 192), UP: (128, 192), DOWN: (192, 128)}
+    tensors = {name: noise(kind, *size, experts) for name, size in sizes.items()}
+    tensors[ROUTER] = noise("F32", experts, 192)
+    layer = load(save(tensors, experts), 1, dtype=torch.float16, device=torch.get_default_device())
+    assert_computes(layer, tensors, 2, bound=5e-3)
+    assert layer.matrices["up"].nbytes <= 1.1 * tensors[UP][0].nbytes
+    if backend == "torch" and experts == 64:
+        fused_moe.save(layer, tmp_path / "layer.safetensors")
+        again = load(tmp_path / "layer.safetensors")
+        assert_holds(again, tensors, 2)
+        assert again.nbytes == layer.nbytes
+
+
 def test_the_slowest_axis_that_fits_is_the_experts(save):
     cube = tensors_of(experts=32, hidden=32, width=32)
     assert_holds(load(save(cube, 32), 1), cube)

@@ -99,8 +99,14 @@ class BlockType:
     read: Callable[[Tensor], Quantized]
 
     @property
-    def code(self) -> str:
-        return self.decode(torch.zeros(1, self.nbytes, dtype=torch.uint8, device="cpu")).code
+    def sample(self) -> Quantized:
+        """One block, which shows the type's code and the widths of its grids."""
+        return self.decode(torch.zeros(1, self.nbytes, dtype=torch.uint8, device="cpu"))
+
+    @property
+    def spans(self) -> tuple[int, int]:
+        """How many values share a scale, and how many an outer one."""
+        return self.sample.scales.cols, self.values if self.sample.outer_scales else 1
 
     def decode(self, rows: Tensor) -> Quantized:
         """The matrix whose rows are these bytes."""

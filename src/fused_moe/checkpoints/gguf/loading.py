@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import chain
 from statistics import median_low
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from fused_moe.checkpoints.layouts import Layout, axes
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import Source
 from fused_moe.formats.packed import Packed, stack
-from fused_moe.formats.plain import BITS, Quantized
+from fused_moe.formats.plain import BITS
 from fused_moe.module import MoE
 from fused_moe.options import Options, require
 from fused_moe.spec import MATRICES, MAX_EXPERTS, Shape
@@ -50,8 +50,18 @@ class _Entry:
     tensors: list[Stored]
     axis: int | None  # the expert axis, if the tensor has one
 
-    def matrices(self, rows: slice, device: torch.device) -> Iterator[Tensor | Quantized]:
-        return chain.from_iterable(tensor.matrices(self.axis, rows, device) for tensor in self.tensors)
+    def read(self, rows: slice, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | Packed:
+        """These rows of its `count` matrices."""
+        pieces: Iterator[Any] = (
+            piece for each in self.tensors for piece in each.matrices(self.axis, rows, device)
+        )
+        if blocks := BLOCK_TYPES.get(self.tensors[0].kind):
+            return stack(pieces, count, device, blocks.spans if self.axis == 2 else (1, 1))
+        first = next(pieces)
+        whole = torch.empty(count, *first.shape, dtype=dtype, device=device)
+        for matrix, piece in zip(whole, chain([first], pieces), strict=True):
+            matrix.copy_(piece)
+        return whole
 
 
 def load(
@@ -67,9 +77,9 @@ def load(
             if name not in MATRICES:
                 tensors[name] = _small(entry, role, rows, device, dtype)
             elif name.startswith("shared_"):
-                tensors[name] = _gather(entry.matrices(rows, device), 1, device, dtype)[0]
+                tensors[name] = entry.read(rows, 1, device, dtype)[0]
             else:
-                tensors[name] = _gather(entry.matrices(rows, device), shape.experts, device, dtype)
+                tensors[name] = entry.read(rows, shape.experts, device, dtype)
     return MoE.from_tensors(options, tensors, dtype)
 
 
@@ -141,7 +151,7 @@ def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int) -> Sha
     sizes = {role: sum(math.prod(tensor.shape) for tensor in tensors) for role, tensors in found.items()}
     hidden = sizes["router"] // experts
     kinds = [found[role][0].kind for role in _PROJECTIONS if role in found]
-    codes = [BLOCK_TYPES[kind].code for kind in kinds if kind in BLOCK_TYPES]
+    codes = [BLOCK_TYPES[kind].sample.code for kind in kinds if kind in BLOCK_TYPES]
     dtype = torch.bfloat16 if codes else reduce(torch.promote_types, map(FLOAT_TYPES.__getitem__, kinds))
     # The median, so that one odd tensor gets the blame and the others do not.
     weights = median_low(
@@ -189,16 +199,3 @@ def _small(entry: _Entry, role: str, rows: slice, device: torch.device, dtype: t
         exact = exact.view(1, -1)
     narrow = exact.to(dtype)
     return narrow if torch.equal(narrow.float(), exact) else exact
-
-
-def _gather(
-    pieces: Iterator[Tensor | Quantized], count: int, device: torch.device, dtype: torch.dtype
-) -> Tensor | Packed:
-    first = next(pieces)
-    pieces = chain([first], pieces)
-    if isinstance(first, Quantized):
-        return stack(cast("Iterator[Quantized]", pieces), count, device)
-    whole = torch.empty(count, *first.shape, dtype=dtype, device=device)
-    for matrix, piece in zip(whole, pieces, strict=True):
-        matrix.copy_(cast("Tensor", piece))
-    return whole

@@ -1,5 +1,6 @@
 """A tensor in a GGUF file, and its experts one at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,46 +35,50 @@ class Stored:
 
     def floats(self, device: torch.device) -> Tensor:
         """The whole tensor in fp32, which holds every type's values as ggml computes them."""
-        whole = self._decode(self._bytes(device).flatten(0, -2))
+        whole = self._decode(self._rows(device))
         return (whole.float() if isinstance(whole, Tensor) else whole.dequantize()).view(self.shape)
 
     def matrices(self, axis: int | None, rows: slice, device: torch.device) -> Iterator[Tensor | Quantized]:
         """These rows of each matrix along `axis`, or of the only one."""
         if axis is None:
-            yield self._decode(self._bytes(device)[0, rows])
-        elif axis == 0:
-            for index in range(self.shape[0]):
-                yield self._decode(self._bytes(device, index)[0, rows])
-        elif axis == 1:
-            yield from map(self._decode, self._bytes(device)[0, rows].unbind(1))
-        elif self.kind in FLOAT_TYPES:
-            yield from self._bytes(device)[0, rows].view(FLOAT_TYPES[self.kind]).unbind(2)
+            yield self._decode(self._rows(device)[rows])
+        elif axis < 2:
+            inner, end = self.shape[1], math.prod(self.shape[:2])
+            for expert in range(self.shape[axis]):
+                own = range(expert, end, inner) if axis else range(expert * inner, (expert + 1) * inner)
+                yield self._decode(self._rows(device, own[rows]))
         else:
-            blocks = BLOCK_TYPES[self.kind]
-            for group in self._bytes(device)[0, rows].split(blocks.nbytes, 2):
-                yield from _across(blocks.decode(group.flatten(0, 1)), len(group))
+            data = self._rows(device).unflatten(0, self.shape[:2])[rows]
+            if self.kind in FLOAT_TYPES:
+                yield from data.view(FLOAT_TYPES[self.kind]).unbind(2)
+            else:
+                for group in data.flatten(0, 1).split(BLOCK_TYPES[self.kind].nbytes, 1):
+                    yield from _across(BLOCK_TYPES[self.kind].decode(group), len(data))
 
     def _decode(self, rows: Tensor) -> Tensor | Quantized:
         if self.kind in FLOAT_TYPES:
             return rows.view(FLOAT_TYPES[self.kind])
         return BLOCK_TYPES[self.kind].decode(rows)
 
-    def _bytes(self, device: torch.device, index: int | None = None) -> Tensor:
-        """[1, *shape[:-1], bytes in a row], or one place on the slowest axis.
+    def _rows(self, device: torch.device, chosen: range | None = None) -> Tensor:
+        """The bytes of some or all rows, counted over every axis but the fastest.
 
         The file is read and not mapped, since mapped pages count as memory and outlive their use.
         """
-        size = self.nbytes if index is None else self.nbytes // self.shape[0]
-        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        count = math.prod(self.shape[:-1])
+        chosen, size = chosen or range(count), self.nbytes // count
+        data = torch.empty(len(chosen), size, dtype=torch.uint8, device="cpu")
+        runs = [(chosen.start, data.numpy())] if chosen.step == 1 else zip(chosen, data.numpy(), strict=True)
         with self.path.open("rb") as file:
-            file.seek(self.offset + size * (index or 0))
-            require(file.readinto(data.numpy().data) == size, f"{self.path} is truncated within {self.name}")
-        return data.to(device).view(1, *self.shape[index is not None : -1], -1)
+            for row, run in runs:
+                file.seek(self.offset + row * size)
+                if file.readinto(run.data) != run.nbytes:
+                    raise ValueError(f"{self.path} is truncated within {self.name}")
+        return data.to(device)
 
 
 def _across(block: Quantized, n: int) -> Iterator[Quantized]:
     """Turn a matrix with a row for each (n, k) and a column for each expert into those experts' matrices."""
-    grids = block.grids
     for expert, codes in enumerate(block.codes.T.contiguous()):
-        own = {name: Grid(g.values[:, expert // g.cols].view(n, -1), 1, 1) for name, g in grids.items()}
+        own = {name: Grid(g.values[:, expert // g.cols].view(n, -1), 1, 1) for name, g in block.grids.items()}
         yield replace(block, codes=codes.view(n, -1), **own)  # type: ignore[arg-type]
