@@ -1,4 +1,7 @@
-"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies no 16-bit one."""
+"""The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies no 16-bit one.
+
+The backward pass differentiates the public functions, so they must change no tensor in place.
+"""
 
 import math
 from collections import Counter
@@ -15,10 +18,11 @@ from fused_moe.spec import INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
 
 # Logarithms, so that renormalising is exact however small the scores are.
-_LOG_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+LOG_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.log_softmax(-1),
     "sigmoid": F.logsigmoid,
-    "sqrt_softplus": lambda logits: 0.5 * torch.where(logits < -20, logits, F.softplus(logits).log()),
+    # The clamp keeps log(0) from the unused branch, whose gradient would be NaN.
+    "sqrt_softplus": lambda logits: 0.5 * logits.where(logits < -20, F.softplus(logits.clamp(-20)).log()),
 }
 _FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda g, alpha: F.silu(g) if alpha == 1 else g * torch.sigmoid(alpha * g),
@@ -53,17 +57,16 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
 
 def _layer(spec: Spec, tensors: Tensors, start: int) -> dict[str, Tensor]:
     options, x = spec.options, principal(tensors)
-    results = {"normed": x if options.norm is None else _normalize(spec, tensors)}
+    results = {"normed": x if options.norm is None else normalize(spec, tensors)}
     if spec.source == "ids":
-        ids, weights = tensors["ids"], tensors["weights"].float()
-        ids = ids.where((ids >= 0) & (ids < spec.routed), -1)
+        ids, weights = given_ids(spec, tensors["ids"]), tensors["weights"].float()
     else:
-        logits = tensors["logits"].float() if spec.source == "logits" else _logits(results["normed"], tensors)
-        results["logits"] = logits
-        ids, weights = _choose(spec, logits, tensors)
+        logits = results["logits"] = logits_of(spec, results["normed"], tensors)
+        ids = _choose(spec, logits, tensors)
+        weights = weigh(spec, logits, ids, tensors)
     padding = None
     if "valid" in tensors:
-        padding = torch.arange(start, start + len(x), device=x.device)[:, None] >= tensors["valid"].view(())
+        padding = is_padding(x, tensors["valid"], start)
         ids = ids.masked_fill(padding, -1)
     if spec.has_holes:
         weights = weights.masked_fill(ids < 0, 0)
@@ -71,9 +74,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int) -> dict[str, Tensor]:
     if "up" not in tensors:
         return results
 
-    if "expert_map" in tensors:
-        local = tensors["expert_map"][ids]
-        ids = local.where((ids >= 0) & (local >= 0) & (local < spec.shape.experts), -1)
+    ids = local_ids(spec, ids, tensors)
     if "activations" in spec.outputs:
         results["activations"] = x.new_zeros(ids.numel(), spec.shape.width).view(*ids.shape, -1)
     y = _experts(spec, results["normed"], ids, weights, tensors, results.get("activations"))
@@ -84,7 +85,25 @@ def _layer(spec: Spec, tensors: Tensors, start: int) -> dict[str, Tensor]:
     return results | {"y": y if padding is None else y.masked_fill_(padding, 0)}
 
 
-def _normalize(spec: Spec, tensors: Tensors) -> Tensor:
+def given_ids(spec: Spec, ids: Tensor) -> Tensor:
+    return ids.where((ids >= 0) & (ids < spec.routed), -1)
+
+
+def local_ids(spec: Spec, ids: Tensor, tensors: Tensors) -> Tensor:
+    """Each pair's place among the experts held here, or -1."""
+    if "expert_map" not in tensors:
+        return ids
+    local = tensors["expert_map"][ids]
+    return local.where((ids >= 0) & (local >= 0) & (local < spec.shape.experts), -1)
+
+
+def is_padding(x: Tensor, valid: Tensor, start: int = 0) -> Tensor:
+    """A mask [..., 1] for x [..., H], whose first row is token `start`."""
+    places = torch.arange(start, start + x.shape[:-1].numel(), device=x.device)
+    return places.view(*x.shape[:-1], 1) >= valid.view(())
+
+
+def normalize(spec: Spec, tensors: Tensors) -> Tensor:
     options, x = spec.options, tensors["x"].float()
     if options.norm == "layer":
         x = x - x.mean(-1, keepdim=True)
@@ -93,7 +112,9 @@ def _normalize(spec: Spec, tensors: Tensors) -> Tensor:
     return (x + tensors["norm_bias"] if "norm_bias" in tensors else x).to(spec.dtype)
 
 
-def _logits(x: Tensor, tensors: Tensors) -> Tensor:
+def logits_of(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
+    if spec.source == "logits":
+        return tensors["logits"].float()
     logits = exact_linear(x, tensors["router"])
     return logits + tensors["router_bias"] if "router_bias" in tensors else logits
 
@@ -113,31 +134,35 @@ def _candidates(groups: Groups, merits: Tensor) -> Tensor:
     return (kept[..., None] * size + torch.arange(size, device=kept.device)).flatten(1)
 
 
-def _choose(spec: Spec, logits: Tensor, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def _choose(spec: Spec, logits: Tensor, tensors: Tensors) -> Tensor:
     options, groups = spec.options, spec.options.groups
-    log_score = _LOG_SCORES[options.score]
+    log_score = LOG_SCORES[options.score]
     ranking = logits
     if "select_bias" in tensors:
         ranking = log_score(logits).exp() + tensors["select_bias"]
     if groups is None:
-        ids = _top(ranking, options.top_k)
-    else:
-        sums_scores = groups.best == 2 and "select_bias" not in tensors
-        candidates = _candidates(groups, log_score(logits).exp() if sums_scores else ranking)
-        ids = candidates.gather(-1, _top(ranking.gather(-1, candidates), options.top_k))
+        return _top(ranking, options.top_k)
+    sums_scores = groups.best == 2 and "select_bias" not in tensors
+    candidates = _candidates(groups, log_score(logits).exp() if sums_scores else ranking)
+    return candidates.gather(-1, _top(ranking.gather(-1, candidates), options.top_k))
 
+
+def weigh(spec: Spec, logits: Tensor, ids: Tensor, tensors: Tensors) -> Tensor:
+    """The routing weights of the chosen experts."""
+    options = spec.options
+    log_score = LOG_SCORES[options.score]
     if options.renormalize and not options.epsilon:
         weights = log_score(logits.gather(-1, ids)).softmax(-1)
     else:
         weights = log_score(logits).gather(-1, ids).exp()
         if options.renormalize:
-            weights /= weights.sum(-1, keepdim=True) + options.epsilon
+            weights = weights / (weights.sum(-1, keepdim=True) + options.epsilon)
     if "expert_scale" in tensors:
-        weights *= tensors["expert_scale"][ids]
-    return ids, weights if options.scale == 1 else weights * options.scale
+        weights = weights * tensors["expert_scale"][ids]
+    return weights if options.scale == 1 else weights * options.scale
 
 
-def _activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     limit, after = activation.limit, activation.clamp_after
     value = up if gate is None else gate
     if limit is not None and not after:
@@ -149,10 +174,10 @@ def _activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor
         return value
     if limit is not None:
         up = up.clamp(-limit, limit)
-    return value.mul_(up + activation.up_offset if activation.up_offset else up)
+    return value * (up + activation.up_offset if activation.up_offset else up)
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
     """The rows of a few experts: enough to share each elementwise call, and few enough to stay in cache."""
 
     counts: dict[int, int]  # expert -> its number of rows
@@ -161,7 +186,7 @@ class _Batch(NamedTuple):
     weights: Tensor
 
 
-def _batches(ids: Tensor, weights: Tensor) -> Iterator[_Batch]:
+def batches(ids: Tensor, weights: Tensor, rows: int = _BATCH_ROWS) -> Iterator[Batch]:
     experts, slots = ids.flatten().sort(stable=True)
     weights = weights.take(slots)[:, None]
     counts: dict[int, int] = {}
@@ -172,8 +197,8 @@ def _batches(ids: Tensor, weights: Tensor) -> Iterator[_Batch]:
             start = end
             continue
         counts[expert] = size
-        if end - start >= _BATCH_ROWS or end == ids.numel():
-            yield _Batch(counts, slots[start:end], experts[start:end], weights[start:end])
+        if end - start >= rows or end == ids.numel():
+            yield Batch(counts, slots[start:end], experts[start:end], weights[start:end])
             counts, start = {}, end
 
 
@@ -181,7 +206,7 @@ def _experts(
     spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
 ) -> Tensor:
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    for batch in _batches(ids, weights):
+    for batch in batches(ids, weights):
         tokens = batch.slots // ids.shape[1]
         hidden = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
         if activations is not None:
@@ -193,7 +218,7 @@ def _experts(
     return y
 
 
-def _gate_up(spec: Spec, rows: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
+def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
     if "gate" in tensors and not spec.options.formats and (joined := join(tensors["gate"], tensors["up"])):
         matrices, gate_rows, up_rows = joined
         both = project(rows, matrices, batch.counts)
@@ -208,10 +233,10 @@ def _gate_up(spec: Spec, rows: Tensor, batch: _Batch, tensors: Tensors) -> Tenso
             product *= batch.weights
         if f"{name}_bias" in tensors:
             product += tensors[f"{name}_bias"][batch.experts]
-    return _activate(spec.options.activation, products.get("gate"), products["up"])
+    return activate(spec.options.activation, products.get("gate"), products["up"])
 
 
-def _down(spec: Spec, hidden: Tensor, batch: _Batch, tensors: Tensors) -> Tensor:
+def _down(spec: Spec, hidden: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
     out = project(hidden, matrix_of(spec.options, tensors, "down"), batch.counts)
     if "down_bias" in tensors:
         out += tensors["down_bias"][batch.experts]
@@ -224,5 +249,5 @@ def _shared(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
         return project(rows, matrix[None], {0: len(rows)})
 
     gate = times(x, "shared_gate") if "shared_gate" in tensors else None
-    out = times(_activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
+    out = times(activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
     return out * exact_linear(x, tensors["shared_router"]).sigmoid() if "shared_router" in tensors else out
