@@ -1,0 +1,41 @@
+"""Which of a layer's stored experts to keep."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fused_moe.options import require
+
+# Experts by their ids, a function of the layer's count of experts that gives those, or None for all.
+Wanted = Sequence[int] | Callable[[int], Sequence[int]] | None
+
+
+@dataclass(frozen=True)
+class Subset:
+    stored: int
+    places: Sequence[int]  # of the kept experts among the stored ones
+    expert_map: list[int] | None = None  # None if nothing was chosen, so that all stay as they are
+
+    def map_on(self, device: torch.device) -> dict[str, Tensor]:
+        if self.expert_map is None:
+            return {}
+        return {"expert_map": torch.tensor(self.expert_map, dtype=torch.int32, device=device)}
+
+
+def choose(wanted: Wanted, stored: int, expert_map: Tensor | None = None) -> Subset:
+    """`expert_map` is that of the stored experts, if they are a subset themselves."""
+    if wanted is None:
+        return Subset(stored, range(stored))
+    places = range(stored) if expert_map is None else expert_map.tolist()
+    ids = wanted(len(places)) if callable(wanted) else wanted
+    named = isinstance(ids, Sequence) and all(type(each) is int and 0 <= each < len(places) for each in ids)
+    require(named, f"experts must list integers from 0 to {len(places) - 1}; got {ids!r}")
+    slots = {expert: slot for slot, expert in enumerate(ids)}
+    require(len(slots) == len(ids), f"experts may name each expert once; got {list(ids)}")
+    absent = [expert for expert in ids if not 0 <= places[expert] < stored]
+    require(not absent, f"the layer's expert_map says that it does not hold the experts {absent}")
+    # A layer cannot be empty, so a subset of none keeps one expert that nothing maps to.
+    kept = [places[expert] for expert in ids] or [0]
+    return Subset(stored, kept, [slots.get(expert, -1) for expert in range(len(places))])

@@ -1,0 +1,8 @@
+"""A layer over several ranks of torch.distributed, and where its experts go."""
+
+from fused_moe.parallel.exchange import Traffic
+from fused_moe.parallel.experts import ExpertParallel
+from fused_moe.parallel.placement import Placement, load_placements, save_placements
+from fused_moe.parallel.tensors import TensorParallel
+
+__all__ = ["ExpertParallel", "Placement", "TensorParallel", "Traffic", "load_placements", "save_placements"]

@@ -1,0 +1,152 @@
+"""`TensorParallel`: each rank keeps a slice of every expert's width, and the ranks add their results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fused_moe.formats.packed import Packed, pack, stack, unpack
+from fused_moe.formats.plain import Grid, Quantized
+from fused_moe.module import MoE
+from fused_moe.ops import run_layer
+from fused_moe.options import require
+from fused_moe.parallel import exchange, shards
+from fused_moe.parallel.exchange import Group
+from fused_moe.parallel.placement import even_slots
+from fused_moe.spec import PARAMETERS
+
+# The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
+_SLICED = {
+    name: (axis, axes.index(axis) - len(axes))
+    for name, axes in PARAMETERS.items()
+    for axis in "IS"
+    if axis in axes
+}
+_ALIGNMENT = 16  # columns, so that the rows of a slice of `down` still load asynchronously
+
+
+class TensorParallel(nn.Module):
+    """An `MoE` whose experts are cut along their width. All ranks bring one x, and get one y.
+
+    It copies this rank's slice of `layer` and keeps no reference to the rest. Every rank of the group
+    must build it, call it and run its backward pass together.
+    """
+
+    local: MoE  # the router and what else every rank has, with this rank's slices
+
+    def __init__(self, layer: MoE, group: Group = None) -> None:
+        super().__init__()
+
+        def prepare() -> shards.Facts:
+            shards.require_known(layer, self)
+            self.group, self.rank = group, dist.get_rank(group)
+            self.local = _slice(layer, self.rank, dist.get_world_size(group))
+            held = layer.tensors.get("expert_map")
+            return shards.facts_of(layer) | {"expert_map": None if held is None else held.tolist()}
+
+        shards.agree(group, prepare)
+        self.train(layer.training)
+        self._plan()
+
+    def _plan(self) -> None:
+        shards.require_known(self.local, self)
+        self._planned = shards.outline(self.local)
+        self._options_json = replace(self.local.options, residual=None).to_json()
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        logits: Tensor | None = None,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        valid: Tensor | None = None,
+        outputs: Sequence[str] = (),
+    ) -> Any:
+        """As `MoE.forward`: one launch and one all-reduce."""
+        if self._planned != shards.outline(self.local):
+            self._plan()
+        inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
+        tensors = shards.check_call(inputs, outputs) | self.local.tensors
+        if torch.is_grad_enabled():
+            whole = {name: tensor for name, tensor in tensors.items() if name not in _SLICED}
+            tensors |= exchange.sum_gradients(whole, self.group)
+        if self.rank and (bias := tensors.pop("down_bias", None)) is not None and bias.requires_grad:
+            tensors["down_bias"] = bias * 0  # rank 0 adds it, but every rank's backward pass must reach it
+        partial, *others = run_layer({**tensors}, self._options_json, " ".join(("y", *outputs)))
+        (y,) = exchange.linear(self._add, tuple, partial)
+        if (residual := self.local.options.residual) is not None:
+            y = torch.add(x.contiguous(), y, alpha=residual).to(y.dtype)
+            if valid is not None:
+                rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
+                y = y.masked_fill(rows >= valid.view(()), 0)
+        if not outputs:
+            return y
+        return y, *exchange.in_backward(self._count_once, dict(zip(outputs, others, strict=True))).values()
+
+    def _add(self, partial: Sequence[Tensor]) -> Sequence[Tensor]:
+        total = partial[0].clone() if partial[0].requires_grad else partial[0]
+        dist.all_reduce(total, group=self.group)
+        return [total]
+
+    def _count_once(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Every rank has these results whole, and their gradients are summed over the ranks later."""
+        return [torch.zeros_like(gradient) for gradient in gradients] if self.rank else gradients
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}"
+
+
+def _slice(layer: MoE, rank: int, ranks: int) -> MoE:
+    axes = sorted({_SLICED[name][0] for name in layer.matrices})
+    spans = {axis: _span(layer, axis, rank, ranks) for axis in axes}
+
+    def cut(name: str, whole: Tensor | Packed) -> Tensor | Packed:
+        if name not in _SLICED:
+            return whole
+        axis, dim = _SLICED[name]
+        if isinstance(whole, Tensor):
+            return whole.narrow(dim, *spans[axis])
+        if len(whole.shape) == 2:
+            return pack(_narrow(unpack(whole), dim, *spans[axis]))
+        count, format = whole.shape[0], whole.format
+        pieces = (_narrow(unpack(whole[expert]), dim, *spans[axis]) for expert in range(count))
+        return stack(pieces, count, whole.planes["codes"].device, (format.experts, format.outer_experts))
+
+    return shards.rebuild(layer, cut)
+
+
+def _span(layer: MoE, axis: str, rank: int, ranks: int) -> tuple[int, int]:
+    """The start and length of a rank's slice. It cuts no block of scales that is narrower than the whole."""
+    matrices = {name: matrix for name, matrix in layer.matrices.items() if _SLICED[name][0] == axis}
+    blocks = {}
+    for name, matrix in matrices.items():
+        dim = _SLICED[name][1]
+        width = matrix.shape[dim]
+        grids = matrix.format.layouts().values() if isinstance(matrix, Packed) else ()
+        blocks[name] = math.lcm(*(size for grid in grids if (size := (grid.rows, grid.cols)[dim]) < width))
+    unit, coarsest = math.lcm(*blocks.values()), max(blocks, key=blocks.__getitem__)
+    cause = f", and the blocks of its scales let it be cut only every {unit}" * (unit > 1)
+    require(
+        width > unit * (ranks - 1), f"cannot slice {coarsest} for {ranks} ranks: its width is {width}{cause}"
+    )
+    if width >= math.lcm(unit, _ALIGNMENT) * ranks:
+        unit = math.lcm(unit, _ALIGNMENT)
+    counts = even_slots(-(-width // unit), ranks)
+    start = unit * sum(counts[:rank])
+    return start, min(unit * counts[rank], width - start)
+
+
+def _narrow(matrix: Quantized, dim: int, start: int, length: int) -> Quantized:
+    def cut(grid: Grid) -> Grid:
+        if grid.values.shape[dim] == 1:
+            return grid
+        block = (grid.rows, grid.cols)[dim]
+        return replace(grid, values=grid.values.narrow(dim, start // block, -(-length // block)))
+
+    grids: dict[str, Any] = {name: cut(grid) for name, grid in matrix.grids.items()}
+    return replace(matrix, codes=matrix.codes.narrow(dim, start, length), **grids)
