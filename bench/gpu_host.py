@@ -51,7 +51,7 @@ TUNE_OVERHEAD = 40  # beyond its own budget: starting, and confirming the winner
 
 
 class Host:
-    def __init__(self, out: Path, work: Path, budget: float, tiny: bool, format: str) -> None:
+    def __init__(self, out: Path, work: Path, budget: float, tiny: bool, format: str = "none") -> None:
         self.format = ["--format", format]
         self.out, self.work, self.budget, self.tiny = out, work, budget, tiny
         self.tokens = (2,) if tiny else GPU_TOKENS
