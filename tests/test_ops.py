@@ -12,7 +12,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import cases
 import fused_moe
-import oracle
 from cases import weights
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
 from fused_moe.ops import run_layer
@@ -53,16 +52,6 @@ def test_compiles_whole_once_for_every_token_count(compiler):
         x = torch.randn(tokens, 2880)
         torch.testing.assert_close(compiled(x), model(x))
     assert counter.frame_count == 1
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_backward_fails_instead_of_dropping_gradients(compiled):
-    parameters = [torch.nn.Parameter(w) for w in weights()]
-    layer, x = MoE(*parameters, 2), torch.randn(4, 64, requires_grad=True)
-    y = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x)
-    cases.assert_close(y, oracle.layer(x, *parameters, 2)["y"])
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        (x + y).sum().backward()
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])

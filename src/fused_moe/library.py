@@ -1,4 +1,4 @@
-"""Registers an op with torch's dispatcher: its real, fake and autograd kernels."""
+"""Registers an op with torch's dispatcher: its real, fake, autograd and autocast kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fused_moe.plans import Recipe, execute
 from fused_moe.spec import principal
+from fused_moe.training.autocast import cast_call
+from fused_moe.training.autograd import differentiable
 
 Call = tuple[Recipe, Sequence[Tensor]]
 
@@ -22,35 +24,6 @@ def _is_plain(raw_keys: int) -> bool:
     for passing in (torch.DispatchKey.ADInplaceOrView, torch.DispatchKey.BackendSelect):
         below = below.remove(passing)
     return below.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-
-
-@torch.library.custom_op("fused_moe::refuse_backward", mutates_args=())
-def _refuse_backward(gradient: Tensor) -> Tensor:
-    """An op, so that torch.compile can trace a backward pass that never runs."""
-    raise NotImplementedError(
-        "fused_moe has no backward pass yet, so no gradient can flow through its layers"
-    )
-
-
-_refuse_backward.register_fake(lambda gradient: gradient.new_empty(()))
-
-
-class _NoBackward(torch.autograd.Function):
-    """Makes `backward` fail. Left to itself, torch would only warn, and go on with wrong gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        result = run()
-        return (result,) if isinstance(result, Tensor) else tuple(result)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refusal = _refuse_backward(gradients[-1])
-        pairs = zip(ctx.inputs, ctx.needs_input_grad[1:], strict=True)
-        return None, *(
-            refusal.to(dtype).expand(shape) if needed else None for (shape, dtype), needed in pairs
-        )
 
 
 def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]], Any]) -> None:
@@ -71,7 +44,7 @@ def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]]
     def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
         recipe, tensors = bind(*args)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
-            return pack(list(_NoBackward.apply(lambda: below_autograd(keys, args), *tensors)))
+            return pack(differentiable(recipe, tensors))
         # With nothing below but the device, a second trip through the dispatcher would only cost time.
         return pack(execute(recipe, tensors)) if _is_plain(keys.raw_repr()) else below_autograd(keys, args)
 
@@ -79,6 +52,11 @@ def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]]
         with torch._C._AutoDispatchBelowAutograd():
             return getattr(torch.ops.fused_moe, name).default.redispatch(keys & _BELOW_AUTOGRAD, *args)
 
+    def autocast(device: str, *args: Any) -> Any:
+        return pack(cast_call(*bind(*args), device))
+
     _library.impl(name, real, "CompositeExplicitAutograd")
     _library.impl(name, autograd, "Autograd", with_keyset=True)
+    for device in ("cpu", "cuda"):
+        _library.impl(name, functools.partial(autocast, device), f"Autocast{device.upper()}")
     torch.library.register_fake(f"fused_moe::{name}", fake, lib=_library)

@@ -138,7 +138,7 @@ class MoE(nn.Module):
             if name in planes:
                 if tensor is not None:
                     self.register_buffer(name, tensor.detach())
-            elif name in EXACT:
+            elif name in EXACT and not (name == "expert_scale" and _is_trainable(tensor)):
                 widen = tensor is not None and tensor.is_floating_point()
                 self.register_buffer(name, tensor.detach().float() if widen else tensor)  # type: ignore[union-attr]
             elif tensor is None or isinstance(tensor, nn.Parameter):
@@ -213,6 +213,7 @@ class MoE(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
+        exact = {name: tensor.data for name, tensor in self.named_parameters(recurse=False) if name in EXACT}
         if self.options.formats:  # there may be no tensor to carry the dtype
             self._dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
         super()._apply(fn, recurse)
@@ -220,6 +221,11 @@ class MoE(nn.Module):
             new = self._buffers[name]
             if old is not None and new is not None and new.dtype != old.dtype:
                 self._buffers[name] = old.to(new.device)
+        for name, old in exact.items():
+            parameter = self.get_parameter(name)
+            if parameter.dtype.itemsize < old.dtype.itemsize:
+                parameter.data = old.to(parameter.device)
+                parameter.grad = None if parameter.grad is None else parameter.grad.to(old.dtype)
         return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
@@ -232,6 +238,10 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         sizes = ", ".join(f"{name}={value}" for name, value in vars(self.spec.shape).items() if value)
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
+
+
+def _is_trainable(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
 
 def _packing(options: Options) -> list[str]:

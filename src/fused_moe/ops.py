@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fused_moe.library import Call, define
-from fused_moe.options import Activation, Options, require, require_choice
-from fused_moe.plans import Recipe
-from fused_moe.spec import HELD, INPUTS
+from fused_moe.options import Activation, Options
+from fused_moe.plans import Recipe, recipe_of
 
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
@@ -77,16 +76,8 @@ def _experts(
     return _short_recipe(names, "y", int(ids.shape[-1]), activation), tensors
 
 
-@functools.lru_cache(maxsize=1024)
-def _full_recipe(names: str, options: str, outputs: str) -> Recipe:
-    for name in names.split():
-        require_choice("a tensor's name", name, (*INPUTS, "valid", *HELD))
-    require({"x", "logits"} & set(names.split()), "a call needs x or logits")
-    return Recipe(Options.from_json(options), tuple(names.split()), tuple(outputs.split()))
-
-
 def _layer(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> Call:
-    return _full_recipe(names, options, outputs), tensors
+    return recipe_of(names, options, outputs), tensors
 
 
 def _only(outputs: list[Tensor]) -> Tensor:

@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fused_moe import reference, registry
-from fused_moe.options import Options, require
-from fused_moe.spec import MAX_TOKENS, Spec, describe, principal
+from fused_moe.options import Options, require, require_choice
+from fused_moe.spec import HELD, INPUTS, MAX_TOKENS, Spec, describe, principal
 
 # A plan takes the call's tensors and their addresses.
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
@@ -30,6 +31,23 @@ class Recipe:
     def describe(self, tensors: Sequence[Tensor]) -> tuple[Spec, dict[str, Tensor]]:
         named = dict(zip(self.names, tensors, strict=True))
         return describe(self.options, named, self.outputs), named
+
+    @functools.cached_property
+    def options_json(self) -> str:
+        return self.options.to_json()
+
+    def call(self, tensors: Sequence[Tensor], outputs: Sequence[str] = ()) -> list[Tensor]:
+        """Make this call through the dispatcher, perhaps for other outputs."""
+        texts = " ".join(self.names), self.options_json, " ".join(outputs or self.outputs)
+        return torch.ops.fused_moe.layer.default(list(tensors), *texts)
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_of(names: str, options: str, outputs: str) -> Recipe:
+    for name in names.split():
+        require_choice("a tensor's name", name, (*INPUTS, "valid", *HELD))
+    require({"x", "logits"} & set(names.split()), "a call needs x or logits")
+    return Recipe(Options.from_json(options), tuple(names.split()), tuple(outputs.split()))
 
 
 def execute(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:

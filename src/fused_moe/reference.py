@@ -1,6 +1,6 @@
 """The torch twin of each phase. It runs anywhere, reads only the chosen experts and copies no 16-bit one.
 
-The backward pass differentiates the public functions, so they must change no tensor in place.
+The backward pass differentiates the public functions, so those with a result must change no tensor in place.
 """
 
 import math
@@ -211,11 +211,15 @@ def _experts(
         hidden = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
         if activations is not None:
             activations.flatten(0, 1)[batch.slots] = hidden.to(x.dtype)
-        if y.is_cpu:
-            y.index_add_(0, tokens, _down(spec, hidden, batch, tensors))
-        else:  # where index_add_ adds in no fixed order
-            y.index_put_((tokens,), _down(spec, hidden, batch, tensors), accumulate=True)
+        add_rows(y, tokens, _down(spec, hidden, batch, tensors))
     return y
+
+
+def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
+    if total.is_cpu:
+        total.index_add_(0, places, rows)
+    else:  # where index_add_ adds in no fixed order
+        total.index_put_((places,), rows, accumulate=True)
 
 
 def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:

@@ -1,0 +1,1 @@
+"""The backward pass, and what keeps experts evenly loaded in training."""

@@ -1,0 +1,110 @@
+"""Ties the fused forward pass to the backward pass, in eager mode and under `torch.compile`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_moe.plans import Recipe, recipe_of
+from fused_moe.training.backward import gradients
+
+_library = torch.library.Library("fused_moe", "FRAGMENT")
+# One opaque op, because the pass may read the routes on the host. `outputs` names the seeds.
+_library.define(
+    "layer_backward(Tensor[] tensors, str names, str options, Tensor ids, Tensor[] seeds, str outputs,"
+    " str wanted) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def differentiable(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Run a call, and keep only its inputs and its routes."""
+    return list(_Layer.apply(recipe, *tensors)[: len(recipe.outputs)])
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> tuple[Tensor, ...]:
+        named = dict(zip(recipe.names, tensors, strict=True))
+        outputs = recipe.outputs if "ids" in (*recipe.outputs, *named) else (*recipe.outputs, "ids")
+        results = recipe.call(tensors, outputs)
+        ids = named["ids"] if "ids" in named else results[outputs.index("ids")]
+        kept = {name: tensor for name, tensor in named.items() if name not in _idle(named)}
+        ctx.save_for_backward(ids, *kept.values())
+        ctx.set_materialize_grads(False)
+        ctx.recipe, ctx.kept, ctx.outputs = recipe, list(kept), outputs
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("fused_moe has no double backward, so create_graph must be False")
+        (ids, *tensors), names = ctx.saved_tensors, ctx.recipe.names
+        seeds = {name: seed for name, seed in zip(ctx.outputs, given, strict=True) if seed is not None}
+        seeds.pop("ids", None)
+        needs = dict(zip(names, ctx.needs_input_grad[1:], strict=True))
+        wanted = [name for name in ctx.kept if needs[name]]
+        found: dict[str, Tensor] = {}
+        if seeds and wanted:
+            call = tensors, " ".join(ctx.kept), ctx.recipe.options_json
+            results = torch.ops.fused_moe.layer_backward.default(
+                *call, ids, list(seeds.values()), " ".join(seeds), " ".join(wanted)
+            )
+            found = dict(zip(wanted, results, strict=True))
+        return None, *map(found.get, names)
+
+
+def _idle(named: dict[str, Tensor]) -> tuple[str, ...]:
+    """What has no gradient and is not needed for one. A training loop may then update it at any time."""
+    router = ("router", "router_bias") if "ids" in named or "logits" in named else ()
+    return ("select_bias", *router, *(("expert_scale",) if "ids" in named else ()))
+
+
+@contextlib.contextmanager
+def _plain_autograd(device: torch.device) -> Iterator[None]:
+    """An op may be entered with autograd switched off in the dispatcher, or with autocast on."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
+        torch.autocast(device.type, enabled=False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _real(
+    tensors: list[Tensor],
+    names: str,
+    options: str,
+    ids: Tensor,
+    seeds: list[Tensor],
+    outputs: str,
+    wanted: str,
+) -> list[Tensor]:
+    with _plain_autograd(ids.device):
+        recipe = recipe_of(names, options, "y" if "up" in names.split() else "ids")
+        spec, named = recipe.describe([tensor.detach() for tensor in tensors])
+        found = gradients(spec, named, ids, dict(zip(outputs.split(), seeds, strict=True)), wanted.split())
+        return [_own(found[name], named[name], seeds) for name in wanted.split()]
+
+
+def _own(gradient: Tensor, tensor: Tensor, seeds: list[Tensor]) -> Tensor:
+    """An op's result has the layout that its fake kernel gives, and shares no memory with its arguments."""
+    fits = (
+        gradient.stride() == torch.empty_like(tensor, device="meta").stride()
+        and not gradient.storage_offset()
+    )
+    if fits and not any(torch._C._is_alias_of(gradient, seed) for seed in seeds):
+        return gradient
+    return torch.empty_like(tensor).copy_(gradient)
+
+
+def _fake(tensors: list[Tensor], names: str, *others: Any) -> list[Tensor]:
+    named = dict(zip(names.split(), tensors, strict=True))
+    return [torch.empty_like(named[name]) for name in others[-1].split()]
+
+
+_library.impl("layer_backward", _real, "CompositeExplicitAutograd")
+torch.library.register_fake("fused_moe::layer_backward", _fake, lib=_library)

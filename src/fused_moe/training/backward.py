@@ -1,0 +1,150 @@
+"""The gradients of one call, from its inputs and the routes that its forward pass chose."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from fused_moe import reference
+from fused_moe.options import Options
+from fused_moe.reference_products import exact_linear
+from fused_moe.spec import INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, matrix_of, principal
+from fused_moe.training import experts
+from fused_moe.training.runs import Whole, sort_pairs
+from fused_moe.training.tape import Named, Tape
+
+# What this pass accounts for. Spelled out, so that whatever the forward pass learns next is refused here.
+_HEAD = (
+    "x", "logits", "weights", "router", "router_bias", "expert_scale", "shared_router", "norm_weight",
+    "norm_bias",
+)  # fmt: skip
+_TENSORS = {
+    *_HEAD, "ids", "valid", "select_bias", "expert_map", "gate_bias", "up_bias", "down_bias",
+    *(name for planes in PLANE_NAMES.values() for name in planes.values()),
+}  # fmt: skip
+_OPTIONS = {
+    "top_k", "score", "renormalize", "epsilon", "scale", "groups", "activation", "weight_on_input", "norm",
+    "norm_epsilon", "norm_offset", "residual", "formats", "quantize_activations",
+}  # fmt: skip
+_OUTPUTS = {"y", "logits", "weights", "normed", "activations"}
+
+_WAVE_ELEMENTS = 1 << 29  # of T * k * (H + I)
+
+
+def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: Collection[str]) -> Named:
+    """The gradient of each wanted tensor, given `seeds`, those of some outputs."""
+    _refuse_unknown(spec, seeds)
+    first, shape = principal(tensors), spec.shape
+    tokens = first.shape[:-1].numel()
+    inputs = {name: _by_token(tensors[name], 1) for name in INPUTS if name in tensors}
+    seeds = {name: _by_token(seed, len(OUTPUTS[name])) for name, seed in seeds.items()}
+    ids = _by_token(ids, 1)
+    wave = max(
+        1, _WAVE_ELEMENTS // (shape.top_k * (shape.hidden + shape.width) + shape.shared_width + spec.routed)
+    )
+    totals: Named = {}
+    pieces: dict[str, list[Tensor]] = {name: [] for name in inputs if name in wanted}
+    for start in range(0, tokens, wave):
+        span = slice(start, start + wave)
+        part = {**tensors, **{name: tensor[span] for name, tensor in inputs.items()}}
+        found = _wave(
+            spec, part, ids[span], {name: seed[span] for name, seed in seeds.items()}, wanted, start
+        )
+        for name, piece in pieces.items():
+            piece.append(found.pop(name) if name in found else torch.zeros_like(part[name]))
+        while found:
+            name, gradient = found.popitem()
+            totals[name] = totals[name].add_(gradient) if name in totals else gradient
+    totals |= {
+        name: (torch.cat(piece) if piece[1:] else piece[0]).reshape(tensors[name].shape)
+        for name, piece in pieces.items()
+        if piece
+    }
+    return {name: totals[name] if name in totals else torch.zeros_like(tensors[name]) for name in wanted}
+
+
+def _by_token(tensor: Tensor, axes: int) -> Tensor:
+    return tensor.reshape(tensor.shape[:-axes].numel(), *tensor.shape[-axes:])
+
+
+def _refuse_unknown(spec: Spec, seeds: Named) -> None:
+    others = {field.name for field in dataclasses.fields(Options)} - _OPTIONS
+    unknown = [name for name in others if getattr(spec.options, name) != getattr(Options(1), name)]
+    if unknown := [*unknown, *(spec.names - _TENSORS), *(seeds.keys() - _OUTPUTS)]:
+        raise NotImplementedError(f"fused_moe has no backward pass for a call with {', '.join(unknown)}")
+
+
+def _wave(
+    spec: Spec, tensors: Named, ids: Tensor, seeds: Named, wanted: Collection[str], start: int
+) -> Named:
+    ids = reference.given_ids(spec, ids.long()) if spec.source == "ids" else ids.long()
+    if "valid" in tensors:
+        padding = reference.is_padding(ids, tensors["valid"], start)
+        ids = ids.masked_fill(padding, -1)
+        tensors, seeds = _without_padding(tensors, seeds, padding)
+    head = Tape(lambda inputs: _head(spec, inputs, ids), tensors, [n for n in _HEAD if n in wanted])
+    d_head = {name: seeds[name] for name in seeds if head.needs(name)}
+    found: Named = {}
+    if "y" in seeds or "activations" in seeds:
+        found, d_inputs = _experts(spec, tensors, ids, head, seeds, wanted)
+        d_head |= {name: d.add_(d_head[name]) if name in d_head else d for name, d in d_inputs.items()}
+    if spec.options.residual is not None and "y" in seeds:
+        d_head["x"] = seeds["y"]
+    return found | head.pull(d_head)
+
+
+def _without_padding(tensors: Named, seeds: Named, padding: Tensor) -> tuple[Named, Named]:
+    """Padding may hold NaN, which a zero gradient would not cancel. Its logits and its norm still exist."""
+    unused = padding
+    for name in seeds.keys() & {"logits", "normed"}:
+        unused = unused & (seeds[name] == 0).all(-1, keepdim=True)
+    zeroed = {name: tensors[name].masked_fill(unused, 0) for name in ("x", "logits") if name in tensors}
+    return tensors | zeroed, seeds | ({"y": seeds["y"].masked_fill(padding, 0)} if "y" in seeds else {})
+
+
+def _head(spec: Spec, tensors: Named, ids: Tensor) -> Named:
+    """All that comes before the experts, with the routes fixed."""
+    x = principal(tensors)
+    normed = x if spec.options.norm is None else reference.normalize(spec, tensors)
+    results = {"x": x, "normed": normed}
+    if spec.source == "ids":
+        weights = tensors["weights"].float()
+    else:
+        results["logits"] = reference.logits_of(spec, normed, tensors)
+        weights = reference.weigh(spec, results["logits"], ids.clamp(min=0), tensors)
+    results["weights"] = weights.masked_fill(ids < 0, 0) if spec.has_holes else weights
+    if "shared_router" in tensors:
+        results["shared_weights"] = exact_linear(normed, tensors["shared_router"]).sigmoid()
+    return results
+
+
+def _experts(
+    spec: Spec, tensors: Named, ids: Tensor, head: Tape, seeds: Named, wanted: Collection[str]
+) -> tuple[Named, Named]:
+    """The gradients of the experts' own tensors, and of what they take from the head."""
+    options, inputs = spec.options, head.results
+    normed = inputs["normed"] = inputs["normed"].contiguous()
+    d_y = seeds["y"] if "y" in seeds else torch.zeros_like(normed)
+    d_y = (d_y if options.residual is None else d_y * options.residual).contiguous()
+    needed = filter(head.needs, ("normed", "weights", "shared_weights"))
+    totals = {name: normed.new_zeros(inputs[name].shape, dtype=torch.float32) for name in needed}
+    job = experts.Job(spec, tensors, wanted)
+    matrices = [matrix_of(options, tensors, name) for name in ("gate", "up", "down") if name in tensors]
+    holes = spec.has_holes
+    for runs in sort_pairs(reference.local_ids(spec, ids, tensors), spec.shape.experts, matrices, holes):
+        experts.backward(job, runs, "", inputs, seeds | {"y": d_y}, totals)
+    if "shared_up" in tensors:
+        runs = Whole(len(normed), normed.device)
+        experts.backward(job, runs, "shared_", _as_shared(inputs), {"y": d_y}, _as_shared(totals))
+    found = {
+        name: d[..., 0].to(tensors[name].dtype) if name.endswith("_bias") else d
+        for name, d in job.found.items()
+    }
+    return found, totals
+
+
+def _as_shared(named: Named) -> Named:
+    return {
+        name.removeprefix("shared_"): named[name] for name in ("normed", "shared_weights") if name in named
+    }

@@ -1,0 +1,37 @@
+"""Small steps are recomputed under autograd, so that their derivatives need not be written down."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+Named = dict[str, Tensor]
+
+
+class Tape:
+    """One run of a function, which can then be differentiated once in its wanted inputs."""
+
+    def __init__(
+        self, function: Callable[[Named], Named], inputs: Mapping[str, Tensor], wanted: Iterable[str]
+    ) -> None:
+        self._leaves = {name: inputs[name].detach().requires_grad_() for name in wanted if name in inputs}
+        with torch.enable_grad():
+            self._results = function({**inputs, **self._leaves})
+
+    @property
+    def results(self) -> Named:
+        return {name: result.detach() for name, result in self._results.items()}
+
+    def needs(self, name: str) -> bool:
+        """Whether a result depends on a wanted input."""
+        return name in self._results and self._results[name].requires_grad
+
+    def pull(self, seeds: Named) -> Named:
+        """Turn the gradients of some results into those of the wanted inputs that they depend on."""
+        names = list(filter(self.needs, seeds))
+        ends, leaves = [self._results[name] for name in names], self._leaves
+        self._results, self._leaves = {}, {}
+        if not ends:
+            return {}
+        found = torch.autograd.grad(ends, list(leaves.values()), [seeds[n] for n in names], allow_unused=True)
+        return {name: value for name, value in zip(leaves, found, strict=True) if value is not None}
