@@ -7,6 +7,7 @@ from fused_moe.integrations.transformers import patch, unpatch
 from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.module import Biases, MoE, Norm, Shared
 from fused_moe.options import Activation, Groups
+from fused_moe.parallel import ExpertParallel, Placement, TensorParallel
 from fused_moe.quantization import dequantize, quantize
 from fused_moe.registry import backend
 from fused_moe.warming import warmup
@@ -14,12 +15,15 @@ from fused_moe.warming import warmup
 __all__ = [
     "Activation",
     "Biases",
+    "ExpertParallel",
     "Grid",
     "Groups",
     "MoE",
     "Norm",
+    "Placement",
     "Quantized",
     "Shared",
+    "TensorParallel",
     "backend",
     "dequantize",
     "load",
