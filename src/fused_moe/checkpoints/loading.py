@@ -16,6 +16,7 @@ from fused_moe.checkpoints.saved import load_saved
 from fused_moe.checkpoints.schemes import Scheme, read_schemes
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
+from fused_moe.checkpoints.subset import Wanted, choose
 from fused_moe.module import Matrix, MoE
 from fused_moe.options import require, require_choice
 from fused_moe.spec import FLOATS, MATRICES, Shape
@@ -37,6 +38,7 @@ def load(
     block: bool = False,
     revision: str | None = None,
     quantize_activations: bool | None = None,
+    experts: Wanted = None,
 ) -> MoE:
     """Read one MoE layer from a hub id, a folder of safetensors, a GGUF file, or a file that `save` wrote.
 
@@ -45,6 +47,8 @@ def load(
     block     add the block's input norm and its residual
     revision  a branch, tag or commit on the hub
     quantize_activations  as in `MoE`; by default what the checkpoint asks for
+    experts   read only these, in this order, and give the layer an `expert_map`; or a function that
+              returns them, given the layer's count of experts
     """
     require_choice("quantize_activations", quantize_activations, (None, True, False))
     require_choice("dtype", dtype, (None, *FLOATS))
@@ -52,14 +56,14 @@ def load(
     device = _usable(device)
     if gguf.claims(source):
         require(revision is None, f"revision applies to hub ids, and {source} is a GGUF file")
-        moe = gguf.load(source, layer, device=device, dtype=dtype, block=block)
+        moe = gguf.load(source, layer, device=device, dtype=dtype, block=block, experts=experts)
     elif (path := local_path(source)).is_file():
         require(path.suffix != ".json", f"{source} holds no weights; pass its folder")
         plain = layer is None and not block and revision is None
         require(plain, f"{source} is one file; layer, block and revision need a model's folder or hub id")
-        moe = load_saved(path, device, dtype)
+        moe = load_saved(path, device, dtype, experts)
     else:
-        moe = _load_model(Checkpoint(source, revision), layer, device, dtype, block)
+        moe = _load_model(Checkpoint(source, revision), layer, device, dtype, block, experts)
     if quantize_activations is None:
         return moe
     options = replace(moe.options, quantize_activations=quantize_activations)
@@ -81,11 +85,16 @@ def read_shape(source: Source) -> Shape:
 
 
 def _load_model(
-    checkpoint: Checkpoint, layer: int | None, device: torch.device, dtype: torch.dtype | None, block: bool
+    checkpoint: Checkpoint,
+    layer: int | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    block: bool,
+    experts: Wanted,
 ) -> MoE:
     family, settings = identify(checkpoint.config())
     options, shape = family.options(settings, block), family.shape(settings)
-    schemes = read_schemes(checkpoint, settings)
+    subset, schemes = choose(experts, shape.experts), read_schemes(checkpoint, settings)
     files = checkpoint.files_by_tensor()
     prefix = _find_layer(checkpoint.name, family, files, layer)
     layouts = [family.disk, family.memory, family.disk.unfused(), family.memory.unfused()]
@@ -97,9 +106,9 @@ def _load_model(
     roles = [role for role in layout.names if shape.shared_width or "shared" not in role]
     plain = replace(layout, names={role: layout.names[role] for role in roles if role not in quantized})
     stored_dtype = getattr(torch, _model_dtype(settings)) if "down" in quantized else None
-    tensors: dict[str, Matrix] = {**reader.read(plain, shape.experts, device, dtype, stored_dtype)}
+    tensors: dict[str, Matrix] = {**reader.read(plain, subset, device, dtype, stored_dtype)}
     for role, scheme in quantized.items():
-        tensors |= Matrices(reader, layout, role, shape, contents[role]).read(scheme, device)
+        tensors |= Matrices(reader, layout, role, shape, contents[role]).read(scheme, subset.places, device)
     routed = (scheme for role, scheme in quantized.items() if role in ("gate_up", "gate", "up", "down"))
     options = replace(options, quantize_activations=any(scheme.quantizes_activations for scheme in routed))
     return MoE.from_tensors(options, tensors, dtype or stored_dtype)

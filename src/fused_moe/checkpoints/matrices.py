@@ -37,25 +37,30 @@ class Matrices:
                 errors.append(error)
         raise errors[0]
 
-    def read(self, scheme: Scheme, device: torch.device) -> dict[str, Tensor | Packed]:
+    def read(
+        self, scheme: Scheme, experts: Sequence[int], device: torch.device
+    ) -> dict[str, Tensor | Packed]:
         """By their names in `spec`."""
         if "router" in self.role:
             return {self.role: self._decode(0, scheme, device).dequantize()}
+        places = experts if is_per_expert(self.role) else [0]
         if "gate_up" not in self.role:
-            return {self.role: self._stack(scheme, device)}
+            return {self.role: self._stack(scheme, places, device)}
         halves = enumerate(self.role.replace("gate_up", name) for name in ("gate", "up"))
-        return {name: self._stack(scheme, device, half) for half, name in halves}
+        return {name: self._stack(scheme, places, device, half) for half, name in halves}
 
     @property
     def _count(self) -> int:
         return self.shape.experts if is_per_expert(self.role) else 1
 
-    def _stack(self, scheme: Scheme, device: torch.device, half: int | None = None) -> Packed:
-        pieces = (self._decode(expert, scheme, device) for expert in range(self._count))
+    def _stack(
+        self, scheme: Scheme, places: Sequence[int], device: torch.device, half: int | None = None
+    ) -> Packed:
+        pieces = (self._decode(expert, scheme, device) for expert in places)
         if half is not None:
             pieces = (_half(piece, half, self.layout.interleaved) for piece in pieces)
         try:
-            packed = stack(pieces, self._count, device)
+            packed = stack(pieces, len(places), device)
         except ValueError as error:
             raise ValueError(f"cannot load {self.layout.names[self.role].format('*')}: {error}") from None
         return packed if is_per_expert(self.role) else packed[0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.checkpoints.subset import Subset
 from fused_moe.options import require
 from fused_moe.spec import EXACT, FLOATS
 
@@ -60,7 +61,7 @@ class Reader:
     def read(
         self,
         layout: Layout,
-        experts: int,
+        subset: Subset,
         device: torch.device,
         dtype: torch.dtype | None,
         stored_dtype: torch.dtype | None = None,
@@ -72,8 +73,8 @@ class Reader:
         stored_dtype = stored_dtype or self.dtypes[layout.names["down"].format(0)]
         tensors: dict[str, Tensor] = {}
         for role, template in layout.names.items():
-            count = experts if is_per_expert(role) else 1
-            for index in range(count):
+            count, places = (subset.stored, subset.places) if is_per_expert(role) else (1, [0])
+            for slot, index in enumerate(places):
                 alone = "{}" in template
                 piece = (
                     self.piece(template.format(index))[None] if alone else self.piece(template, index, count)
@@ -82,10 +83,10 @@ class Reader:
                     if name not in tensors:
                         kind = _dtype_of(name, view.dtype, stored_dtype, dtype or stored_dtype)
                         tensors[name] = torch.empty(
-                            count * len(view), *view.shape[1:], dtype=kind, device=device
+                            len(places) * len(view), *view.shape[1:], dtype=kind, device=device
                         )
-                    tensors[name].narrow(0, index * len(view), len(view)).copy_(view)
-        return tensors
+                    tensors[name].narrow(0, slot * len(view), len(view)).copy_(view)
+        return tensors | subset.map_on(device)
 
     def piece(self, name: str, index: int = 0, count: int = 1) -> Tensor:
         """One of `count` equal parts of a tensor, still backed by its file."""

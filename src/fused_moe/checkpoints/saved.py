@@ -16,6 +16,7 @@ from torch import Tensor
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
 from fused_moe.checkpoints.sources import Source, local_path
+from fused_moe.checkpoints.subset import Subset, Wanted, choose
 from fused_moe.files import replacing
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Packed, format_of, pack, stack, unpack
@@ -80,7 +81,7 @@ def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str,
     return entry | {"sharing": [format.experts, format.outer_experts]}
 
 
-def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> MoE:
+def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None, experts: Wanted) -> MoE:
     file = open_file(path)
     metadata, names = file.metadata() or {}, file.keys()
     version = metadata.get("fused_moe_version")
@@ -99,10 +100,12 @@ def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None) -> M
         spec = MoE.from_tensors(options, outline, stored).spec
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid layer: {error}") from error
-    experts = spec.shape.experts
+    subset = choose(
+        experts, spec.shape.experts, reader.piece("expert_map") if "expert_map" in names else None
+    )
     layout = Layout("", {name: name for name in PARAMETERS if name in outline and name not in quantized})
-    tensors: dict[str, Any] = reader.read(layout, experts, device, dtype, stored)
-    tensors |= {name: _read(reader, name, entry, device) for name, entry in quantized.items()}
+    tensors: dict[str, Any] = reader.read(layout, subset, device, dtype, stored)
+    tensors |= {name: _read(reader, name, entry, subset, device) for name, entry in quantized.items()}
     return MoE.from_tensors(options, tensors, dtype or stored)
 
 
@@ -127,7 +130,7 @@ def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Pa
     return blank(format_of(_plain(name, entry, parts)), lead)
 
 
-def _read(reader: Reader, name: str, entry: dict[str, Any], device: torch.device) -> Packed:
+def _read(reader: Reader, name: str, entry: dict[str, Any], subset: Subset, device: torch.device) -> Packed:
     lead, runs = reader.shapes[name][:-2], _runs(name, entry)
 
     def part(key: str, index: int) -> Tensor:
@@ -139,7 +142,7 @@ def _read(reader: Reader, name: str, entry: dict[str, Any], device: torch.device
 
     if not lead:
         return pack(matrix(0))
-    return stack(map(matrix, range(lead[0])), lead[0], device, tuple(entry["sharing"]))
+    return stack(map(matrix, subset.places), len(subset.places), device, subset.sharing(entry["sharing"]))
 
 
 def _plain(name: str, entry: dict[str, Any], parts: dict[str, Tensor]) -> Quantized:

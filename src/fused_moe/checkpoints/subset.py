@@ -1,11 +1,13 @@
 """Which of a layer's stored experts to keep."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from fused_moe.formats.packed import Packed
 from fused_moe.options import require
 
 # Experts by their ids, a function of the layer's count of experts that gives those, or None for all.
@@ -17,6 +19,29 @@ class Subset:
     stored: int
     places: Sequence[int]  # of the kept experts among the stored ones
     expert_map: list[int] | None = None  # None if nothing was chosen, so that all stay as they are
+
+    def sharing(self, runs: Sequence[int]) -> tuple[int, int]:
+        """`Format.experts` and `outer_experts` of the kept experts, from those of the stored ones."""
+        places = self.places
+
+        def longest(run: int) -> int:
+            starts = [new for new in range(1, len(places)) if places[new] // run != places[new - 1] // run]
+            return math.gcd(run, *starts)
+
+        return longest(runs[0]), longest(runs[1])
+
+    def take(self, whole: Tensor | Packed) -> Tensor | Packed:
+        """A copy of the kept experts' part."""
+        if isinstance(whole, Tensor):
+            return whole[list(self.places)]
+        old = whole.format
+        inner, outer = self.sharing((old.experts, old.outer_experts))
+        new = replace(old, experts=inner, outer_experts=outer)
+        planes = {
+            name: plane[[place // old.sharing(name) for place in self.places[:: new.sharing(name)]]]
+            for name, plane in whole.planes.items()
+        }
+        return Packed(new, planes)
 
     def map_on(self, device: torch.device) -> dict[str, Tensor]:
         if self.expert_map is None:

@@ -237,9 +237,8 @@ def _keep(layer: MoE, experts: Sequence[int]) -> MoE:
     held = tensors["expert_map"].tolist() if "expert_map" in tensors else None
     if held == subset.expert_map and len(subset.places) == stored:
         return layer
-    places = torch.tensor(subset.places, device=device)
 
     def cut(name: str, whole: Any) -> Any:
-        return whole[places] if name in shards.EXPERT_TENSORS else whole
+        return subset.take(whole) if name in shards.EXPERT_TENSORS else whole
 
     return shards.rebuild(layer, cut, **subset.map_on(device))

@@ -16,9 +16,10 @@ from fused_moe.checkpoints.gguf.architectures import Architecture, identify
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from fused_moe.checkpoints.gguf.parts import read_model
 from fused_moe.checkpoints.gguf.stored import Stored
-from fused_moe.checkpoints.layouts import Layout, axes
+from fused_moe.checkpoints.layouts import Layout, axes, is_per_expert
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import Source
+from fused_moe.checkpoints.subset import Subset, Wanted, choose
 from fused_moe.formats.packed import Packed, stack
 from fused_moe.formats.plain import BITS
 from fused_moe.module import MoE
@@ -50,13 +51,15 @@ class _Entry:
     tensors: list[Stored]
     axis: int | None  # the expert axis, if the tensor has one
 
-    def read(self, rows: slice, count: int, device: torch.device, dtype: torch.dtype) -> Tensor | Packed:
-        """These rows of its `count` matrices."""
+    def read(self, rows: slice, subset: Subset, device: torch.device, dtype: torch.dtype) -> Tensor | Packed:
+        """These rows of the kept matrices."""
+        places, count = subset.places, len(subset.places)
+        tensors = [self.tensors[place] for place in places] if self.axis is None else self.tensors
         pieces: Iterator[Any] = (
-            piece for each in self.tensors for piece in each.matrices(self.axis, rows, device)
+            piece for each in tensors for piece in each.matrices(self.axis, rows, places, device)
         )
         if blocks := BLOCK_TYPES.get(self.tensors[0].kind):
-            return stack(pieces, count, device, blocks.spans if self.axis == 2 else (1, 1))
+            return stack(pieces, count, device, subset.sharing(blocks.spans) if self.axis == 2 else (1, 1))
         first = next(pieces)
         whole = torch.empty(count, *first.shape, dtype=dtype, device=device)
         for matrix, piece in zip(whole, chain([first], pieces), strict=True):
@@ -65,21 +68,29 @@ class _Entry:
 
 
 def load(
-    source: Source, layer: int | None, *, device: torch.device, dtype: torch.dtype | None, block: bool
+    source: Source,
+    layer: int | None,
+    *,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    block: bool,
+    experts: Wanted,
 ) -> MoE:
     """`fused_moe.load` for a source that `claims` accepts."""
     metadata, stored = read_model(source)
     options, shape, entries = _survey(metadata, stored, layer, block)
     dtype = dtype or getattr(torch, shape.dtype)
-    tensors: dict[str, Tensor | Packed] = {}
+    subset = choose(experts, shape.experts)
+    tensors: dict[str, Tensor | Packed] = {**subset.map_on(device)}
     for role, entry in entries.items():
         for name, rows in _halves(role, shape).items():
             if name not in MATRICES:
-                tensors[name] = _small(entry, role, rows, device, dtype)
+                small = _small(entry, role, rows, device, dtype)
+                tensors[name] = subset.take(small) if is_per_expert(role) else small
             elif name.startswith("shared_"):
-                tensors[name] = entry.read(rows, 1, device, dtype)[0]
+                tensors[name] = entry.read(rows, choose(None, 1), device, dtype)[0]
             else:
-                tensors[name] = entry.read(rows, shape.experts, device, dtype)
+                tensors[name] = entry.read(rows, subset, device, dtype)
     return MoE.from_tensors(options, tensors, dtype)
 
 

@@ -1,8 +1,9 @@
 """A tensor in a GGUF file, and its experts one at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -38,22 +39,27 @@ class Stored:
         whole = self._decode(self._rows(device))
         return (whole.float() if isinstance(whole, Tensor) else whole.dequantize()).view(self.shape)
 
-    def matrices(self, axis: int | None, rows: slice, device: torch.device) -> Iterator[Tensor | Quantized]:
-        """These rows of each matrix along `axis`, or of the only one."""
+    def matrices(
+        self, axis: int | None, rows: slice, experts: Sequence[int], device: torch.device
+    ) -> Iterator[Tensor | Quantized]:
+        """These rows of these experts along `axis`, or of the only matrix."""
         if axis is None:
             yield self._decode(self._rows(device)[rows])
         elif axis < 2:
             inner, end = self.shape[1], math.prod(self.shape[:2])
-            for expert in range(self.shape[axis]):
+            for expert in experts:
                 own = range(expert, end, inner) if axis else range(expert * inner, (expert + 1) * inner)
                 yield self._decode(self._rows(device, own[rows]))
         else:
             data = self._rows(device).unflatten(0, self.shape[:2])[rows]
             if self.kind in FLOAT_TYPES:
-                yield from data.view(FLOAT_TYPES[self.kind]).unbind(2)
+                yield from (data.view(FLOAT_TYPES[self.kind])[..., expert] for expert in experts)
             else:
-                for group in data.flatten(0, 1).split(BLOCK_TYPES[self.kind].nbytes, 1):
-                    yield from _across(BLOCK_TYPES[self.kind].decode(group), len(data))
+                blocks = BLOCK_TYPES[self.kind]
+                groups = data.flatten(0, 1).split(blocks.nbytes, 1)
+                for group, run in groupby(experts, lambda expert: expert // blocks.values):
+                    columns = [expert % blocks.values for expert in run]
+                    yield from _across(blocks.decode(groups[group]), len(data), columns)
 
     def _decode(self, rows: Tensor) -> Tensor | Quantized:
         if self.kind in FLOAT_TYPES:
@@ -77,8 +83,8 @@ class Stored:
         return data.to(device)
 
 
-def _across(block: Quantized, n: int) -> Iterator[Quantized]:
-    """Turn a matrix with a row for each (n, k) and a column for each expert into those experts' matrices."""
-    for expert, codes in enumerate(block.codes.T.contiguous()):
+def _across(block: Quantized, n: int, experts: list[int]) -> Iterator[Quantized]:
+    """Turn a matrix with a row for each (n, k) and a column for each expert into these experts' matrices."""
+    for expert, codes in zip(experts, block.codes.T[experts].contiguous(), strict=True):
         own = {name: Grid(g.values[:, expert // g.cols].view(n, -1), 1, 1) for name, g in block.grids.items()}
         yield replace(block, codes=codes.view(n, -1), **own)  # type: ignore[arg-type]
