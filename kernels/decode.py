@@ -3,6 +3,9 @@
 No weight goes through a conversion instruction. Its code is masked into the low bits of a 16-bit float,
 which makes a subnormal; one FMA lifts that to its exact value less the zero point, and a second scales it.
 The reshapes and permutations only rename registers.
+
+That holds while Triton can trace the tile back to loads and constants alone: it then loads in the dot's own
+layout. One `tl.arange` or reduction among the values sends them all through shared memory.
 """
 
 import triton
@@ -10,7 +13,7 @@ import triton.language as tl
 
 from .bundles import E2M1, E4M3, INT8, Block, Packed, Plane
 from .planes import load_chunks, load_grid, spread
-from .portable import e4m3_to_half, fma, narrow, widen, zero_extend
+from .portable import e4m3_to_half, fma, narrow, times, widen, zero_extend
 
 
 @triton.jit
@@ -21,7 +24,9 @@ def row_factors(matrix: Packed, block: Block, DTYPE: tl.constexpr) -> tl.tuple:
         factor = _times(matrix.scales, False, block, 0, 1, 1, tl.full((block.n, 1), 1.0, tl.float32))
         factor = _times(matrix.outer_scales, False, block, 0, 1, 1, factor)
         if DTYPE == tl.float16 and matrix.grouped:
-            gain = load_grid(matrix.gains, block, 0, 1, 1) if matrix.gains.kind != 0 else _gains(matrix, block)
+            gain = (
+                load_grid(matrix.gains, block, 0, 1, 1) if matrix.gains.kind != 0 else _gains(matrix, block)
+            )
             factor *= (0x7F000000 - gain.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     return gain, factor
 
@@ -56,14 +61,25 @@ def weights(
         offsets = tl.zeros_like(scales)
         if matrix.mins.early:
             offsets = _times(matrix.outer_mins, True, block, k, K, matrix.run, gain * -UNIT)
-            offsets = _times(matrix.mins, True, block, k, K, matrix.run, offsets) + scales * (matrix.center * UNIT)
+            offsets = _times(matrix.mins, True, block, k, K, matrix.run, offsets) + scales * (
+                matrix.center * UNIT
+            )
         values = fma(values, spread(narrow(scales, DTYPE), K), spread(narrow(offsets, DTYPE), K))
     return values
 
 
 @triton.jit
-def for_mma(operand: tl.tensor) -> tl.tensor:
-    """Reorder each 32 columns as Triton deals them to `mma.sync` after a join, so that no lane swaps any."""
+def for_mma(matrix: Packed, x: tl.tensor, w: tl.tensor) -> tl.tuple:
+    """The operands as `mma.sync` needs them. Triton gives each of its lanes four columns in a row."""
+    if matrix.bits < 8:
+        x, w = _by_lanes(x), _by_lanes(w)
+    # A copy lands in the registers that each mma wants. ptxas would make one for every mma.
+    return times(x, 1.0), w
+
+
+@triton.jit
+def _by_lanes(operand: tl.tensor) -> tl.tensor:
+    # step, a, t, e -> a, t, step, e
     return operand.reshape(operand.numel // 32, 2, 2, 4, 2).permute(0, 2, 3, 1, 4).reshape(operand.shape)
 
 
@@ -75,7 +91,7 @@ def unit(code: int, fp16: bool) -> float:
 
 @triton.jit
 def _gains(matrix: Packed, block: Block) -> tl.tensor:
-    """As `packed._gains`, from scales so few that they are read as they stand."""
+    """As `packed._gains`, for blocks of many rows, whose planes stay views of the caller's tensors."""
     K: tl.constexpr = max(triton.next_power_of_2(block.inner), matrix.run)
     scales = load_grid(matrix.scales, block, 0, K, min(matrix.scales.cols & -matrix.scales.cols, K))
     exponents = tl.max((scales.to(tl.int32, bitcast=True) >> 23) & 255, 1, keep_dims=True)
@@ -151,9 +167,7 @@ def _e2m1(codes: tl.tensor, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.cons
         _e2m1_pair((words >> 4) | (words << 28), HALF),
         _e2m1_pair((words & 0x81808180) | ((words >> 8) & 0x400040), HALF),
     )
-    tiny = _tile(pairs, N, SLICES, HALF)
-    lift = tl.full(tiny.shape, 2.0**14 if HALF == tl.float16 else 2.0**126, tl.float32)
-    return fma(tiny, narrow(lift, HALF), narrow(tl.zeros_like(lift), HALF))
+    return times(_tile(pairs, N, SLICES, HALF), 2.0**14 if HALF == tl.float16 else 2.0**126)
 
 
 @triton.jit

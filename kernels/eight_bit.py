@@ -60,7 +60,9 @@ def store(
     peaks = peaks.to(tl.float32, bitcast=True)
     rounded = narrow_8((grouped * (LARGEST / peaks)[:, :, None]).reshape(values.shape), DTYPE)
     store_rows(codes, rows, live, tl.arange(0, values.shape[1]) + first, N, rounded)
-    store_rows(scales, rows, live, tl.arange(0, GROUPS) + first // GROUP, triton.cdiv(N, GROUP), peaks / LARGEST)
+    store_rows(
+        scales, rows, live, tl.arange(0, GROUPS) + first // GROUP, triton.cdiv(N, GROUP), peaks / LARGEST
+    )
 
 
 @triton.jit
@@ -78,7 +80,9 @@ def accumulate(
     K: tl.constexpr = x.shape[1]
     sums, factors = dot_8(x, tl.trans(w)), scales[:, None]
     if matrix.scales.early and matrix.scales.rows % block.n == 0:
-        factors *= load_grid(matrix.scales, Block(block.expert, block.row, 1, block.rows, block.inner), k, K, K)
+        factors *= load_grid(
+            matrix.scales, Block(block.expert, block.row, 1, block.rows, block.inner), k, K, K
+        )
     elif matrix.scales.early:
         sums *= tl.trans(load_grid(matrix.scales, block, k, K, K))
     return acc + sums * factors

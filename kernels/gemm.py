@@ -6,7 +6,7 @@ import triton.language as tl
 from . import decode, eight_bit
 from .bundles import Block, Matrix, Tile
 from .planes import load_chunks
-from .portable import dot, fma, narrow, opaque, prefetch_l2, uses_wgmma, widen
+from .portable import dot, narrow, opaque, prefetch_l2, uses_wgmma, widen
 
 PREFETCH_BYTES = tl.constexpr(32768)  # of each matrix; all programs together must fit in L2
 
@@ -32,26 +32,30 @@ def multiply(
     # 8-bit sums need registers of their own at each step, so a wide block runs as two.
     if len(x) == 3 and second is None and block.n > 128 and block.rows % block.n == 0:
         N: tl.constexpr = block.n // 2
-        low, high = _loop(x, live, Block(block.expert, block.row, N, block.rows, block.inner), Block(block.expert, block.row + N, N, block.rows, block.inner), tile, first, first_map, first, first_map, part, PARTS)
+        low, high = _loop(
+            x, live, tile, part, PARTS,
+            Block(block.expert, block.row, N, block.rows, block.inner), first, first_map,
+            Block(block.expert, block.row + N, N, block.rows, block.inner), first, first_map,
+        )  # fmt: skip
         whole = tl.join(low, high).permute(0, 2, 1).reshape(live.shape[0], block.n)
         return whole, tl.zeros_like(whole)
     else:
-        return _loop(x, live, block, block, tile, first, first_map, second, second_map, part, PARTS)
+        return _loop(x, live, tile, part, PARTS, block, first, first_map, block, second, second_map)
 
 
 @triton.jit
 def _loop(
     x: tl.tuple,
     live: tl.tensor,
-    block: Block,
-    second_block: Block,
     tile: Tile,
-    first: Matrix,
-    first_map: tl.tensor_descriptor,
-    second: Matrix,
-    second_map: tl.tensor_descriptor,
     part: tl.tensor,
     PARTS: tl.constexpr,
+    block: Block,
+    first: Matrix,
+    first_map: tl.tensor_descriptor,
+    second_block: Block,
+    second: Matrix,
+    second_map: tl.tensor_descriptor,
 ) -> tl.tuple:
     TOKENS: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = x[0].dtype.element_ty
@@ -95,19 +99,24 @@ def _loop(
     return one, tl.zeros_like(one) if second is None else _finish(second, two, factors_two, SWAP, DTYPE)
 
 
+@triton.constexpr_function
+def line_rows(dtype: tl.dtype) -> int:
+    """The rows in a line of a matrix of this type. Words hold nibbles, which lie in strips."""
+    return 16 if dtype.is_int32() else 1
+
+
 @triton.jit
 def extent(matrix: Matrix, block: Block) -> tl.tuple:
-    """Where a block's codes or weights lie, if `matrix.aligned`: in lines, which are rows or strips of rows.
+    """Where the weights or codes of a block of an aligned matrix lie.
 
-    Returns a byte pointer to the first line, the bytes from line to line, their number, and the bytes in each.
+    Returns a byte pointer to the first line, the lines' stride in bytes, their number, and the bytes in each.
     """
     SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
-    STRIPS: tl.constexpr = matrix.code != 0 and matrix.bits < 8
-    ROWS: tl.constexpr = 16 if STRIPS else 1
+    ROWS: tl.constexpr = line_rows(matrix.ptr.dtype.element_ty)
+    BYTES: tl.constexpr = block.inner * SIZE if ROWS == 1 else triton.cdiv(block.inner, 64) * 512
     first = tl.cast(block.row, tl.int32) // ROWS
     start = _row_starts(matrix, block, first).to(tl.pointer_type(tl.uint8))
-    lines = tl.minimum(block.n // ROWS, triton.cdiv(block.rows, ROWS) - first)
-    return start, matrix.row * SIZE, lines, triton.cdiv(block.inner, 64) * 512 if STRIPS else block.inner * SIZE
+    return start, matrix.row * SIZE, tl.minimum(block.n // ROWS, triton.cdiv(block.rows, ROWS) - first), BYTES
 
 
 @triton.jit
@@ -115,7 +124,7 @@ def prefetch(matrix: Matrix, block: Block, THREADS: tl.constexpr) -> None:
     """Start the head of each of a block's lines towards L2."""
     if matrix is not None and matrix.aligned:
         start, stride, lines, size = extent(matrix, block)
-        PIECES: tl.constexpr = triton.cdiv(THREADS, block.n // (16 if matrix.code != 0 and matrix.bits < 8 else 1))
+        PIECES: tl.constexpr = triton.cdiv(THREADS * line_rows(matrix.ptr.dtype.element_ty), block.n)
         piece = tl.minimum(size // PIECES, PREFETCH_BYTES // THREADS) // 16 * 16
         if piece > 0:
             lane = tl.arange(0, THREADS)
@@ -124,14 +133,26 @@ def prefetch(matrix: Matrix, block: Block, THREADS: tl.constexpr) -> None:
 
 
 @triton.jit
-def _finish(matrix: Matrix, sums: tl.tensor, factors: tl.tensor, SWAP: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _finish(
+    matrix: Matrix, sums: tl.tensor, factors: tl.tensor, SWAP: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     if len(sums.shape) == 3:
-        sums = tl.sum(sums, 0)
+        sums = _add_slices(sums.permute(1, 2, 0))
     if matrix.code != 0 and SWAP:
         sums = sums * (1 / decode.unit(matrix.code, DTYPE == tl.float16)) * factors
     elif matrix.code != 0:
         sums *= tl.trans(factors)
     return tl.trans(sums) if SWAP else sums
+
+
+@triton.jit
+def _add_slices(sums: tl.tensor) -> tl.tensor:
+    """Sum the last axis. A split moves it into registers at once, where `tl.sum` would shuffle each value."""
+    even, odd = tl.split(sums.reshape(sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2))
+    if sums.shape[2] == 2:
+        return (even + odd).reshape(sums.shape[0], sums.shape[1])
+    else:
+        return _add_slices(even + odd)
 
 
 @triton.jit
@@ -190,11 +211,8 @@ def _load_rows(
 
 @triton.jit
 def _accumulate(matrix: Matrix, acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    if matrix.code != 0 and matrix.bits < 8 and (matrix.slices > 1 or not uses_wgmma(w.shape[0])):
-        x, w = decode.for_mma(x), decode.for_mma(w)
-    if matrix.code != 0 and matrix.slices > 1:  # else ptxas moves x's registers about before every mma
-        zero = tl.zeros(x.shape, tl.float32)
-        x = fma(x, narrow(zero + 1, x.dtype), narrow(zero, x.dtype))
+    if matrix.code != 0 and x.dtype != tl.float32 and (matrix.slices > 1 or not uses_wgmma(w.shape[0])):
+        x, w = decode.for_mma(matrix, x, w)
     if x.dtype == w.dtype:
         return _product(acc, x, w, SWAP)
     else:

@@ -91,7 +91,11 @@ def _load(
     END: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    starts = plane.ptr + tl.cast(block.expert // plane.experts, tl.int64) * plane.expert + rows.to(tl.int64) * plane.row
+    starts = (
+        plane.ptr
+        + tl.cast(block.expert // plane.experts, tl.int64) * plane.expert
+        + rows.to(tl.int64) * plane.row
+    )
     pointers = starts + words.to(tl.int64) * plane.col + tl.cast(first, tl.int64) * plane.col
     if block.inner % K == 0:
         return tl.load(pointers)

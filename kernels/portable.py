@@ -96,6 +96,12 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def times(x: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    zero = tl.zeros(x.shape, tl.float32)
+    return fma(x, narrow(zero + FACTOR, x.dtype), narrow(zero, x.dtype))
+
+
+@triton.jit
 def zero_extend(octets: tl.tensor, FLIP: tl.constexpr) -> tl.tensor:
     """`octets ^ FLIP` in 16 bits. LLVM would take each byte apart."""
     if INTERPRETED:
@@ -119,9 +125,23 @@ def e4m3_to_half(octets: tl.tensor) -> tl.tensor:
     if not INTERPRETED and cuda_capability_geq(8, 9):
         return octets.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        bits = (octets.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
-        bits = tl.where((octets & 127) == 127, 0x7E00, bits).to(tl.int16)  # NaN
-        return (bits.to(tl.float16, bitcast=True) * 256).to(tl.float16)
+        return e4m3_by_bits(octets)
+
+
+@triton.jit
+def e4m3_by_bits(octets: tl.tensor) -> tl.tensor:
+    """Move the bits to their places in an fp16. Only NaN carries into the top of the exponent."""
+    wide = zero_extend(octets, 0)
+    if INTERPRETED:
+        size = wide & 127
+        bits = (((size + 1) & 128 | size) << 7) | ((wide & 128) << 8)
+    else:
+        ASM: tl.constexpr = """{.reg .b32 size, nan, sign;
+            and.b32 size, $1, 0x7F007F; add.u32 nan, size, 0x10001; and.b32 nan, nan, 0x800080;
+            or.b32 size, size, nan; shl.b32 size, size, 7;
+            shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; or.b32 $0, size, sign;}"""
+        bits = tl.inline_asm_elementwise(ASM, "=r,r", [wide], tl.uint16, is_pure=True, pack=2)
+    return times(bits.to(tl.float16, bitcast=True), 256.0)
 
 
 @triton.jit

@@ -8,20 +8,26 @@ import torch
 
 import cases
 import fused_moe
+import schemes
 from fused_moe import compiled, registry, timeline
 from fused_moe.config import CARDS, heuristic
+from fused_moe.formats.packed import Packed, format_of, planes_of
+from fused_moe.module import flatten
 from fused_moe.options import Options
-from fused_moe.spec import describe
+from fused_moe.spec import describe, matrix_of
 
 
 def variant(name, shape, tokens):
     """The options, tensors and outputs of a kind of call."""
-    options, tensors, outputs = Options(shape.top_k), compiled.plain_tensors(shape, tokens), ("y",)
+    (options, tensors), outputs = compiled.plain_call(shape, tokens), ("y",)
     x, sizes = tensors["x"], (shape.hidden, shape.width, shape.experts)
     if name == "every option":
         with torch.device("meta"):
-            parameters = [tensors[part] for part in ("router", "gate", "up", "down")]
-            layer = fused_moe.MoE(*parameters, shape.top_k, **cases.every_option(*sizes, x.dtype))
+            parameters = [matrix_of(options, tensors, part) for part in ("router", "gate", "up", "down")]
+            more = cases.every_option(*sizes, x.dtype) | {
+                "quantize_activations": options.quantize_activations
+            }
+            layer = fused_moe.MoE(*parameters, shape.top_k, **more)
         tensors = {"x": x, "valid": x.new_empty((), dtype=torch.int32), **layer.tensors}
         options, outputs = layer.options, ("y", "logits", "ids", "weights", "normed", "activations")
     elif name == "fp32 router":
@@ -44,11 +50,36 @@ def variant(name, shape, tokens):
         del tensors["gate"]
         tensors["x"] = x.new_empty(shape.hidden, 2, max(1, tokens // 2)).permute(2, 1, 0)
         options = Options(shape.top_k, "sqrt_softplus", False, activation=fused_moe.Activation("relu2"))
+    elif name in schemes.SCHEMES:
+        for role in ("gate", "up", "down"):
+            *lead, n, k = matrix_of(options, tensors, role).shape
+            format = format_of(schemes.random(name, n, k))
+            planes = {
+                plane: x.new_empty(size, dtype=kind)
+                for plane, (size, kind) in planes_of(format, lead).items()
+            }
+            options, flat = flatten(options, {role: Packed(format, planes)})
+            tensors |= flat
     elif name == "unused settings":
         options = replace(options, norm_epsilon=0.5, norm_offset=1.0)
     else:
         assert name in ("plain", "traced", "prefetch")
     return options, tensors, outputs
+
+
+def opcodes(code):
+    return collections.Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in code)
+
+
+def k_loops(code):
+    """The innermost loops that use the tensor cores, in order. An instruction has 16 bytes."""
+    loops, end = [], 0
+    for place, line in enumerate(code):
+        start = int(target[1], 16) // 16 if (target := re.search(r"BRA.* (0x\w+)", line)) else place
+        if end <= start < place and any("MMA" in line for line in code[start:place]):
+            loops.append(code[start : place + 1])
+            end = place
+    return loops
 
 
 def audit(card, shape, tokens, name="plain"):
@@ -64,7 +95,8 @@ def audit(card, shape, tokens, name="plain"):
         "resources": compiled.resources(kernel, card),
         "tensor memory": kernel.metadata.tmem_size,
         "code": code,
-        "counts": collections.Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in code),
+        "counts": opcodes(code),
+        "loops": [{"counts": opcodes(loop)} for loop in k_loops(code)],
         "async dots": len(re.findall(r"warp_group_dot_wait.*pendings = [1-9]", kernel.asm["ttgir"])),
         "pointers": re.findall(
             r"%[\w.]+(?=: !tt.ptr)", re.search(r"tt.func public.*", kernel.asm["ttir"])[0]

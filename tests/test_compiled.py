@@ -131,3 +131,66 @@ def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, rele
     assert len(re.findall(r"\.acquire\b", ptx)) >= waits
     assert len(re.findall(r"\.release\b", ptx)) == releases
     assert "acq_rel" not in ptx and "ld.global.nc" not in ptx
+
+
+# The most instructions for each weight in a whole step of an expert loop: with 8 tokens, with 64, with 8192.
+INSTRUCTIONS = {
+    "int4 128": (2.8, 2.9, 4.3),
+    "mxfp4": (3.3, 3.6, 4.7),
+    "Q4_K": (3.8, 3.7, 5.7),
+    "Q6_K": (4.9, 5.0, 6.8),
+    "nvfp4": (3.9, 4.2, 5.4),
+    "Q8_0": (3.3, 3.5, 7.2),
+    "fp8 block": (4.4, 4.6, 6.1),
+}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "limit"),
+    [
+        pytest.param(scheme, tokens, limit, marks=() if tokens < 8192 and place < 3 else slow)
+        for place, (scheme, limits) in enumerate(INSTRUCTIONS.items())
+        for tokens, limit in zip((8, 64, 8192), limits, strict=True)
+    ],
+)
+def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
+    report = audit("h100", QWEN, tokens, scheme)
+    config, loops = report["config"], report["loops"][1:]  # after the router's
+    assert report["resources"].resident >= config.programs and report["resources"].stack <= 160
+    assert len(loops) == (4 if config.tail else 2)
+    for loop in loops:
+        # Each product takes 8 weights from a thread: an mma for 8 tokens, or a wgmma for all of them.
+        weights = 8 * count(loop, "HGMMA") + 64 * count(loop, "HMMA") // config.rows
+        assert count(loop, "") / weights <= limit
+        assert count(loop, r"STS|STL|LDL|SHFL|LDG\b|F2F\b") == 0
+        assert count(loop, "I2F") <= weights / 4
+
+
+@pytest.mark.parametrize("tokens", [256, pytest.param(8192, marks=slow)])
+@pytest.mark.parametrize(("format", "product"), [("e4m3-a8", "QGMMA"), ("int8-a8", "IGMMA")])
+def test_quantized_activations_reach_the_8_bit_tensor_cores(audit, format, product, tokens):
+    report = audit("h100", replace(QWEN, format=format), tokens)
+    assert report["resources"].resident >= report["config"].programs and len(report["loops"]) >= 3
+    for loop in report["loops"][1:]:
+        assert count(loop, product) and count(loop, "UTMALDG")
+        assert count(loop, r"STS|STL|LDL|LDSM|LDG\b") == 0
+
+
+def quantized_calls():
+    quick = {("e4m3-a8", "a100", 4), ("e4m3-a8", "h100", 256), ("uint5", "h100", 4)}
+    for format in ("uint4", "uint5", "e2m1", "e4m3-a8", "int8-a8"):
+        for card in ("h100", "a100", "l40s", "b200"):
+            for tokens in (4, 256, 8192):
+                yield pytest.param(
+                    format, card, tokens, marks=() if (format, card, tokens) in quick else slow
+                )
+
+
+@pytest.mark.parametrize(("format", "card", "tokens"), list(quantized_calls()))
+def test_quantized_calls_compile_and_fit(audit, format, card, tokens):
+    shape = Shape(704, 352, 16, 4, "float16" if tokens == 4 else "bfloat16", format=format)
+    assert audit(card, shape, tokens, "every option")["resources"].shared <= CARDS[card].shared
+
+
+def test_packed_weights_can_be_prefetched(audit):
+    assert count(audit("h100", replace(SMALL, format="uint4"), 4, "prefetch"), "UBLKPF") > 0

@@ -75,7 +75,10 @@ def test_fp8_planes_are_views_of_the_callers_tensors():
     codes, scales = both.codes[:, 256:], both.scales.values[:, 2:]
     packed = pack(Quantized("e4m3", codes, Grid(scales, 128, 128)))
     found = {name: (plane.data_ptr(), plane.stride()) for name, plane in packed.planes.items()}
-    assert found == {"codes": (codes.data_ptr(), codes.stride()), "scales": (scales.data_ptr(), scales.stride())}
+    assert found == {
+        "codes": (codes.data_ptr(), codes.stride()),
+        "scales": (scales.data_ptr(), scales.stride()),
+    }
 
 
 def test_a_lane_finds_its_wgmma_fragment_in_its_own_words():
@@ -106,6 +109,11 @@ def test_what_the_kernel_cannot_run_is_refused():
 
 def test_a_stack_needs_its_count_of_one_format():
     q4, q5 = schemes.random("Q4_0", 16, 64), schemes.random("Q5_0", 16, 64)
-    for pieces, message in (([q4], "got 1"), ([q4] * 3, "got more"), ([], "got 0"), ([q4, q5], "expert 1 is")):
+    for pieces, message in (
+        ([q4], "got 1"),
+        ([q4] * 3, "got more"),
+        ([], "got 0"),
+        ([q4, q5], "expert 1 is"),
+    ):
         with pytest.raises(ValueError, match=message):
             stack(pieces, 2, "cpu")

@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -27,13 +28,14 @@ SCENARIOS = {
     "few, all empty": (cases.FEW, 4, None, False, 0),
     "many": (cases.MANY, 40, None, False, None),
     "waves, every option": (cases.MANY, 20, 10, True, None),
+    "waves, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
     "waves, ids": (cases.MANY, 20, 10, False, 2),
 }
 
 
 @functools.cache
 def problem(name):
-    _, tokens, _, optioned, id_bound = SCENARIOS[name]
+    config, tokens, _, optioned, id_bound = SCENARIOS[name]
     torch.manual_seed(1)
     x, parameters = torch.randn(tokens, H), cases.weights(H, WIDTH, E)
     options = cases.every_option(H, WIDTH, E) if optioned else {}
@@ -41,6 +43,10 @@ def problem(name):
     if id_bound is not None:
         call |= {"ids": torch.randint(-1, id_bound, (tokens, K)), "weights": torch.rand(tokens, K)}
     layer = fused_moe.MoE(*parameters, K, **options)
+    if config.eight_bit:  # the same launch by one program stands for the oracle
+        layer = fused_moe.quantize(layer, "int8", quantize_activations=True)
+        with registry.override(backend="triton", config=config, grid=1):
+            return functools.partial(layer, x, **call), oracle.wide(layer(x, **call))
     return functools.partial(layer, x, **call), oracle.layer(x, *parameters, K, **options, **call)["y"]
 
 
@@ -106,7 +112,7 @@ def test_routing_alone_in_waves():
 def pieces():
     """Each wait, release and barrier, and the scenarios that reach it."""
     found = {}
-    for name in ("few, all empty", "few, every option", "many", "waves, every option"):
+    for name in ("few, all empty", "few, every option", "many", "waves, every option", "waves, 8 bits"):
         race = Race(0)
         run(name, race)
         for piece in race.seen:
@@ -134,7 +140,7 @@ def caught(piece):
     return False
 
 
-@pytest.mark.parametrize(("kind", "count"), [("wait", 11), ("release", 11), ("barrier", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("wait", 12), ("release", 12), ("barrier", 3)])
 def test_removing_any_piece_is_caught(kind, count):
     of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
     assert len(of_kind) == count

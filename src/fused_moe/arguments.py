@@ -164,12 +164,16 @@ def _packed(codes: bundles.Matrix, packed: Packed) -> bundles.Packed:
         block = (layout.rows, layout.cols, layout.groups) if layout else (1, format.k, 0)
         kind = _kind(getattr(format, name, "float32"))
         strides = (0, *tensor.stride())[-3:]
-        return bundles.Plane(tensor, *_constants(*strides, format.sharing(name), *block, name in format.early(), kind))
+        return bundles.Plane(
+            tensor, *_constants(*strides, format.sharing(name), *block, name in format.early(), kind)
+        )
 
     run = math.gcd(codes.step.value, *(each.cols for each in layouts.values() if each.cols < format.k))
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
-    tail = _constants(format.zero, 1 << format.bits - 1 if lopsided else 0, format.grouped, run, format.bits, 1)
+    tail = _constants(
+        format.zero, 1 << format.bits - 1 if lopsided else 0, format.grouped, run, format.bits, 1
+    )
     return bundles.Packed(*codes[:-1], tl.constexpr(_kind(format.code)), *map(plane, PLANES[1:]), *tail)
 
 

@@ -177,7 +177,9 @@ def _check_quantized(config: Config, card: Card, shape: Shape) -> None:
         require(shape.format and shape.dtype != "float32", "sliced needs quantised weights and 16-bit tokens")
         require(config.rows <= 32, f"sliced needs rows of at most 32; got {config.rows}")
     if config.eight_bit:
-        require(_has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later")
+        require(
+            _has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later"
+        )
         require(not config.few, "eight_bit cannot go with few")
         require(config.gate_up.n >= 32, f"eight_bit needs gate_up.n of at least 32; got {config.gate_up.n}")
 
@@ -257,36 +259,49 @@ def _tensor_cores(card: Card, per_expert: float) -> Config:
 
 def _quantized(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
     """Expert tiles for quantised weights, in a config made for floats."""
-    per_expert = tokens * shape.top_k / shape.experts
+    per_expert, narrow = tokens * shape.top_k / shape.experts, _weight_bits(shape, shape.format) < 8
     if shape.dtype == "float32":
         return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
     if not config.few and per_expert > 8 and _has_eight_bit(card, shape):
         return _eight_bit(config, card, per_expert)
-    if config.few or config.rows == 16:
-        return _sliced(config, card, shape, tokens)
-    k = 128 if _weight_bits(shape, shape.format) < 8 or config.rows < 64 else 64
-    if config.rows <= 64:
-        return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3), warps=4, programs=2, tma=False)
-    return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
+    if config.rows > 64:
+        return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
+    config = replace(config, tail=0, warps=4, programs=2, tma=False)
+    if config.rows > 16:
+        k = 128 if card.capability == 90 and (narrow or config.rows < 64) else 64
+        return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3))
+    return _decoding(config, card, shape, tokens)
 
 
-def _sliced(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
-    """A step costs about 80 instructions beside the decoding, so each thread should take 128 weights or more."""
-    tiles = min(tokens * shape.top_k, shape.experts)
-    rows = 8 if tokens <= 8 else 16
+def _decoding(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
+    """The widest tiles that leave each program an item or two.
 
-    def tile(columns: int, inner: int, widest: int) -> Tile:
-        n = next((n for n in (64, 32) if n <= widest and tiles * columns / n >= 2.5 * card.sms), 16)
-        deep = rows == 8 and -inner % 512 <= inner / 8 and (n < widest or shape.format in ("uint4", "e2m1"))
-        return Tile(n, 512 if deep and n < 64 else 256, 4)
+    A step has about 100 instructions beside its decoding, so a thread should take 128 to 256 weights in it.
+    """
+    tiles, narrow = min(tokens * shape.top_k, shape.experts), _weight_bits(shape, shape.format) < 8
 
-    gate_up, down = tile(shape.width, shape.hidden, 32), tile(shape.hidden, shape.width, 64)
-    return replace(config, rows=rows, tail=0, gate_up=gate_up, down=down, warps=4, programs=3, tma=False, sliced=True)
+    def rows_for(columns: int, widest: int) -> int:
+        choices = (n for n in (256, 128, 64, 32) if n <= widest)
+        return next((n for n in choices if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16)
+
+    up, down = rows_for(shape.width, 128), rows_for(shape.hidden, 256)
+    if tokens > 8 and narrow and card.capability == 90 and min(up, down) >= 64:
+        return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, min(256, 32768 // down), 4))
+
+    # Every warp holds sums for all of a sliced tile.
+    rows, widest = (8, 128 if narrow else 64) if tokens <= 8 else (16, 64)
+
+    def tile(n: int, matrices: int, inner: int) -> Tile:
+        deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
+        return Tile(n, 512 if deep else 256, 4)
+
+    gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
+    return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
 
 
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     config = replace(config, eight_bit=True, tma=card.capability >= 90)
-    if per_expert <= 48 or card.capability not in (90, 100):
+    if per_expert <= 48 or card.capability != 90:
         tiles = Tile(64, GROUP, 4), Tile(128, GROUP, 4)
         return replace(config, rows=64, tail=0, gate_up=tiles[0], down=tiles[1], warps=4, programs=2)
     tiles = Tile(128, GROUP, 4), Tile(256, GROUP, 4)

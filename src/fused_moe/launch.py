@@ -220,9 +220,7 @@ def _specialization(tensors: Tensors, tokens: int) -> list[object]:
         for view in arguments.inputs(tensors)
         if isinstance(view, bundles.Tokens)
     ]
-    layouts = [
-        (name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in HELD
-    ]
+    layouts = [(name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in HELD]
     return [min(power_of_two(tokens), 32), *views, *layouts]
 
 

@@ -46,7 +46,9 @@ def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
             return False
         return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
 
-    banks = {prefix: {prefix + role for role in ("gate", "up", "down")} & spec.names for prefix in ("", "shared_")}
+    banks = {
+        prefix: {prefix + role for role in ("gate", "up", "down")} & spec.names for prefix in ("", "shared_")
+    }
     return {prefix: _EIGHT_BIT[code] for prefix, names in banks.items() if names and all(map(suits, names))}
 
 

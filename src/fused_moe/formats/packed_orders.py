@@ -39,7 +39,12 @@ def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
     strips, chunks = words.shape[-2], words.shape[-1] // (32 * bits)
     halves = _swap_middle_bytes(words.flatten()).view(torch.int16)
     pairs = torch.stack([halves >> shift for shift in range(0, 8, 2 * bits)], -1) if bits < 4 else halves
-    both = pairs.view(-1, chunks, 8, 4, 8).permute(0, 2, 1, 4, 3).reshape(-1, 4 * chunks * CHUNK).view(torch.uint8)
+    both = (
+        pairs.view(-1, chunks, 8, 4, 8)
+        .permute(0, 2, 1, 4, 3)
+        .reshape(-1, 4 * chunks * CHUNK)
+        .view(torch.uint8)
+    )
     plain = torch.stack((both, both >> bits), 1).bitwise_and_((1 << bits) - 1)
     return plain.view(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
 
@@ -53,7 +58,7 @@ def gather_e2m1(words: Tensor) -> Tensor:
 
 
 def to_strips(values: Tensor, groups: int) -> Tensor:
-    """A value for each row and group, as words [..., strips, 8 * words] of rows g, g + 8 and `groups` groups."""
+    """A grid as words [..., strips, 8 * words], each with `groups` neighbouring values of rows g and g + 8."""
     padded = _pad(values, STRIP, groups)
     strips, words = padded.shape[-2] // STRIP, padded.shape[-1] // groups
     ordered = padded.reshape(-1, 2, 8, words, groups).permute(0, 3, 2, 4, 1).contiguous()
