@@ -1,8 +1,13 @@
 """Both parallel layers, on real processes, against the layer in one process."""
 
 import gc
+import os
+import re
+import subprocess
+import sys
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -349,3 +354,14 @@ def test_what_it_does_not_know_is_refused(kind):
 def test_it_needs_a_process_group():
     with pytest.raises(ValueError, match="init_process_group"):
         ExpertParallel(make())
+
+
+def test_the_example():
+    example = Path(__file__).parent.parent / "examples" / "expert_parallel.py"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", example]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    output = subprocess.run(command, env=loopback, stdout=subprocess.PIPE, text=True, check=True).stdout
+    lines = sorted(re.findall(r"rank (\d) holds (\d+)% .* error (\S+), and (\S+)", output))
+    assert [line[:2] for line in lines] == [("0", "50"), ("1", "50")]
+    assert all(float(error) < 1e-2 for line in lines for error in line[2:])
