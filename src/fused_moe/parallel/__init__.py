@@ -3,6 +3,17 @@
 from fused_moe.parallel.exchange import Traffic
 from fused_moe.parallel.experts import ExpertParallel
 from fused_moe.parallel.placement import Placement, load_placements, save_placements
+from fused_moe.parallel.recorder import Recorder
+from fused_moe.parallel.recording import Recording
 from fused_moe.parallel.tensors import TensorParallel
 
-__all__ = ["ExpertParallel", "Placement", "TensorParallel", "Traffic", "load_placements", "save_placements"]
+__all__ = [
+    "ExpertParallel",
+    "Placement",
+    "Recorder",
+    "Recording",
+    "TensorParallel",
+    "Traffic",
+    "load_placements",
+    "save_placements",
+]
