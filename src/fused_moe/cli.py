@@ -9,6 +9,7 @@ _COMMANDS = {
     "bench": ("fused_moe.bench.command", "check and time layers, against the floor and against peers"),
     "tune": ("fused_moe.tuning.command", "find the fastest config for each token bucket of a shape"),
     "explain": ("fused_moe.explain", "show the backend and config that a call would use, and why"),
+    "place": ("fused_moe.parallel.command", "place experts on GPUs, from a recording of routes"),
 }
 
 

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fused_moe.files import replacing
 from fused_moe.options import require
 from fused_moe.spec import MAX_EXPERTS
 
@@ -73,34 +74,43 @@ class Placement:
         node, or else anywhere. The token's own ids choose among equally near copies, so the rest of the
         batch has no say. The first call on a device copies tables there; later calls can be captured.
         """
-        counts, places = self._tables(ids.device)
+        nearest, places = self._tables(ids.device)
         ids = torch.where((ids >= 0) & (ids < self.experts), ids.long(), self.experts)
-        source = source_rank[:, None] if isinstance(source_rank, Tensor) else source_rank
-        row = ids + source * (self.experts + 1)
-        if places.shape[1] == 1:
-            return places[row, 0].unbind(-1)  # type: ignore[return-value]
-        turn = ids.sum(-1, keepdim=True) + source
-        return places[row, turn % counts[row]].unbind(-1)  # type: ignore[return-value]
+        if nearest is None:
+            copies = ids
+        else:
+            source = source_rank[:, None] if isinstance(source_rank, Tensor) else source_rank
+            first, count = nearest[source, ids].unbind(-1)
+            copies = first + (ids.sum(-1, keepdim=True) + source) % count
+        ranks, slots = places[:, copies]
+        return ranks, slots
 
-    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """For each (source, expert): how many copies are nearest, and their (rank, slot)."""
+    def _tables(self, device: torch.device) -> tuple[Tensor | None, Tensor]:
         if device not in self._on_device:
-            copies: list[list[tuple[int, int]]] = [[] for _ in range(self.experts + 1)]
-            for rank, held in enumerate(self.ranks):
-                for slot, expert in enumerate(held):
-                    copies[expert].append((rank, slot))
-            width, per_node = max(map(len, copies)), len(self.ranks) // self.nodes
-            places = torch.tensor([each + [(-1, -1)] * (width - len(each)) for each in copies], device="cpu")
-            ranks, sources = places[..., 0], torch.arange(len(self.ranks), device="cpu")[:, None, None]
-            distance = (ranks != sources).int() + (ranks // per_node != sources // per_node) + (ranks < 0)
-            distance, order = distance.sort(stable=True)
-            counts = (distance == distance[..., :1]).sum(-1)
-            nearest = places[torch.arange(len(copies), device="cpu")[:, None], order]
-            self._on_device[device] = counts.flatten().to(device), nearest.flatten(0, 1).to(device)
+            with torch.device("cpu"), torch.inference_mode(False):
+                nearest, places = self._make_tables()
+                self._on_device[device] = None if nearest is None else nearest.to(device), places.to(device)
         return self._on_device[device]
 
+    def _make_tables(self) -> tuple[Tensor | None, Tensor]:
+        """The (first, count) of the nearest copies by source and expert, and each copy's rank and slot."""
+        size = len(self.ranks)
+        copies = [
+            (each, rank, slot) for rank, held in enumerate(self.ranks) for slot, each in enumerate(held)
+        ]
+        table = torch.tensor([*sorted(copies), (self.experts, -1, -1)]).T.contiguous()
+        if len(copies) == self.experts:
+            return None, table[1:]
+        # In this order the copies on a rank, on a node and anywhere are each one run.
+        keys, nearest = table[0] * size + table[1].clamp(min=0), torch.tensor(0)
+        for span in (size, size // self.nodes, 1):
+            low = torch.arange(self.experts + 1) * size + torch.arange(size)[:, None] // span * span
+            first, stop = torch.searchsorted(keys, low), torch.searchsorted(keys, low + span)
+            nearest = torch.where((stop > first)[..., None], torch.stack((first, stop - first), -1), nearest)
+        return nearest, table[1:]
+
     @functools.cached_property
-    def _on_device(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
+    def _on_device(self) -> dict[torch.device, tuple[Tensor | None, Tensor]]:
         return {}
 
 
@@ -123,7 +133,8 @@ def save_placements(placements: Sequence[Placement], path: str | os.PathLike[str
     ((nodes, slots),) = layouts
     maps = [each.physical_to_logical for each in placements]
     content = {"version": VERSION, "nodes": nodes, "slots": slots, "physical_to_logical_map": maps}
-    Path(path).write_text(json.dumps(content) + "\n", encoding="utf-8")
+    with replacing(Path(path).resolve()) as draft:
+        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
 def load_placements(path: str | os.PathLike[str]) -> list[Placement]:

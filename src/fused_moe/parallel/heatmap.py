@@ -1,0 +1,39 @@
+"""A recording as heat maps."""
+
+import importlib.util
+from pathlib import Path
+
+from fused_moe.files import replacing
+from fused_moe.options import require, require_choice
+from fused_moe.parallel.recording import Recording
+
+
+def check(path: Path) -> None:
+    require_choice("a heat map's suffix", path.suffix.lower(), (".png", ".svg", ".pdf"))
+    require(importlib.util.find_spec("matplotlib"), "a heat map needs matplotlib: pip install matplotlib")
+
+
+def draw(recording: Recording, path: Path, layer: int) -> None:
+    check(path)
+    layers = recording.layers
+    require(type(layer) is int and 0 <= layer < layers, f"layer must be 0 to {layers - 1}; got {layer!r}")
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    counts, here = recording.counts.double(), f"expert of layer {layer}"
+    panels = [
+        ("Load", counts / counts.mean(1, keepdim=True), "expert", "layer", "times the layer's mean"),
+        ("Chosen together", recording.pairs(layer), here, here, "tokens"),
+    ]
+    if layer + 1 < layers:
+        pairs = recording.pairs(layer, following=True)
+        panels.append(("Chosen in succession", pairs, f"expert of layer {layer + 1}", here, "tokens"))
+    figure = Figure(figsize=(5.5 * len(panels), 4.5), layout="constrained")
+    for axes, (title, values, x, y, unit) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        image = axes.imshow(values.numpy(), aspect="auto", cmap="Blues", vmin=0, interpolation="nearest")
+        axes.set(title=title, xlabel=x, ylabel=y)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        figure.colorbar(image, label=unit)
+    with replacing(path.resolve()) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=150)

@@ -1,0 +1,153 @@
+"""What a model's routers chose: exact counts, and a sample of whole routes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fused_moe.files import replacing
+from fused_moe.options import require
+from fused_moe.spec import MAX_EXPERTS
+
+VERSION = "1"
+SAMPLE = 8192
+_KEY = "fused_moe_recording"
+# Axes: L layers, E experts, M = L - 1, S sampled tokens, K experts per token, R ranks that recorded.
+_AXES = {"counts": "LE", "routes": "LSK", "sampled": "R", "together": "LEE", "successive": "MEE"}
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """Integer tensors on the CPU.
+
+    counts      [L, E]          tokens that chose each expert
+    routes      [L, S, k]       a uniform sample of tokens, rank by rank and in order; -1 is an empty slot
+    sampled     [ranks]         how many of those each rank held
+    together    [L, E, E]       tokens that chose both experts; the diagonal is zero
+    successive  [L - 1, E, E]   tokens that chose the row's expert, and the column's in the next layer
+
+    A recording made from routes alone has no `together` and `successive`.
+    """
+
+    counts: Tensor
+    routes: Tensor
+    sampled: Tensor
+    together: Tensor | None = None
+    successive: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        sizes: dict[str, int] = {}
+        for name, tensor in self._tensors.items():
+            whole = tensor.dtype in (torch.int16, torch.int32, torch.int64)
+            require(whole, f"{name} must be signed integers; got {tensor.dtype}")
+            axes = _AXES[name]
+            fits = tensor.ndim == len(axes) and all(
+                sizes.setdefault(axis, size) == size for axis, size in zip(axes, tensor.shape, strict=True)
+            )
+            require(fits, f"{name} has the shape {list(tensor.shape)}, which does not fit the other tensors")
+            sizes["M"] = sizes["L"] - 1
+            require(name == "routes" or not (tensor < 0).any(), f"{name} holds a negative count")
+        require(self.routes.numel() and self.counts.any(), "no token was recorded")
+        require(self.experts <= MAX_EXPERTS, f"a layer may have at most {MAX_EXPERTS} experts")
+        known = self.routes.min() >= -1 and self.routes.max() < self.experts
+        require(known, f"routes names an expert that is not among the {self.experts}")
+        require(self.sampled.sum() == sizes["S"], f"sampled must add up to the {sizes['S']} routes")
+
+    @property
+    def layers(self) -> int:
+        return self.counts.shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.counts.shape[1]
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
+    def sources(self, ranks: int) -> Tensor:
+        """The rank of each sampled token: its own if as many ranks recorded, or else each rank in turn."""
+        if len(self.sampled) == ranks:
+            return torch.repeat_interleave(self.sampled.long())
+        return torch.arange(self.routes.shape[1], device="cpu") % ranks
+
+    def pairs(self, layer: int, following: bool = False) -> Tensor:
+        """A layer of `together`, or of `successive`; counted on the sample if the recording has none."""
+        if (counted := self.successive if following else self.together) is not None:
+            return counted[layer]
+        table = self.counts.new_zeros(self.experts + 1, self.experts + 1, dtype=torch.int64)
+        first, second = (self.routes[each].long() % len(table) for each in (layer, layer + following))
+        count_pairs(table, first, second)
+        return (table if following else table.fill_diagonal_(0))[:-1, :-1]
+
+    @classmethod
+    def from_routes(cls, ids: Tensor, experts: int | None = None, sample: int = SAMPLE) -> Self:
+        """Count ids [layers, tokens, k]. `experts` defaults to one more than the highest id."""
+        require(ids.ndim == 3 and ids.numel(), f"ids must be [layers, tokens, k]; got {list(ids.shape)}")
+        require(not ids.is_floating_point(), f"ids must be integers; got {ids.dtype}")
+        ids, highest = ids.cpu(), int(ids.max())
+        experts = highest + 1 if experts is None else experts
+        require(highest < experts, f"the routes name expert {highest}, but there are {experts} experts")
+        require(1 <= experts <= MAX_EXPERTS, f"a layer must have 1 to {MAX_EXPERTS} experts; got {experts}")
+        counts = [
+            (each.long().clamp(min=-1) + 1).flatten().bincount(minlength=experts + 1)[1:] for each in ids
+        ]
+        routes = ids[:, thin(ids.shape[1], sample)].long().clamp(min=-1).short()
+        return cls(torch.stack(counts), routes, torch.tensor([routes.shape[1]], device="cpu"))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], experts: int | None = None) -> Self:
+        """Read a saved recording, or a file of routes such as `fused-moe bench --routing` takes."""
+        from safetensors import SafetensorError, safe_open
+
+        from fused_moe.bench.routes import Recorded
+
+        require(Path(path).is_file(), f"there is no file {path}")
+        try:
+            with safe_open(path, "pt") as file:
+                version = (file.metadata() or {}).get(_KEY)
+                tensors = {name: file.get_tensor(name) for name in _AXES if version and name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise ValueError(f"{path} is not a safetensors file: {error}") from None
+        ids = Recorded(Path(path)).ids if version is None else None
+        try:
+            if ids is not None:
+                return cls.from_routes(ids, experts)
+            require(version == VERSION, f"its version is {version!r}, and this release reads {VERSION!r}")
+            for name in ("counts", "routes", "sampled"):
+                require(name in tensors, f"it has no {name}")
+            recording = cls(**tensors)
+            require(
+                experts in (None, recording.experts), f"it has {recording.experts} experts, not {experts}"
+            )
+            return recording
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from safetensors.torch import save_file
+
+        tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
+        with replacing(Path(path).resolve()) as draft:
+            save_file(tensors, draft, {_KEY: VERSION})
+
+    def draw(self, path: str | os.PathLike[str], layer: int = 0) -> None:
+        """Write heat maps of every layer's load and of one layer's pairs, as PNG, SVG or PDF."""
+        from fused_moe.parallel.heatmap import draw
+
+        draw(self, Path(path), layer)
+
+
+def count_pairs(table: Tensor, first: Tensor, second: Tensor) -> None:
+    """Add one to `table` for each pair of a token's ids in `first` and in `second`, with no host sync."""
+    cells = (first[:, :, None] * len(table) + second[:, None, :]).flatten()
+    table.view(-1).index_add_(0, cells, table.new_ones(()).expand(cells.shape))
+
+
+def thin(total: int, kept: int) -> Tensor:
+    """At most `kept` positions below `total`, in order. They are random, as a stride could meet a period."""
+    order = torch.randperm(total, generator=torch.Generator().manual_seed(0), device="cpu")
+    return order[:kept].sort().values
