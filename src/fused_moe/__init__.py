@@ -10,21 +10,26 @@ from fused_moe.options import Activation, Groups
 from fused_moe.parallel import ExpertParallel, Placement, TensorParallel
 from fused_moe.quantization import dequantize, quantize
 from fused_moe.registry import backend
+from fused_moe.training.balance import GlobalBalance, balance_loss
+from fused_moe.training.noise import NoisyTopK
 from fused_moe.warming import warmup
 
 __all__ = [
     "Activation",
     "Biases",
     "ExpertParallel",
+    "GlobalBalance",
     "Grid",
     "Groups",
     "MoE",
+    "NoisyTopK",
     "Norm",
     "Placement",
     "Quantized",
     "Shared",
     "TensorParallel",
     "backend",
+    "balance_loss",
     "dequantize",
     "load",
     "patch",

@@ -109,7 +109,7 @@ def normalize(spec: Spec, tensors: Tensors) -> Tensor:
         x = x - x.mean(-1, keepdim=True)
     x = x * (x.square().mean(-1, keepdim=True) + options.norm_epsilon).rsqrt()
     x = x * (tensors["norm_weight"].float() + options.norm_offset)
-    return (x + tensors["norm_bias"] if "norm_bias" in tensors else x).to(spec.dtype)
+    return (x + tensors["norm_bias"] if "norm_bias" in tensors else x).to(tensors["x"].dtype)
 
 
 def logits_of(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:

@@ -1,6 +1,37 @@
-"""Recognises weights that are views of one tensor."""
+"""Gate and up as views of one tensor."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+
+
+def split(both: Tensor, interleaved: bool, dim: int = 1) -> tuple[Tensor, ...]:
+    """Gate and up: the halves of `both` along `dim`, or its even and odd places along the second axis."""
+    if (
+        both.requires_grad
+        and torch.is_grad_enabled()
+        and both.ndim == 3
+        and not torch.compiler.is_compiling()
+    ):
+        return _Split.apply(both, interleaved)
+    return (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, dim)
+
+
+class _Split(torch.autograd.Function):
+    """Torch would copy the two gradients into one, though the backward pass leaves them in one already."""
+
+    @staticmethod
+    def forward(ctx: Any, both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+        ctx.interleaved = interleaved
+        return split(both, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, None]:
+        rows = slice(0, None, 2) if ctx.interleaved else slice(gate.shape[1])
+        if type(gate) is Tensor and (joined := join(gate, up)) and joined[1] == rows:
+            return joined[0], None
+        return torch.stack((gate, up), 1 + ctx.interleaved).flatten(1, 2), None
 
 
 def join(gate: Tensor, up: Tensor) -> tuple[Tensor, slice, slice] | None:

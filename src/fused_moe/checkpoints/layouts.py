@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from fused_moe.spec import PARAMETERS, Shape
+from fused_moe.views import split
 
 
 def axes(role: str) -> str:
@@ -64,9 +65,6 @@ class Layout:
             if "gate_up" not in role:
                 views[role] = tensor
                 continue
-            if self.interleaved:
-                gate, up = tensor[:, ::2], tensor[:, 1::2]
-            else:
-                gate, up = tensor.chunk(2, dim=1 if is_per_expert(role) else 0)
+            gate, up = split(tensor, self.interleaved, 1 if is_per_expert(role) else 0)
             views[role.replace("gate_up", "gate")], views[role.replace("gate_up", "up")] = gate, up
         return views

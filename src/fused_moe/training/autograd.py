@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fused_moe.plans import Recipe, recipe_of
 from fused_moe.training.backward import gradients
+from fused_moe.training.projection import BOTH
+from fused_moe.views import join
 
 _library = torch.library.Library("fused_moe", "FRAGMENT")
 # One opaque op, because the pass may read the routes on the host. `outputs` names the seeds.
@@ -46,14 +48,24 @@ class _Layer(torch.autograd.Function):
         seeds.pop("ids", None)
         needs = dict(zip(names, ctx.needs_input_grad[1:], strict=True))
         wanted = [name for name in ctx.kept if needs[name]]
-        found: dict[str, Tensor] = {}
-        if seeds and wanted:
-            call = tensors, " ".join(ctx.kept), ctx.recipe.options_json
-            results = torch.ops.fused_moe.layer_backward.default(
-                *call, ids, list(seeds.values()), " ".join(seeds), " ".join(wanted)
-            )
-            found = dict(zip(wanted, results, strict=True))
+        if not seeds or not wanted:
+            return (None,) * (1 + len(names))
+        named = dict(zip(ctx.kept, tensors, strict=True))
+        if joined := _split_by_autograd(named, wanted):
+            wanted = [BOTH, *(name for name in wanted if name not in ("gate", "up"))]
+        call = tensors, " ".join(named), ctx.recipe.options_json, ids, list(seeds.values()), " ".join(seeds)
+        found = dict(zip(wanted, torch.ops.fused_moe.layer_backward(*call, " ".join(wanted)), strict=True))
+        if joined:
+            found |= {"gate": found[BOTH][:, joined[1]], "up": found[BOTH][:, joined[2]]}
         return None, *map(found.get, names)
+
+
+def _split_by_autograd(named: dict[str, Tensor], wanted: list[str]) -> tuple[Tensor, slice, slice] | None:
+    """Gate and up that were cut from one parameter get the halves of one gradient, for `views.split`."""
+    halves = [named[name] for name in wanted if name in ("gate", "up")]
+    if len(halves) < 2 or any(type(half) is not Tensor or half.is_leaf for half in halves):
+        return None
+    return join(named["gate"], named["up"])
 
 
 def _idle(named: dict[str, Tensor]) -> tuple[str, ...]:
@@ -86,6 +98,8 @@ def _real(
     with _plain_autograd(ids.device):
         recipe = recipe_of(names, options, "y" if "up" in names.split() else "ids")
         spec, named = recipe.describe([tensor.detach() for tensor in tensors])
+        if BOTH in wanted.split() and (joined := join(named["gate"], named["up"])):
+            named[BOTH] = joined[0]
         found = gradients(spec, named, ids, dict(zip(outputs.split(), seeds, strict=True)), wanted.split())
         return [_own(found[name], named[name], seeds) for name in wanted.split()]
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from fused_moe import reference
 from fused_moe.options import Options
 from fused_moe.reference_products import exact_linear
-from fused_moe.spec import INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, matrix_of, principal
+from fused_moe.spec import INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, principal
 from fused_moe.training import experts
-from fused_moe.training.runs import Whole, sort_pairs
 from fused_moe.training.tape import Named, Tape
 
 # What this pass accounts for. Spelled out, so that whatever the forward pass learns next is refused here.
@@ -29,7 +28,7 @@ _OPTIONS = {
 }  # fmt: skip
 _OUTPUTS = {"y", "logits", "weights", "normed", "activations"}
 
-_WAVE_ELEMENTS = 1 << 29  # of T * k * (H + I)
+_WAVE_ELEMENTS = 1 << 29  # of T * k * (H + I); longer inputs go in waves, whose gradients are added
 
 
 def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: Collection[str]) -> Named:
@@ -40,17 +39,15 @@ def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: C
     inputs = {name: _by_token(tensors[name], 1) for name in INPUTS if name in tensors}
     seeds = {name: _by_token(seed, len(OUTPUTS[name])) for name, seed in seeds.items()}
     ids = _by_token(ids, 1)
-    wave = max(
-        1, _WAVE_ELEMENTS // (shape.top_k * (shape.hidden + shape.width) + shape.shared_width + spec.routed)
-    )
+    elements = shape.top_k * (shape.hidden + shape.width) + shape.shared_width + spec.routed
+    wave = max(1, _WAVE_ELEMENTS // elements)
     totals: Named = {}
     pieces: dict[str, list[Tensor]] = {name: [] for name in inputs if name in wanted}
     for start in range(0, tokens, wave):
         span = slice(start, start + wave)
         part = {**tensors, **{name: tensor[span] for name, tensor in inputs.items()}}
-        found = _wave(
-            spec, part, ids[span], {name: seed[span] for name, seed in seeds.items()}, wanted, start
-        )
+        part_seeds = {name: seed[span] for name, seed in seeds.items()}
+        found = _wave(spec, part, ids[span], part_seeds, wanted, start)
         for name, piece in pieces.items():
             piece.append(found.pop(name) if name in found else torch.zeros_like(part[name]))
         while found:
@@ -87,7 +84,9 @@ def _wave(
     d_head = {name: seeds[name] for name in seeds if head.needs(name)}
     found: Named = {}
     if "y" in seeds or "activations" in seeds:
-        found, d_inputs = _experts(spec, tensors, ids, head, seeds, wanted)
+        d_sum = seeds["y"] if "y" in seeds else torch.zeros_like(tensors["x"])
+        d_sum = d_sum if spec.options.residual is None else d_sum * spec.options.residual
+        found, d_inputs = experts.backward(spec, tensors, ids, head, seeds | {"y": d_sum}, wanted)
         d_head |= {name: d.add_(d_head[name]) if name in d_head else d for name, d in d_inputs.items()}
     if spec.options.residual is not None and "y" in seeds:
         d_head["x"] = seeds["y"]
@@ -117,34 +116,3 @@ def _head(spec: Spec, tensors: Named, ids: Tensor) -> Named:
     if "shared_router" in tensors:
         results["shared_weights"] = exact_linear(normed, tensors["shared_router"]).sigmoid()
     return results
-
-
-def _experts(
-    spec: Spec, tensors: Named, ids: Tensor, head: Tape, seeds: Named, wanted: Collection[str]
-) -> tuple[Named, Named]:
-    """The gradients of the experts' own tensors, and of what they take from the head."""
-    options, inputs = spec.options, head.results
-    normed = inputs["normed"] = inputs["normed"].contiguous()
-    d_y = seeds["y"] if "y" in seeds else torch.zeros_like(normed)
-    d_y = (d_y if options.residual is None else d_y * options.residual).contiguous()
-    needed = filter(head.needs, ("normed", "weights", "shared_weights"))
-    totals = {name: normed.new_zeros(inputs[name].shape, dtype=torch.float32) for name in needed}
-    job = experts.Job(spec, tensors, wanted)
-    matrices = [matrix_of(options, tensors, name) for name in ("gate", "up", "down") if name in tensors]
-    holes = spec.has_holes
-    for runs in sort_pairs(reference.local_ids(spec, ids, tensors), spec.shape.experts, matrices, holes):
-        experts.backward(job, runs, "", inputs, seeds | {"y": d_y}, totals)
-    if "shared_up" in tensors:
-        runs = Whole(len(normed), normed.device)
-        experts.backward(job, runs, "shared_", _as_shared(inputs), {"y": d_y}, _as_shared(totals))
-    found = {
-        name: d[..., 0].to(tensors[name].dtype) if name.endswith("_bias") else d
-        for name, d in job.found.items()
-    }
-    return found, totals
-
-
-def _as_shared(named: Named) -> Named:
-    return {
-        name.removeprefix("shared_"): named[name] for name in ("normed", "shared_weights") if name in named
-    }

@@ -5,116 +5,96 @@ gradient depends on its result.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from fused_moe import reference
-from fused_moe.spec import Spec, Tensors, matrix_of
-from fused_moe.training.runs import Runs
+from fused_moe.spec import Spec, Tensors
+from fused_moe.training.projection import Job, Projection, Stack
+from fused_moe.training.runs import Runs, Whole, sort_pairs
 from fused_moe.training.tape import Named, Tape
 
-_BIAS_COLUMNS = 8  # the narrowest right operand that the grouped matmul takes
 
+def backward(
+    spec: Spec, tensors: Tensors, ids: Tensor, head: Tape, seeds: Named, wanted: Collection[str]
+) -> tuple[Named, Named]:
+    """The gradients of the experts' own tensors, and of what they take from `head`.
 
-@dataclass
-class Job:
-    spec: Spec
-    tensors: Tensors
-    wanted: Collection[str]
-    found: Named = field(default_factory=dict)  # the gradients of the experts' own tensors
-
-
-class Projection:
-    """One of the experts' linear maps, on one batch of rows."""
-
-    def __init__(self, job: Job, runs: Runs, name: str) -> None:
-        self.job, self.runs, self.name = job, runs, name
-        self.matrices = runs.read(matrix_of(job.spec.options, job.tensors, name), job.spec.dtype)
-
-    def bias(self) -> Tensor | None:
-        """Of each row."""
-        bias = self.job.tensors.get(f"{self.name}_bias")
-        return None if bias is None else bias.index_select(0, self.runs.experts)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        result, bias = self.runs.times(rows, self.matrices.mT), self.bias()
-        return result if bias is None else result.add_(bias)
-
-    def to_rows(self, gradient: Tensor) -> Tensor:
-        return self.runs.times(gradient, self.matrices)
-
-    def to_parameters(self, gradient: Tensor, rows: Tensor, bias_factors: Tensor | None = None) -> None:
-        self._sum_outer(self.name, gradient, rows)
-        if (name := f"{self.name}_bias") in self.job.wanted:
-            # A product, because index_add_ on a GPU adds in no fixed order.
-            factors = gradient.new_ones(()) if bias_factors is None else bias_factors
-            self._sum_outer(name, gradient, factors.expand(len(rows), _BIAS_COLUMNS).contiguous())
-
-    def _sum_outer(self, name: str, left: Tensor, right: Tensor) -> None:
-        if name not in self.job.wanted:
-            return
-        found, tensor = self.job.found, self.job.tensors[name]
-        if name.endswith("_bias"):
-            found[name] = self.runs.outer(left, right, found.get(name))
-        elif tensor.stride(-2) < tensor.stride(-1):  # a gradient in its matrix's layout needs no copy later
-            found[name] = self.runs.outer(right, left, found[name].mT if name in found else None).mT
-        else:
-            found[name] = self.runs.outer(left, right, found.get(name))
-
-
-def backward(job: Job, runs: Runs, prefix: str, inputs: Named, seeds: Named, totals: Named) -> None:
-    """One batch of the experts whose matrices' names start with `prefix`.
-
-    `inputs` are "normed" and perhaps "weights", and the gradients of those in `totals` are added there.
-    `seeds` are the gradients of "y" and perhaps "activations".
+    `seeds` holds the gradient of the sum of the experts' outputs as "y", and perhaps that of "activations".
     """
-    options, dtype = job.spec.options, job.spec.dtype
-    firsts = {
-        name: Projection(job, runs, prefix + name) for name in ("gate", "up") if prefix + name in job.tensors
-    }
-    down = Projection(job, runs, prefix + "down")
-    weights = inputs["weights"].take(runs.slots).to(dtype)[:, None] if "weights" in inputs else None
-    early, late = (weights, None) if options.weight_on_input and not prefix else (None, weights)
+    inputs, seeds = head.results, {name: seed.contiguous() for name, seed in seeds.items()}
+    normed = inputs["normed"] = inputs["normed"].contiguous()
+    needed = filter(head.needs, ("normed", "weights", "shared_weights"))
+    totals = {name: normed.new_zeros(inputs[name].shape, dtype=torch.float32) for name in needed}
+    job = Job(spec, tensors, wanted)
+    stacks, ids = job.stacks(), reference.local_ids(spec, ids, tensors)
+    for runs in sort_pairs(ids, spec.shape.experts, [stack.matrices for stack in stacks], spec.has_holes):
+        _batch(job, runs, stacks, inputs, seeds, totals, spec.options.weight_on_input)
+    if "shared_up" in tensors:
+        runs, stacks = Whole(len(normed), normed.device), job.stacks("shared_")
+        _batch(job, runs, stacks, _as_shared(inputs), {"y": seeds["y"]}, _as_shared(totals), False)
+    biases = {name: d[..., 0].to(tensors[name].dtype) for name, d in job.found.items() if "_bias" in name}
+    return job.found | biases, totals
 
-    source = inputs["normed"][runs.tokens]
+
+def _as_shared(named: Named) -> Named:
+    return _unprefixed({name: named[name] for name in ("normed", "shared_weights") if name in named})
+
+
+def _unprefixed(named: Named) -> Named:
+    return {name.removeprefix("shared_"): tensor for name, tensor in named.items()}
+
+
+def _batch(
+    job: Job, runs: Runs, stacks: list[Stack], inputs: Named, seeds: Named, totals: Named, on_input: bool
+) -> None:
+    """Add one batch's share to the job's gradients, and to `totals`, those of the inputs that need one."""
+    *firsts, down = (Projection(job, runs, stack) for stack in stacks)
+    weights = inputs["weights"].take(runs.slots).to(job.spec.dtype)[:, None] if "weights" in inputs else None
+    early, late = (weights, None) if on_input else (None, weights)
+
+    def activate(products: Named) -> Named:
+        named = _unprefixed(products)
+        return {"hidden": reference.activate(job.spec.options.activation, named.get("gate"), named["up"])}
+
+    source = runs.from_tokens(inputs["normed"])
     rows = source if early is None else source * early
-    tape = Tape(
-        lambda products: {
-            "hidden": reference.activate(options.activation, products.get("gate"), products["up"])
-        },
-        {name: first.forward(rows) for name, first in firsts.items()},
-        firsts,
-    )
-    hidden, d_out = tape.results["hidden"], seeds["y"][runs.tokens]
-    down.to_parameters(d_out, hidden if late is None else hidden * late, late)
-    d_hidden = down.to_rows(d_out)
-    if late is not None:
-        if "weights" in totals:
-            d_late, bias = _dots(d_hidden, hidden), down.bias()
-            runs.to_slots(d_late if bias is None else d_late + _dots(d_out, bias), totals["weights"])
-        d_hidden *= late
-    if "activations" in seeds:
-        d_hidden += seeds["activations"].flatten(0, 1)[runs.slots]
-    del hidden, d_out  # each is as large as all the pairs
+    tape = Tape(activate, {name: each for first in firsts for name, each in first.forward(rows).items()})
+    d_products = tape.pull({"hidden": _down(down, tape.results["hidden"], late, seeds, totals)})
 
-    d_products = tape.pull({"hidden": d_hidden})
-    del d_hidden
-    for name, first in firsts.items():
-        first.to_parameters(d_products[name], rows)
-    del rows
+    d_firsts = [first.gather(d_products) for first in firsts]
+    for first, gradient in zip(firsts, d_firsts, strict=True):
+        first.to_parameters(gradient, rows)
+    if early is None:
+        del source, rows  # as large as all the pairs
     if "normed" not in totals and (early is None or "weights" not in totals):
         return
-    d_rows = firsts["up"].to_rows(d_products.pop("up"))
-    if "gate" in firsts:
-        d_rows += firsts["gate"].to_rows(d_products.pop("gate"))
+    d_rows = firsts.pop().to_rows(d_firsts.pop())
+    if firsts:
+        d_rows += firsts.pop().to_rows(d_firsts.pop())
     if early is not None:
         if "weights" in totals:
             runs.to_slots(_dots(d_rows, source), totals["weights"])
         d_rows *= early
     if "normed" in totals:
         runs.to_tokens(d_rows, totals["normed"])
+
+
+def _down(down: Projection, hidden: Tensor, weights: Tensor | None, seeds: Named, totals: Named) -> Tensor:
+    """The gradient of the activations."""
+    runs = down.runs
+    d_out = runs.from_tokens(seeds["y"])
+    down.to_parameters(d_out, hidden if weights is None else hidden * weights, weights)
+    d_hidden = down.to_rows(d_out)
+    if weights is not None:
+        if "weights" in totals:
+            d_weights, bias = _dots(d_hidden, hidden), down.bias(down.stack.name)
+            runs.to_slots(d_weights if bias is None else d_weights + _dots(d_out, bias), totals["weights"])
+        d_hidden *= weights
+    if "activations" in seeds:
+        d_hidden += seeds["activations"].flatten(0, 1).index_select(0, runs.slots)
+    return d_hidden
 
 
 def _dots(left: Tensor, right: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_moe import reference
 from fused_moe.formats.packed import Packed, unpack
 
-_ALIGNMENT = 8  # the bf16 elements in the 16 bytes that the grouped matmul steps by
+ALIGNMENT = 8  # the bf16 elements in the 16 bytes that the grouped matmul steps by
 _MAX_GROUPS = 1023
 _CPU_ROWS = 256  # of a batch: enough to share each elementwise call, and few enough to stay in cache
 
@@ -25,6 +25,9 @@ class Runs(ABC):
         """The stack [E, N, K] in the form that `times` takes."""
         assert isinstance(matrices, Tensor)
         return matrices
+
+    def from_tokens(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.tokens)
 
     @abstractmethod
     def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
@@ -105,7 +108,7 @@ class Grouped(Runs):
     def to_tokens(self, rows: Tensor, total: Tensor) -> None:
         places = torch.empty_like(self.slots)
         places[self.slots] = torch.arange(len(places), device=places.device)
-        rows = rows[places].unflatten(0, (len(total), -1))
+        rows = rows.index_select(0, places).unflatten(0, (len(total), -1))
         if self._holes is not None:
             rows.masked_fill_(self._holes[..., None], 0)
         total += rows.sum(1)
@@ -120,7 +123,10 @@ class Whole(Runs):
     """One expert that has every token, such as the shared one."""
 
     def __init__(self, tokens: int, device: torch.device) -> None:
-        self.slots = self.tokens = torch.arange(tokens, device=device)
+        self.slots = torch.arange(tokens, device=device)
+
+    def from_tokens(self, values: Tensor) -> Tensor:
+        return values
 
     def read(self, matrices: Tensor | Packed, dtype: torch.dtype) -> Tensor:
         return matrices if isinstance(matrices, Tensor) else unpack(matrices).dequantize().to(dtype)
@@ -155,7 +161,7 @@ def _can_group(matrices: Tensor | Packed) -> bool:
     across, (unit, step) = matrices.stride(0), sorted(matrices.stride()[1:])
     numbers = (*matrices.shape[1:], across, step, matrices.data_ptr() // 2)
     apart = across > 0 and step >= matrices.shape[1 if matrices.stride(1) == 1 else 2]
-    aligned = unit == 1 and not any(number % _ALIGNMENT for number in numbers)
+    aligned = unit == 1 and not any(number % ALIGNMENT for number in numbers)
     return apart and aligned and _generation(matrices.device) in (9, 10)
 
 

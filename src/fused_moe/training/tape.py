@@ -9,12 +9,16 @@ Named = dict[str, Tensor]
 
 
 class Tape:
-    """One run of a function, which can then be differentiated once in its wanted inputs."""
+    """One run of a function, which can then be differentiated once in its wanted inputs: by default, all."""
 
     def __init__(
-        self, function: Callable[[Named], Named], inputs: Mapping[str, Tensor], wanted: Iterable[str]
+        self,
+        function: Callable[[Named], Named],
+        inputs: Mapping[str, Tensor],
+        wanted: Iterable[str] | None = None,
     ) -> None:
-        self._leaves = {name: inputs[name].detach().requires_grad_() for name in wanted if name in inputs}
+        names = inputs if wanted is None else [name for name in wanted if name in inputs]
+        self._leaves = {name: inputs[name].detach().requires_grad_() for name in names}
         with torch.enable_grad():
             self._results = function({**inputs, **self._leaves})
 
