@@ -1,7 +1,9 @@
 """What only hardware shows: real sizes, graphs, streams, a crowded GPU and the memory order."""
 
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -193,3 +195,21 @@ def test_a_device_that_is_not_current():
     layer, (x,) = make_layer(), inputs(4)
     expected = layer(x)
     assert torch.equal(layer.to("cuda:1")(x.to("cuda:1")).to(x.device), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+def test_a_patched_model_agrees_with_the_stock_one(tokens):
+    pytest.importorskip("transformers")
+    model = runpy.run_path(Path(__file__).parents[1] / "bench" / "whole_model.py")["random_model"](layers=2)
+    ids = torch.randint(model.config.vocab_size, (9, tokens))
+
+    def added():
+        """What the layers add to the embeddings."""
+        hidden = torch.cat([model.model(row[None], output_hidden_states=True).hidden_states[1] for row in ids])
+        return hidden.float() - model.get_input_embeddings()(ids)
+
+    stock = added()
+    assert fused_moe.patch(model) == 2
+    errors = (added() - stock).norm(dim=-1) / stock.norm(dim=-1)
+    # The stock router rounds its logits to 16 bits, so a few tokens choose another last expert.
+    assert errors.median() < 0.03 and errors.max() < 0.6
