@@ -52,7 +52,9 @@ def tokens_per_second(model: transformers.PreTrainedModel, batch: int) -> float:
         torch._foreach_zero_(lengths)  # or the replays would overrun the cache, which is read whole anyway
         return model(ids, past_key_values=cache).logits.argmax(-1)
 
-    calls = [functools.partial(step, ids) for ids in torch.randint(model.config.vocab_size, (STEPS, batch, 1))]
+    calls = [
+        functools.partial(step, ids) for ids in torch.randint(model.config.vocab_size, (STEPS, batch, 1))
+    ]
     return batch * 1e6 / timing.measure(calls, model.device, seconds=0.2).median
 
 

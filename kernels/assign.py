@@ -26,6 +26,7 @@ def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
         counts = job.scratch.counts + item.index * E
         experts = tl.arange(0, triton.next_power_of_2(E))
         tl.store(counts + experts, 0, experts < E)
+        _clear_tiles(job, wave, item)
     if item.index == 0:
         tl.store(wave.next_counters + tl.arange(0, sync.COUNTERS), 0)
     if job.layer.router.matrix is not None:
@@ -137,8 +138,21 @@ def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS:
         pairs = tl.max(tl.where(match, (flat // PADDED * K + flat % PADDED)[None, :], -1), 1)
         return tl.maximum(pairs, 0), pairs >= 0, tl.sum(tl.where(match, routes.weights[None, :], 0.0), 1)
     else:
-        pairs = tl.load(job.scratch.tile_pairs + places, rows < size, 0)
-        return pairs, rows < size, tl.load(job.scratch.weights + pairs, rows < size, 0)
+        pairs = tl.load(job.scratch.tile_pairs + places)
+        return tl.maximum(pairs, 0), pairs >= 0, tl.load(job.scratch.weights + pairs, pairs >= 0, 0)
+
+
+@triton.jit
+def _clear_tiles(job: Job, wave: Wave, item: Item) -> None:
+    """Mark a span's share of the tiles' rows as empty, so that reading a tile needs no size first."""
+    STEP: tl.constexpr = 4 * job.tiling.threads
+    pairs = wave.tokens * job.layer.routed.choices
+    end = tl.minimum(pairs, pairs // job.tiling.rows + job.layer.routed.experts) * job.tiling.rows
+    start = item.index * STEP
+    while start < end:
+        places = start + tl.arange(0, STEP)
+        tl.store(job.scratch.tile_pairs + places, -1, places < end)
+        start += spans(job, wave) * STEP
 
 
 @triton.jit

@@ -96,6 +96,7 @@ class Block(NamedTuple):
     n: tl.constexpr
     rows: tl.constexpr
     inner: tl.constexpr
+    halves: tl.constexpr = False  # type: ignore[assignment]  # as `Bank.halves`
 
 
 class Bank(NamedTuple):
@@ -112,6 +113,7 @@ class Bank(NamedTuple):
     choices: tl.constexpr  # of each token; pair = token * choices + choice
     group: tl.constexpr  # columns that share a scale in the intermediate; 0 if activations are not quantised
     interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
+    halves: tl.constexpr  # those rows are read in that order, but stored as all of gate, then all of up
 
 
 class Router(NamedTuple):
@@ -182,6 +184,7 @@ class Tiling(NamedTuple):
     threads: tl.constexpr
     prefetch: tl.constexpr
     pdl: tl.constexpr
+    ahead: tl.constexpr
 
 
 class Inputs(NamedTuple):
@@ -218,7 +221,7 @@ class Scratch(NamedTuple):
     tile_experts: tl.tensor  # [tile]
     tile_sizes: tl.tensor  # [tile]
     tile_ready: tl.tensor  # [tile] finished gate/up items
-    tile_pairs: tl.tensor  # [tile, row]
+    tile_pairs: tl.tensor  # [tile, row], or -1
     hidden: tl.tensor  # [pair, width]
     partial: tl.tensor  # [pair, hidden]
     shared_hidden: tl.tensor

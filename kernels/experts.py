@@ -8,10 +8,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import assign, eight_bit, logits, sync
+from . import assign, eight_bit, logits, prefetch, sync
 from .activations import activate
-from .bundles import Bank, Item, Job, Matrix, Routes, Wave
-from .gemm import Block, multiply, prefetch
+from .bundles import Bank, Block, Item, Job, Matrix, Routes, Wave
+from .gemm import multiply
 from .memory import layer_input, load_vector, store_rows
 
 
@@ -31,23 +31,24 @@ def gate_up(
     job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
 ) -> tl.tuple:
     items = assign.tile_count(job, wave, routes) * triton.cdiv(bank.width, job.tiling.gate_up.n)
-    return sync.drain(job, wave, cursor, phase, items, _gate_up_item, (bank, routes))
+    return sync.drain(job, wave, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.ahead)
 
 
 @triton.jit
 def down(job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tl.tuple:
     items = assign.tile_count(job, wave, routes) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
-    return sync.drain(job, wave, cursor, phase, items, _down_item, (bank, routes))
+    return sync.drain(job, wave, cursor, phase, items, _down_item, (bank, routes), job.tiling.ahead, True)
 
 
 @triton.jit
-def prefetch_guess(job: Job, wave: Wave, bank: Bank, index: tl.tensor) -> None:
-    """Prefetch for gate/up item `index` before the routes are known, if most experts will get one tile."""
-    N: tl.constexpr = job.tiling.gate_up.n
-    if wave.live * bank.choices >= 2 * bank.experts and index < bank.experts * triton.cdiv(bank.width, N):
-        expert, row = _locate(job, index, bank.experts, bank.width, N)
-        prefetch(bank.gate, Block(expert, row, N, bank.width, job.layer.hidden), job.tiling.threads)
-        prefetch(bank.up, Block(expert, row, N, bank.width, job.layer.hidden), job.tiling.threads)
+def prefetch_guess(job: Job, wave: Wave, cursor: tl.tuple) -> None:
+    """Before the routes are known: take the ticket in hand for a gate/up item, and each expert for a tile."""
+    if job.tiling.prefetch and job.layer.routed.width:
+        E: tl.constexpr = job.layer.routed.experts
+        index = cursor[0] - cursor[1]
+        if index < E * triton.cdiv(job.layer.routed.width, job.tiling.gate_up.n):
+            expert, row = _locate(job, index, E, job.layer.routed.width, job.tiling.gate_up.n)
+            prefetch.guess(job, wave, job.layer.routed, expert, row)
 
 
 @triton.jit
@@ -93,13 +94,16 @@ def _run_tile(
     body: tl.constexpr,
 ) -> None:
     expert, size = assign.tile_head(job, wave, routes, tile)
-    # Two `if`s, because shared memory adds up over the arms of an `if/else`.
-    if job.tiling.tail == 0 or size > job.tiling.tail:
-        full = assign.tile_pairs(job, routes, tile, size, job.tiling.rows)
-        body(job, wave, item, bank, routes, Task(tile, expert, row, *full))
-    if job.tiling.tail != 0 and size <= job.tiling.tail:
+    # The tables are read before the branches, in one round trip.
+    full = assign.tile_pairs(job, routes, tile, size, job.tiling.rows)
+    if job.tiling.tail != 0:
         tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail)
-        body(job, wave, item, bank, routes, Task(tile, expert, row, *tail))
+        if size <= job.tiling.tail:
+            body(job, wave, item, bank, routes, Task(tile, expert, row, *tail))
+    if (
+        job.tiling.tail == 0 or size > job.tiling.tail
+    ):  # under an `else`, the arms' shared memory would add up
+        body(job, wave, item, bank, routes, Task(tile, expert, row, *full))
 
 
 @triton.jit
@@ -110,7 +114,7 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     up, gate = multiply(
         _gate_up_input(job, wave, bank, task.pairs // bank.choices),
         task.live,
-        Block(task.expert, task.row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden),
+        Block(task.expert, task.row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden, bank.halves),
         job.tiling.gate_up,
         bank.up,
         None if SHARED else job.maps.up,
@@ -143,7 +147,7 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     BLOCKS: tl.constexpr = triton.cdiv(bank.width, job.tiling.gate_up.n)
     SHARED: tl.constexpr = routes is None
     if job.tiling.prefetch:
-        prefetch(bank.down, Block(task.expert, task.row, N, H, bank.width), job.tiling.threads)
+        prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), 1 << 17)
     if SHARED:
         sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * BLOCKS, item.record)
         hidden, partial = job.scratch.shared_hidden, job.scratch.shared_partial

@@ -6,9 +6,7 @@ import triton.language as tl
 from . import decode, eight_bit
 from .bundles import Block, Matrix, Tile
 from .planes import load_chunks
-from .portable import dot, narrow, opaque, prefetch_l2, uses_wgmma, widen
-
-PREFETCH_BYTES = tl.constexpr(32768)  # of each matrix; all programs together must fit in L2
+from .portable import dot, narrow, opaque, uses_wgmma, widen
 
 
 @triton.jit
@@ -99,39 +97,6 @@ def _loop(
     return one, tl.zeros_like(one) if second is None else _finish(second, two, factors_two, SWAP, DTYPE)
 
 
-@triton.constexpr_function
-def line_rows(dtype: tl.dtype) -> int:
-    """The rows in a line of a matrix of this type. Words hold nibbles, which lie in strips."""
-    return 16 if dtype.is_int32() else 1
-
-
-@triton.jit
-def extent(matrix: Matrix, block: Block) -> tl.tuple:
-    """Where the weights or codes of a block of an aligned matrix lie.
-
-    Returns a byte pointer to the first line, the lines' stride in bytes, their number, and the bytes in each.
-    """
-    SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
-    ROWS: tl.constexpr = line_rows(matrix.ptr.dtype.element_ty)
-    BYTES: tl.constexpr = block.inner * SIZE if ROWS == 1 else triton.cdiv(block.inner, 64) * 512
-    first = tl.cast(block.row, tl.int32) // ROWS
-    start = _row_starts(matrix, block, first).to(tl.pointer_type(tl.uint8))
-    return start, matrix.row * SIZE, tl.minimum(block.n // ROWS, triton.cdiv(block.rows, ROWS) - first), BYTES
-
-
-@triton.jit
-def prefetch(matrix: Matrix, block: Block, THREADS: tl.constexpr) -> None:
-    """Start the head of each of a block's lines towards L2."""
-    if matrix is not None and matrix.aligned:
-        start, stride, lines, size = extent(matrix, block)
-        PIECES: tl.constexpr = triton.cdiv(THREADS * line_rows(matrix.ptr.dtype.element_ty), block.n)
-        piece = tl.minimum(size // PIECES, PREFETCH_BYTES // THREADS) // 16 * 16
-        if piece > 0:
-            lane = tl.arange(0, THREADS)
-            line = tl.minimum(lane // PIECES, lines - 1).to(tl.int64)
-            prefetch_l2(start + line * stride + lane % PIECES * piece, piece)
-
-
 @triton.jit
 def _finish(
     matrix: Matrix, sums: tl.tensor, factors: tl.tensor, SWAP: tl.constexpr, DTYPE: tl.constexpr
@@ -197,12 +162,15 @@ def _load_rows(
     K: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    if tma is not None:
+    if tma is not None and block.halves:
+        return tma.load([block.expert, block.row // 2, 0, k]).reshape(block.n, K)
+    elif tma is not None:
         return tma.load([block.expert, block.row, k]).reshape(block.n, K)
     else:
         rows = block.row + tl.arange(0, block.n)[:, None]
         inner = k + tl.arange(0, K)[None, :]
-        pointers = _row_starts(matrix, block, rows) + inner.to(tl.int64) * matrix.col
+        stored = rows // 2 + rows % 2 * (block.rows // 2) if block.halves else rows
+        pointers = _row_starts(matrix, block, stored) + inner.to(tl.int64) * matrix.col
         if RAGGED or block.rows % block.n != 0:
             return tl.load(pointers, (rows < block.rows) & (inner < block.inner), 0.0)
         else:

@@ -8,7 +8,7 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, combine, eight_bit, experts, logits, norm, route, sync
+from . import assign, combine, eight_bit, experts, logits, norm, prefetch, route, sync
 from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
 from .portable import condition
 from .sync import drain
@@ -22,12 +22,13 @@ NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOW
 )
 
 
-@triton.jit(do_not_specialize=["tokens", "wave_tokens"])
+@triton.jit(do_not_specialize=["tokens", "wave_tokens", "private"])
 def moe_layer(
     inputs: Inputs,
     outputs: Outputs,
     scratch: Scratch,
     slot: tl.tensor,
+    private: tl.int32,
     tokens: tl.int32,
     wave_tokens: tl.int32,
     layer: Layer,
@@ -38,12 +39,14 @@ def moe_layer(
 ) -> None:
     maps = Maps(gate_map, up_map, down_map)
     TRACED: tl.constexpr = outputs.trace is not None
-    _run(Job(inputs, outputs, scratch, layer, tiling, maps, slot, TRACED), tokens, wave_tokens)
+    _run(Job(inputs, outputs, scratch, layer, tiling, maps, slot, TRACED), private, tokens, wave_tokens)
 
 
 @triton.jit
-def _run(job: Job, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
-    ticket, counters = sync.enter(job)
+def _run(job: Job, private: tl.tensor, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
+    if job.tiling.prefetch:
+        prefetch.router(job)
+    ticket, counters = sync.enter(job, private)
     cursor = (ticket, tl.zeros_like(ticket))
     live = tokens
     if job.inputs.padded:
@@ -69,6 +72,7 @@ def _few_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     cursor, scored = _score(job, wave, cursor)
     cursor = _shared_gate_up(job, wave, cursor)
     if job.layer.router.matrix is not None:
+        experts.prefetch_guess(job, wave, cursor)
         sync.wait(wave.counters + sync.SCORED, scored)
     ids, weights = route.choose(job, wave, 0)
     REPORTS: tl.constexpr = not (
@@ -99,8 +103,7 @@ def _many_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
         if job.layer.group:
             sync.wait(wave.counters + sync.QUANTIZED, eight_bit.items(job, wave))
         cursor = _shared_gate_up(job, wave, cursor)
-        if job.tiling.prefetch:
-            experts.prefetch_guess(job, wave, job.layer.routed, cursor[0] - cursor[1])
+        experts.prefetch_guess(job, wave, cursor)
         sync.wait(wave.counters + sync.ASSIGNED, spans)
         tiles = tl.load(wave.counters + sync.TILES)
         cursor = _experts(job, wave, cursor, Routes(tiles, job.scratch.tile_ready, 0, 0, 0))

@@ -145,16 +145,22 @@ def e4m3_by_bits(octets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def join_stream() -> None:
-    """Wait for the stream's previous kernel, and let the next one start loading."""
+def await_predecessor() -> None:
+    """Wait until the stream's previous kernel has ended, and its writes are visible."""
     if not INTERPRETED:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def admit_successor() -> None:
+    """Let the stream's next kernel start as soon as it finds room."""
+    if not INTERPRETED:
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch_l2(pointers: tl.tensor, size: tl.tensor) -> None:
+def prefetch_l2(pointers: tl.tensor, sizes: tl.tensor) -> None:
+    """Both are multiples of 16 bytes. A size that is not positive fetches nothing."""
     if not INTERPRETED:
-        sizes = tl.zeros(pointers.shape, tl.int32) + size
-        ASM: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+        ASM: tl.constexpr = "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}"
         tl.inline_asm_elementwise(ASM, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)

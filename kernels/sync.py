@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from .bundles import Item, Job, Wave
-from .portable import clock, condition, join_stream
+from .portable import admit_successor, await_predecessor, clock, condition
 
 # A wave's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
@@ -49,11 +49,18 @@ RECORD = tl.constexpr(5)
 
 
 @triton.jit
-def enter(job: Job) -> tl.tuple:
-    """Draw this program's first ticket. Returns it, and the counters of the launch's side."""
+def enter(job: Job, private: tl.tensor) -> tl.tuple:
+    """Draw this program's first ticket. Returns it, and the counters of the launch's side.
+
+    On a `private` slot, which the previous kernel cannot be using, the draw need not wait for that kernel.
+    """
     if job.tiling.pdl:
-        join_stream()
+        if private == 0:
+            await_predecessor()
     word = tl.atomic_add(job.slot, 1, sem="relaxed")
+    if job.tiling.pdl:
+        await_predecessor()
+        admit_successor()
     side, ticket = word >> TICKET_BITS, word & TICKET_MASK
     if ticket == 0:
         tl.store(job.slot + TICKET_LINE + (1 - side) * SIDE + tl.arange(0, SIDE), 0)
@@ -87,30 +94,50 @@ def drain(
     items: tl.tensor,
     work: tl.constexpr,
     args: tl.tuple,
+    AHEAD: tl.constexpr = False,
+    POOLED: tl.constexpr = False,
 ) -> tl.tuple:
     """Run `work(job, wave, item, *args)` for each of this program's tickets among the next `items`.
 
     `cursor` is the ticket in hand and the phase's first ticket. `work` returns the counter to release.
+    AHEAD draws each ticket an item early, until the phase nears its end. If the items are also POOLED,
+    which is to say that all release one counter, only the program's last of them pays for the fence.
     """
     ticket, start = cursor
-    while condition(ticket < start + items, disable_licm=True):
+    end, owed = start + items, 0
+    while condition(ticket < end, disable_licm=True):
         record = None
         if job.traced:
             record = job.outputs.trace + ticket.to(tl.int64) * RECORD
             tl.store(record + PHASE, phase)
             tl.store(record + READY, clock())
+        if AHEAD:
+            early = _draw(job, ticket + 2 * tl.num_programs(0) < end)
         counter = work(job, wave, Item(ticket - start, record), *args)
-        # One lane draws. Unlike a scalar atomic, that overlaps the release's fence.
-        lane = tl.arange(0, job.tiling.threads)
-        drawn = tl.atomic_add(job.slot + 0 * lane, 1, mask=lane == 32, sem="relaxed")
-        if counter is not None:
+        ticket = tl.max(early) if AHEAD else 0
+        late = _draw(job, ticket == 0)  # overlaps the release's fence
+        owed += 1
+        if counter is not None and (not POOLED or ticket == 0 or ticket >= end):
             tl.debug_barrier()  # a release orders one thread's accesses; this adds the others'
-            tl.atomic_add(counter, 1, sem="release")
+            tl.atomic_add(counter, owed, sem="release")
+            owed = 0
         if record is not None:
             tl.store(record + DONE, clock())
-        ticket = tl.max(tl.where(lane == 32, drawn & TICKET_MASK, 0))
+        if ticket == 0:
+            ticket = tl.max(late)
         _stamp_draw(job, ticket)
-    return ticket, start + items
+    return ticket, end
+
+
+@triton.jit
+def _draw(job: Job, wanted: tl.tensor) -> tl.tensor:
+    """A ticket in one lane, and 0 in the others. Only its first use waits for it.
+
+    Triton would broadcast a scalar atomic's result at once, and so would ptxas if all lanes had one address.
+    """
+    lane = tl.arange(0, job.tiling.threads) - 32  # not thread 0, which releases
+    draws = (lane == 0) & wanted
+    return tl.where(draws, tl.atomic_add(job.slot + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ class Race:
             ("scratch", scratch, True, False),
             ("slot", slot, True, True),
         ]
-        groups += [("input", (inputs, *args[6:]), False, True)]
+        groups += [("input", (inputs, *args[7:]), False, True)]
         self.buffers = [
             Buffer(name, tensor, programs, *flags)
             for group, tree, *flags in groups

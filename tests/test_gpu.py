@@ -205,7 +205,9 @@ def test_a_patched_model_agrees_with_the_stock_one(tokens):
 
     def added():
         """What the layers add to the embeddings."""
-        hidden = torch.cat([model.model(row[None], output_hidden_states=True).hidden_states[1] for row in ids])
+        hidden = torch.cat(
+            [model.model(row[None], output_hidden_states=True).hidden_states[1] for row in ids]
+        )
         return hidden.float() - model.get_input_embeddings()(ids)
 
     stock = added()

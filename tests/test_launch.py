@@ -95,12 +95,14 @@ def test_warmup_refuses_a_model_with_no_layer():
 
 
 def test_launches_that_can_overlap_get_different_slots(launches):
-    eager = [slots.slot_for(0, stream) for stream in (0, 7, 0)]
+    eager = [slots.slot_for(0, stream)[0] for stream in (0, 7, 0)]
     assert eager[0] == eager[2] != eager[1]
     with mock.patch.multiple(
         slots, _capturing=lambda: True, _zeroed_slab=mock.Mock(side_effect=[1 << 30, 1 << 31])
     ):
         captured = [slots.slot_for(0, 7) for _ in range(2000)]
+    captured, private = zip(*captured, strict=True)
+    assert all(private) and not slots.slot_for(0, 7)[1]
     starts = sorted([*eager[:2], *captured])
     assert min(b - a for a, b in itertools.pairwise(starts)) >= 4 * launch.sync.SLOT_WORDS
 
@@ -133,4 +135,4 @@ def test_the_heuristic_is_always_legal(card):
 
 def test_the_host_time_benchmark_runs(capsys):
     host_time["main"]()
-    assert capsys.readouterr().out.count("µs") == 6
+    assert capsys.readouterr().out.count("µs") == 9

@@ -27,6 +27,7 @@ SCENARIOS = {
     "few, all padding": (cases.FEW, 1, None, True, None),
     "few, all empty": (cases.FEW, 4, None, False, 0),
     "many": (cases.MANY, 40, None, False, None),
+    "many, ahead": (replace(cases.MANY, ahead=True), 90, None, True, None),
     "waves, every option": (cases.MANY, 20, 10, True, None),
     "waves, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
     "waves, ids": (cases.MANY, 20, 10, False, 2),
@@ -82,6 +83,7 @@ def test_random_configs_and_options(seed):
     tokens = draw.randint(1, 16 if few else 100)
     tiles = [Tile(draw.choice([32, 64]), draw.choice([16, 32, 64]), 2) for _ in range(3)]
     choices = {"router_split": [1, 2, 8], "tail": [0, rows // 2], "warps": [4, 8, 16], "group": [1, 3, 8]}
+    choices |= dict.fromkeys(("woven", "ahead"), (False, True))
     config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
 
     options = cases.every_option(hidden, width, experts)
@@ -90,15 +92,15 @@ def test_random_configs_and_options(seed):
     routes = {"ids": torch.randint(-1, experts, (tokens, top_k)), "weights": torch.rand(tokens, top_k)}
     call = draw.choice([{}, {"logits": torch.randn(tokens, experts)}, routes])
     call |= draw.choice([{}, {"valid": torch.tensor(draw.randint(0, tokens))}])
+    router, *halves, down = cases.weights(hidden, width, experts)
+    parameters = [router, *torch.cat(halves, 1).chunk(2, 1), down]
     with (
         registry.override(
             backend="triton", config=config, grid=draw.randint(2, 9), wave=draw.choice([None, 24])
         ),
         Race(seed, draw.choice([None, 2])).installed(),
     ):
-        cases.check(
-            torch.randn(tokens, hidden), cases.weights(hidden, width, experts), top_k, call, **options
-        )
+        cases.check(torch.randn(tokens, hidden), parameters, top_k, call, **options)
 
 
 def test_routing_alone_in_waves():

@@ -39,7 +39,9 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     if spec.source != "router":
         parameters.pop("router", None)
     formats = spec.formats
-    woven = formats.keys().isdisjoint(("gate", "up")) and _weave(parameters)
+    woven, halves = (
+        _weave(parameters, config) if formats.keys().isdisjoint(("gate", "up")) else (False, False)
+    )
     eight_bit = eight_bit_banks(spec, config)
     steps = _steps(spec, config, eight_bit)
     for prefix, dtype in eight_bit.items():
@@ -56,7 +58,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
         group = hidden_group(config) * (prefix in eight_bit)
-        constants = _constants(experts, width, choices, group, woven and not prefix)
+        constants = _constants(experts, width, choices, group, woven and not prefix, halves and not prefix)
         return bundles.Bank(*(matrix(prefix + name) for name in names), *constants)
 
     constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
@@ -81,7 +83,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     halved = "" in eight_bit and config.down.n > 128 and shape.hidden % config.down.n == 0  # as in `multiply`
     down_rows = config.down.n // (2 if halved else 1)
     maps = [
-        _map(parameters.get(name), rows, steps[name].columns) if config.tma else None
+        _map(parameters.get(name), rows, steps[name].columns, halves and name == "up") if config.tma else None
         for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", down_rows))
     ]
     if any(
@@ -111,7 +113,7 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
         *_constants(few, config.rows, 0 if few else config.tail),
         *map(tile, (config.gate_up, config.down, config.router)),
         *_constants(config.router_rows, config.router_split, select_rows, SPANS, config.group),
-        *_constants(32 * config.warps, config.prefetch, config.pdl),
+        *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead),
     )
 
 
@@ -183,22 +185,29 @@ def _kind(name: str) -> int:
     return next(number for number, kind in enumerate(bundles.KINDS) if kind and name.startswith(kind))
 
 
-def _weave(parameters: dict[str, Tensor]) -> bool:
-    """Replace gate and up by their common matrix, if they alternate in its contiguous axis, as in gpt-oss.
+def _weave(parameters: dict[str, Tensor], config: Config) -> tuple[bool, bool]:
+    """Replace gate and up by their common matrix where that pays. Says if it did, and if they are its halves.
 
-    Apart, each would need 2-byte loads.
+    If they alternate in its contiguous axis, as in gpt-oss, each alone would need 2-byte loads.
     """
     joined = join(parameters["gate"], parameters["up"]) if "gate" in parameters else None
-    if joined is None or joined[0].stride(1) != 1 or joined[1] != slice(0, None, 2):
-        return False
-    parameters["up"] = joined[0]
+    if joined is None:
+        return False, False
+    both, gate, _ = joined
+    halves = config.woven and gate == slice(both.shape[1] // 2) and both.stride(2) == 1
+    if not halves and (both.stride(1) != 1 or gate != slice(0, None, 2)):
+        return False, False
+    parameters["up"] = both
     del parameters["gate"]
-    return True
+    return True, halves
 
 
-def _map(tensor: Tensor | None, rows: int, inner: int) -> Any:
+def _map(tensor: Tensor | None, rows: int, inner: int, halves: bool) -> Any:
     if tensor is None or tensor.dtype == torch.int32:  # nibbles lie in strips, not rows
         return None
     if not _aligned(tensor) or rows > 256 or min(tensor.stride()) == 0:
         return None
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), [1, rows, inner])
+    block = [1, rows, inner]
+    if halves:
+        tensor, block = tensor.unflatten(1, (2, -1)).transpose(1, 2), [1, rows // 2, 2, inner]
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block)

@@ -65,6 +65,8 @@ class Config:
     tma: bool = False  # load weights by TMA where their strides allow
     prefetch: bool = False  # pull weights into L2 while waiting
     pdl: bool = False  # programmatic dependent launch
+    woven: bool = False  # one product for gate and up, where they are halves of one tensor
+    ahead: bool = False  # while many items remain, draw the next ticket before the work
     sliced: bool = False  # warps share a quantised tile by columns, not rows, where each gets 64 or more
     eight_bit: bool = False  # quantise the activations of a layer that allows it
 
@@ -140,7 +142,7 @@ def register_limit(config: Config) -> int | None:
 def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     """Raise a ValueError that names the field, unless `config` can serve the bucket `tokens`."""
     sizes = (16, 32, 64, 128, 256)
-    for name in ("few", "tma", "prefetch", "pdl", "sliced", "eight_bit"):
+    for name in ("few", "tma", "prefetch", "pdl", "woven", "ahead", "sliced", "eight_bit"):
         require(type(getattr(config, name)) is bool, f"{name} must be true or false")
     choices: dict[str, tuple[object, tuple[int, ...]]] = {
         "rows": (config.rows, (8, *sizes) if shape.format else sizes),

@@ -93,6 +93,7 @@ class Launch:
             bundles.Outputs(*(None if place is None else outputs[place] for place in self.output_places)),
             bundles.Scratch(*map(views.get, bundles.Scratch._fields)),
             slot,
+            0,  # the slot is not private
             self.tokens,
             self.layout.wave,
             *arguments.static(self.spec, tensors, self.config, self.tokens),
@@ -164,7 +165,7 @@ class Compiled(Launch):
             tuple([view and (addresses[view[0]], *view[1]) for view in self.inputs]),
             tuple([None if place is None else outputs[place].data_ptr() for place in self.output_places]),
             tuple([base + offset for offset in self.offsets]),
-            slots.slot_for(self.index, stream),
+            *slots.slot_for(self.index, stream),
             self.tokens,
             self.layout.wave,
             *static,

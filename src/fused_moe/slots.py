@@ -22,12 +22,12 @@ _unused: dict[int, Iterator[int]] = {}
 _of_stream: dict[tuple[int, int, int], int] = {}
 
 
-def slot_for(device: int, stream: int) -> int:
-    """The address of the slot for a launch on `stream`, which is current on the current device."""
+def slot_for(device: int, stream: int) -> tuple[int, bool]:
+    """A slot's address, and whether this launch alone uses it. `stream` and `device` are the current ones."""
     if _capturing():
-        return _fresh(device)
+        return _fresh(device), True
     key = (device, stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
-    return _of_stream.get(key) or _of_stream.setdefault(key, _fresh(device))
+    return _of_stream.get(key) or _of_stream.setdefault(key, _fresh(device)), False
 
 
 def _fresh(device: int) -> int:

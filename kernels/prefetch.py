@@ -1,0 +1,54 @@
+"""Starts weights towards L2 while a program waits, so that the memory does not wait too."""
+
+import triton
+import triton.language as tl
+
+from .bundles import Bank, Block, Job, Matrix, Wave
+from .portable import prefetch_l2
+
+PIECE = tl.constexpr(32768)  # bytes in one request
+GUESS = tl.constexpr(32768)  # bytes of each matrix that a program fetches before it knows the routes
+ROUTER_PROGRAMS = tl.constexpr(32)
+
+
+@triton.jit
+def router(job: Job) -> None:
+    E: tl.constexpr = job.layer.router.experts
+    N: tl.constexpr = triton.cdiv(E, ROUTER_PROGRAMS)
+    row = tl.program_id(0) * N
+    if row < E:
+        rows(job, job.layer.router.matrix, Block(0, row, N, E, job.layer.hidden), 1 << 20)
+
+
+@triton.jit
+def guess(job: Job, wave: Wave, bank: Bank, expert: tl.tensor, row: tl.tensor) -> None:
+    """A gate/up item's weights, if most experts will get one tile."""
+    N: tl.constexpr = job.tiling.gate_up.n
+    H: tl.constexpr = job.layer.hidden
+    if wave.live * bank.choices >= 2 * bank.experts:
+        rows(job, bank.gate, Block(expert, row, N, bank.width, H), GUESS)
+        rows(job, bank.up, Block(expert, row, N, bank.width, H), GUESS)
+        if bank.halves:
+            rows(job, bank.up, Block(expert, bank.width + row, N, 2 * bank.width, H), GUESS)
+
+
+@triton.jit
+def rows(job: Job, matrix: Matrix, block: Block, LIMIT: tl.constexpr) -> None:
+    """A block's lines, which are rows, or strips of nibbles. Beyond LIMIT bytes, only the head of each."""
+    if matrix is not None and matrix.aligned:
+        SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
+        STRIP: tl.constexpr = 16 if matrix.ptr.dtype.element_ty.is_int32() else 1
+        LINES: tl.constexpr = block.n // STRIP
+        BYTES: tl.constexpr = block.inner * SIZE if STRIP == 1 else triton.cdiv(block.inner, 64) * 512
+        first = tl.cast(block.row, tl.int64) // STRIP
+        start = matrix.ptr + tl.cast(block.expert, tl.int64) * matrix.expert + first * matrix.row
+        lines = tl.minimum(LINES, triton.cdiv(block.rows, STRIP) - first).to(tl.int32)
+        # A warp makes its requests one after another, so they are dealt out to the warps in turn.
+        lane = tl.arange(0, job.tiling.threads)
+        turn = lane % 32 * (job.tiling.threads // 32) + lane // 32
+        if matrix.row * SIZE == BYTES and LINES * BYTES <= LIMIT:
+            offsets, sizes = turn * PIECE, tl.minimum(lines * BYTES - turn * PIECE, PIECE)
+        else:
+            offsets = turn.to(tl.int64) * (matrix.row * SIZE)
+            sizes = tl.where(turn < lines, min(BYTES, LIMIT // LINES) // 16 * 16, 0)
+        prefetch_l2(start.to(tl.pointer_type(tl.uint8)) + offsets, sizes)
