@@ -97,6 +97,7 @@ class Block(NamedTuple):
     rows: tl.constexpr
     inner: tl.constexpr
     halves: tl.constexpr = False  # type: ignore[assignment]  # as `Bank.halves`
+    strip: tl.constexpr = 0  # type: ignore[assignment]  # if not 0, so many rows each of experts [n, 1], or -1
 
 
 class Bank(NamedTuple):
@@ -173,6 +174,7 @@ class Tiling(NamedTuple):
     few: tl.constexpr  # most tokens of the few-token schedule; 0 selects the many-token one
     rows: tl.constexpr
     tail: tl.constexpr
+    strip: tl.constexpr  # output columns of a direct item; 0 if the down items and the combine are apart
     gate_up: Tile
     down: Tile
     router: Tile

@@ -46,7 +46,7 @@ def combine(job: Job, wave: Wave, item: Item, projected: tl.tensor) -> tl.tensor
     while start < end:
         tokens = start + tl.arange(0, TILE[0])
         y = _sum_choices(job, wave, tokens[:, None], columns[None, :])
-        store_rows(job.outputs.y, wave.first + tokens, tokens < end, columns, H, y)
+        finish(job, wave, tokens, end, columns, y)
         start += TILE[0]
     if not job.tiling.few:  # only a later wave waits for this
         return wave.counters + sync.COMBINED
@@ -64,8 +64,16 @@ def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) ->
         if job.layer.holes:
             filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
         y += widen(tl.load(partial + choice * H, filled, 0))
-    if job.layer.shared.width:
-        y += widen(tl.load(job.scratch.shared_partial + tokens.to(tl.int64) * H + columns, mask, 0))
-    if job.layer.residual is not None:
-        y = widen(load_tokens(job.inputs.x, wave, tokens, columns, mask)) + job.layer.residual * y
     return y
+
+
+@triton.jit
+def finish(job: Job, wave: Wave, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, y: tl.tensor) -> None:
+    """Add the shared expert and the residual to the routed sums `y`, and write the tokens before `end`."""
+    H: tl.constexpr = job.layer.hidden
+    rows, mask = tokens[:, None], (tokens < wave.live)[:, None] & (columns < H)[None, :]
+    if job.layer.shared.width:
+        y += widen(tl.load(job.scratch.shared_partial + rows.to(tl.int64) * H + columns[None, :], mask, 0))
+    if job.layer.residual is not None:
+        y = widen(load_tokens(job.inputs.x, wave, rows, columns[None, :], mask)) + job.layer.residual * y
+    store_rows(job.outputs.y, wave.first + tokens, tokens < end, columns, H, y)

@@ -70,7 +70,10 @@ def _gate_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) 
         job, item.index, assign.tile_count(job, wave, routes), bank.width, job.tiling.gate_up.n
     )
     _run_tile(job, wave, item, bank, routes, tile, row, _gate_up_tile)
-    return wave.counters + sync.SHARED_READY if routes is None else routes.ready + tile
+    if routes is None:
+        return wave.counters + sync.SHARED_READY
+    else:
+        return routes.ready if job.tiling.strip else routes.ready + tile  # a direct item needs every tile
 
 
 @triton.jit

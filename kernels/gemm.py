@@ -167,11 +167,13 @@ def _load_rows(
     elif tma is not None:
         return tma.load([block.expert, block.row, k]).reshape(block.n, K)
     else:
-        rows = block.row + tl.arange(0, block.n)[:, None]
+        rows = block.row + tl.arange(0, block.n)[:, None] % (block.strip if block.strip else block.n)
         inner = k + tl.arange(0, K)[None, :]
         stored = rows // 2 + rows % 2 * (block.rows // 2) if block.halves else rows
         pointers = _row_starts(matrix, block, stored) + inner.to(tl.int64) * matrix.col
-        if RAGGED or block.rows % block.n != 0:
+        if block.strip:
+            return tl.load(pointers, (block.expert >= 0) & (rows < block.rows) & (inner < block.inner), 0.0)
+        elif RAGGED or block.rows % block.n != 0:
             return tl.load(pointers, (rows < block.rows) & (inner < block.inner), 0.0)
         else:
             return tl.load(pointers)

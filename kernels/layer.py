@@ -8,7 +8,7 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, combine, eight_bit, experts, logits, norm, prefetch, route, sync
+from . import assign, combine, direct, eight_bit, experts, logits, norm, prefetch, route, sync
 from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
 from .portable import condition
 from .sync import drain
@@ -137,7 +137,12 @@ def _experts(job: Job, wave: Wave, cursor: tl.tuple, routes: Routes) -> tl.tuple
     first_down = cursor[1]
     if job.layer.shared.width:
         cursor = experts.down(job, wave, cursor, SHARED_DOWN, job.layer.shared, None)
-    cursor = experts.down(job, wave, cursor, DOWN, job.layer.routed, routes)
-    return drain(
-        job, wave, cursor, COMBINE, combine.items(job, wave), combine.combine, (cursor[1] - first_down,)
-    )
+    if job.tiling.strip:
+        shared = cursor[1] - first_down
+        return drain(
+            job, wave, cursor, DOWN, direct.items(job), direct.project, (job.layer.routed, routes, shared)
+        )
+    else:
+        cursor = experts.down(job, wave, cursor, DOWN, job.layer.routed, routes)
+        downs = cursor[1] - first_down
+        return drain(job, wave, cursor, COMBINE, combine.items(job, wave), combine.combine, (downs,))

@@ -162,5 +162,8 @@ def admit_successor() -> None:
 def prefetch_l2(pointers: tl.tensor, sizes: tl.tensor) -> None:
     """Both are multiples of 16 bytes. A size that is not positive fetches nothing."""
     if not INTERPRETED:
-        ASM: tl.constexpr = "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}"
+        ASM: tl.constexpr = (
+            "{.reg .pred p; setp.gt.s32 p, $2, 0;"
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;}"
+        )
         tl.inline_asm_elementwise(ASM, "=r,l,r", [pointers, sizes], tl.int32, is_pure=False, pack=1)

@@ -52,3 +52,20 @@ def rows(job: Job, matrix: Matrix, block: Block, LIMIT: tl.constexpr) -> None:
             offsets = turn.to(tl.int64) * (matrix.row * SIZE)
             sizes = tl.where(turn < lines, min(BYTES, LIMIT // LINES) // 16 * 16, 0)
         prefetch_l2(start.to(tl.pointer_type(tl.uint8)) + offsets, sizes)
+
+
+@triton.jit
+def strips(
+    matrix: Matrix,
+    experts: tl.tensor,
+    row: tl.tensor,
+    STRIP: tl.constexpr,
+    ROWS: tl.constexpr,
+    INNER: tl.constexpr,
+) -> None:
+    """STRIP rows of several experts. `experts` names each that many times, or holds -1."""
+    if matrix.aligned and matrix.row == INNER:
+        BYTES: tl.constexpr = INNER * matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
+        leads = (tl.arange(0, experts.shape[0]) % STRIP == 0) & (experts >= 0)
+        starts = matrix.ptr + experts.to(tl.int64) * matrix.expert + row.to(tl.int64) * INNER
+        prefetch_l2(starts, tl.where(leads, tl.minimum(ROWS - row, STRIP) * BYTES, 0))

@@ -12,12 +12,14 @@ import cases
 import fused_moe
 import oracle
 from fused_moe import registry
-from fused_moe.config import Config, Tile
+from fused_moe.config import Config, Tile, bucket, strip
+from fused_moe.spec import Shape
 from races import KERNELS, Fault, Race
 
 pytestmark = pytest.mark.interpreter
 
 H, WIDTH, E, K = 32, 24, 4, 2
+DIRECT = replace(cases.FEW, down=Tile(32, 16, 2), direct=True)
 # name: config, tokens, wave, whether every option is on, the bound on the ids that the call brings
 SCENARIOS = {
     "one token": (cases.FEW, 1, None, False, None),
@@ -26,6 +28,8 @@ SCENARIOS = {
     "few, ids": (cases.FEW, 9, None, True, 2),
     "few, all padding": (cases.FEW, 1, None, True, None),
     "few, all empty": (cases.FEW, 4, None, False, 0),
+    "direct": (DIRECT, 1, None, False, None),
+    "direct, every option": (DIRECT, 4, None, True, 3),
     "many": (cases.MANY, 40, None, False, None),
     "many, ahead": (replace(cases.MANY, ahead=True), 90, None, True, None),
     "waves, every option": (cases.MANY, 20, 10, True, None),
@@ -80,11 +84,14 @@ def test_random_configs_and_options(seed):
     torch.manual_seed(seed)
     few, experts, rows = seed % 2 == 0, draw.choice([4, 6, 10, 34]), draw.choice([32, 64, 128])
     hidden, width, top_k = draw.randint(8, 90), draw.randint(8, 70), draw.randint(1, min(8, experts // 2))
-    tokens = draw.randint(1, 16 if few else 100)
+    tokens = draw.randint(1, (4 if seed % 4 else 16) if few else 100)
     tiles = [Tile(draw.choice([32, 64]), draw.choice([16, 32, 64]), 2) for _ in range(3)]
     choices = {"router_split": [1, 2, 8], "tail": [0, rows // 2], "warps": [4, 8, 16], "group": [1, 3, 8]}
     choices |= dict.fromkeys(("woven", "ahead"), (False, True))
     config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
+
+    if strip(direct := replace(config, direct=True), Shape(hidden, width, experts, top_k), bucket(tokens)):
+        config = direct
 
     options = cases.every_option(hidden, width, experts)
     options |= {"expert_map": torch.randint(-1, experts, (experts,)), "weight_on_input": True}
@@ -114,7 +121,14 @@ def test_routing_alone_in_waves():
 def pieces():
     """Each wait, release and barrier, and the scenarios that reach it."""
     found = {}
-    for name in ("few, all empty", "few, every option", "many", "waves, every option", "waves, 8 bits"):
+    for name in (
+        "few, all empty",
+        "few, every option",
+        "direct, every option",
+        "many",
+        "waves, every option",
+        "waves, 8 bits",
+    ):
         race = Race(0)
         run(name, race)
         for piece in race.seen:
@@ -142,7 +156,7 @@ def caught(piece):
     return False
 
 
-@pytest.mark.parametrize(("kind", "count"), [("wait", 12), ("release", 12), ("barrier", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("wait", 14), ("release", 12), ("barrier", 3)])
 def test_removing_any_piece_is_caught(kind, count):
     of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
     assert len(of_kind) == count

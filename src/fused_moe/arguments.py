@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config import GROUP, Config, Step, Tile, few_tokens, hidden_group, power_of_two, step
+from fused_moe.config import GROUP, Config, Step, Tile, few_tokens, hidden_group, power_of_two, step, strip
 from fused_moe.formats.packed import PLANES, Packed
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS, eight_bit_banks
@@ -110,7 +110,7 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
         roomy = spec.routed <= 256 and config.warps * power_of_two(spec.shape.top_k) <= 64
         select_rows = config.warps * (2 if roomy else 1)
     return bundles.Tiling(
-        *_constants(few, config.rows, 0 if few else config.tail),
+        *_constants(few, config.rows, 0 if few else config.tail, strip(config, spec.shape, tokens)),
         *map(tile, (config.gate_up, config.down, config.router)),
         *_constants(config.router_rows, config.router_split, select_rows, SPANS, config.group),
         *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead),

@@ -10,6 +10,7 @@ from fused_moe.spec import Shape
 
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
 MAX_FEW_PAIRS = 128
+MAX_DIRECT_PAIRS = 32
 GROUP = 128  # columns of a token that share a scale, where activations are quantised
 REGISTERS_PER_SM = 65536
 RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
@@ -65,6 +66,7 @@ class Config:
     tma: bool = False  # load weights by TMA where their strides allow
     prefetch: bool = False  # pull weights into L2 while waiting
     pdl: bool = False  # programmatic dependent launch
+    direct: bool = False  # with few: a down item takes a few columns of every pair, and needs no combine
     woven: bool = False  # one product for gate and up, where they are halves of one tensor
     ahead: bool = False  # while many items remain, draw the next ticket before the work
     sliced: bool = False  # warps share a quantised tile by columns, not rows, where each gets 64 or more
@@ -80,6 +82,12 @@ def few_tokens(config: Config, tokens: int) -> int:
     if not config.few:
         return 0
     return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
+
+
+def strip(config: Config, shape: Shape, tokens: int) -> int:
+    """The output columns of a direct item; 0 without `direct`, or if the down tile cannot hold every pair."""
+    pairs = few_tokens(config, tokens) * power_of_two(shape.top_k)
+    return config.down.n // pairs if config.direct and 0 < pairs <= MAX_DIRECT_PAIRS else 0
 
 
 class Step(NamedTuple):
@@ -142,7 +150,7 @@ def register_limit(config: Config) -> int | None:
 def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     """Raise a ValueError that names the field, unless `config` can serve the bucket `tokens`."""
     sizes = (16, 32, 64, 128, 256)
-    for name in ("few", "tma", "prefetch", "pdl", "woven", "ahead", "sliced", "eight_bit"):
+    for name in ("few", "tma", "prefetch", "pdl", "direct", "woven", "ahead", "sliced", "eight_bit"):
         require(type(getattr(config, name)) is bool, f"{name} must be true or false")
     choices: dict[str, tuple[object, tuple[int, ...]]] = {
         "rows": (config.rows, (8, *sizes) if shape.format else sizes),
@@ -164,6 +172,10 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     require(config.group <= 1024, f"group must be at most 1024; got {config.group}")
     require(config.tail < config.rows, f"tail must be below rows, {config.rows}; got {config.tail}")
     require(not config.few or few_fits(shape, tokens), f"few cannot serve {tokens} tokens of this shape")
+    require(
+        not config.direct or (strip(config, shape, tokens) and not shape.format),
+        f"direct needs few, float weights, and a row of down.n for each of at most {MAX_DIRECT_PAIRS} pairs",
+    )
     for name in ("tma", "prefetch", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")

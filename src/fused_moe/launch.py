@@ -72,6 +72,7 @@ class Launch:
         )
         items += wave * (1 + triton.cdiv(shape.hidden, 256 * config.warps))  # norm and combine
         items += triton.cdiv(wave, 8) * config.eight_bit  # quantize
+        items += shape.hidden * config.direct
         return items * self.layout.waves
 
     def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:

@@ -1,0 +1,55 @@
+"""The down product and the combine in one item, for a handful of pairs. That saves a wait.
+
+An item owns a few output columns. It stacks those rows of each pair's expert into one block, multiplies the
+block by every pair's intermediate, and keeps the products that belong together.
+"""
+
+import triton
+import triton.language as tl
+
+from . import combine, prefetch, sync
+from .bundles import Bank, Block, Item, Job, Routes, Wave
+from .gemm import multiply
+from .memory import load_vector
+
+
+@triton.jit
+def items(job: Job) -> tl.tensor:
+    return triton.cdiv(job.layer.hidden, job.tiling.strip)
+
+
+@triton.jit
+def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared: tl.tensor) -> None:
+    """`shared` is the number of the shared expert's down items."""
+    H: tl.constexpr = job.layer.hidden
+    N: tl.constexpr = job.tiling.down.n
+    STRIP: tl.constexpr = job.tiling.strip
+    PADDED: tl.constexpr = triton.next_power_of_2(bank.choices)
+    first = item.index * STRIP
+    owners, columns = tl.arange(0, N) // STRIP, first + tl.arange(0, N) % STRIP
+    experts = tl.gather(routes.ids, owners, 0)
+    if job.tiling.prefetch:
+        prefetch.strips(bank.down, experts, first, STRIP, H, bank.width)
+    flat = tl.arange(0, max(N // STRIP, 16))
+    live = (flat // PADDED < wave.live) & (flat % PADDED < bank.choices)
+    if job.layer.holes:
+        live &= tl.gather(routes.ids, tl.minimum(flat, routes.ids.shape[0] - 1), 0) >= 0
+    weights = 1.0 if job.layer.weight_on_input else tl.gather(routes.weights, owners, 0)
+
+    sync.wait(routes.ready, routes.tiles * triton.cdiv(bank.width, job.tiling.gate_up.n), item.record)
+    pairs = flat // PADDED * bank.choices + flat % PADDED
+    hidden = (job.scratch.hidden + pairs.to(tl.int64) * bank.width, 1)
+    out, _ = multiply(
+        hidden,
+        live,
+        Block(experts[:, None], first, N, H, bank.width, strip=STRIP),
+        job.tiling.down,
+        bank.down,
+    )
+    out = tl.sum(tl.where(flat[:, None] == owners[None, :], out, 0.0), 0)
+    if bank.down_bias is not None:
+        out += load_vector(bank.down_bias, experts, columns, (experts >= 0) & (columns < H))
+    y = tl.sum(tl.where(experts >= 0, out * weights, 0.0).reshape(job.tiling.few, PADDED, STRIP), 1)
+    if job.layer.shared.width:
+        sync.wait(wave.counters + sync.PROJECTED, shared)
+    combine.finish(job, wave, tl.arange(0, job.tiling.few), wave.tokens, first + tl.arange(0, STRIP), y)
