@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import cases
 import fused_moe
@@ -177,6 +178,7 @@ def kernel_matches(group):
     with fused_moe.backend("triton"):
         assert_same(ExpertParallel(layer, group, placement)(x), expected[0])
         assert_same(ExpertParallel(plain, group)(x, max_tokens=4), expected[1])
+        assert_same(ExpertParallel(layer, group, placement)(x, max_tokens=4), expected[0])
         assert_same(ExpertParallel(small, group)(x.half()), expected[2])
         assert_same(TensorParallel(layer, group)(same), expected[3])
 
@@ -216,6 +218,28 @@ def test_a_token_travels_once_to_a_rank_and_the_report_is_what_was_sent():
     reports = on_ranks(4, traffic_of)
     assert [each.received for each in reports] == list(zip(*(each.sent for each in reports), strict=True))
     assert sum(sum(each.sent) for each in reports) < K * sum(TOKENS)
+
+
+def warms(group, kind, options, *placement):
+    def layouts(options, tensors, outputs):
+        return options, outputs, {name: (each.shape, each.stride(), each.dtype) for name, each in tensors}
+
+    parallel = kind(make(options), group, *placement)
+    plans.forget()
+    with mock.patch.object(plans, "make", wraps=plans.make) as made:
+        parallel(torch.randn(2, H), **{"max_tokens": 2} if kind is ExpertParallel else {})
+    for place, ((recipe, tensors), _) in enumerate(made.call_args_list):
+        options, example, outputs = parallel.example_calls(len(tensors[0]))[place]
+        called = layouts(recipe.options, zip(recipe.names, tensors, strict=True), recipe.outputs)
+        assert layouts(options, example.items(), outputs) == called
+    return made.call_count
+
+
+@pytest.mark.parametrize("options", ["plain", "everything"])
+def test_warmup_compiles_the_calls_that_are_made(options):
+    for placement in (None, ODD):
+        assert on_ranks(4, warms, ExpertParallel, options, placement) == [2] * 4
+    assert on_ranks(2, warms, TensorParallel, options) == [1] * 2
 
 
 def fixed_form(group):
@@ -328,6 +352,26 @@ def bad_input(group):
 
 def test_one_ranks_bad_input_fails_everywhere_and_the_layer_lives_on():
     on_ranks(3, bad_input)
+
+
+def overwritten(group, kind):
+    layer, x = MoE(*cases.weights(H, 32, E), K).requires_grad_(), torch.randn(2, H)
+    parallel, rank = kind(layer, group), dist.get_rank(group)
+    parallel.load_state_dict(kind(layer, group).state_dict())
+    dist.broadcast_object_list(first := [parallel.state_dict()], group=group, group_src=0)
+    if rank:
+        with pytest.raises(ValueError, match="rank 1 was given the state_dict of rank 0 of 2"):
+            parallel.load_state_dict(first[0])
+    assert_same(parallel(x), layer(x))
+    DistributedDataParallel(parallel, process_group=group)
+    if rank or kind is ExpertParallel:
+        with pytest.raises((ValueError, RuntimeError), match="overwritten" if rank else "rank 1 refused"):
+            parallel(x)
+
+
+@pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])
+def test_another_ranks_tensors_are_refused(kind):
+    on_ranks(2, overwritten, kind)
 
 
 @dataclass(frozen=True)

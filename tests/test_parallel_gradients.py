@@ -1,9 +1,12 @@
 """Each rank's gradients against those of the layer in one process, on all the ranks' tokens."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
+from torch.nn.parallel import DistributedDataParallel
 
 import fused_moe
 from fused_moe import ExpertParallel, TensorParallel
@@ -144,6 +147,27 @@ def autocasts(group, kind, options):
 @pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])
 def test_autocast(kind, options):
     on_ranks(2, autocasts, kind, options)
+
+
+def data_parallel(group):
+    """As docs/parallel.md has it."""
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    whole = torch.nn.Sequential(torch.nn.Linear(H, H), make("everything")).requires_grad_()
+    model = torch.nn.Sequential(copy.deepcopy(whole[0]), ExpertParallel(whole[1], group))
+    names = [f"1.{name}" for name in model[1].state_dict()]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+    x = torch.randn(size, 4, H)
+    wrapped = DistributedDataParallel(model, process_group=group)
+    wrapped(x[rank]).sin().sum().backward()
+    for parameter in model[1].parameters():
+        parameter.grad /= size
+    (whole(x).sin().sum() / size).backward()
+    assert_same(model[0].weight.grad, whole[0].weight.grad)
+    assert_expert_gradients(model[1], whole[1])
+
+
+def test_inside_a_data_parallel_model():
+    on_ranks(2, data_parallel)
 
 
 def checkpointed(group):

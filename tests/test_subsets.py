@@ -140,3 +140,17 @@ def saves_and_resumes(group, folder):
 
 def test_ranks_save_their_parts_and_one_missing_file_fails_them_all(tmp_path):
     on_ranks(4, saves_and_resumes, tmp_path)
+
+
+def granite_matches(group, name):
+    whole, x = load(name, 12), batch(group, 1024, torch.bfloat16)
+    parallel = ExpertParallel.load(name, 12, group=group)
+    assert parallel.local.nbytes < 0.26 * whole.nbytes
+    assert_same(parallel(x), whole(x))
+    x = torch.randn(8, 1024).bfloat16()
+    assert_same(fused_moe.TensorParallel(whole, group)(x), whole(x))
+
+
+@pytest.mark.slow
+def test_granite():
+    on_ranks(4, granite_matches, "ibm-granite/granite-3.1-1b-a400m-instruct")

@@ -46,7 +46,7 @@ def _width(tensor: Tensor) -> int:
     return size + -size % 4
 
 
-def _as_one(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
+def as_one(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
     """Move matrices of any types side by side, so that they take one collective. The results are views."""
     if len(tensors) == 1:
         return [move(tensors[0])]
@@ -54,10 +54,10 @@ def _as_one(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> Sequ
     for tensor in tensors:
         size = tensor.shape[1] * tensor.itemsize
         data = tensor.flatten().contiguous().view(torch.uint8).view(len(tensor), size)
-        parts += [data, data.new_empty(len(data), _width(tensor) - size)]
+        parts.append(F.pad(data, (0, -size % 4)) if size % 4 else data)
         spans.append(slice(end, end + size))
         end += _width(tensor)
-    parts.append(parts[0].new_empty(len(parts[0]), row_bytes(tensors) - end))
+    parts.append(parts[0].new_empty(len(parts[0]), -end % _ROW_ALIGNMENT))
     moved = move(torch.cat(parts, 1))
     return [moved[:, span].view(tensor.dtype) for tensor, span in zip(tensors, spans, strict=True)]
 
@@ -75,9 +75,13 @@ class _Linear(torch.autograd.Function):
         return None, None, *(next(moved) if real else None for real in ctx.floats)
 
 
+def _trains(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def linear(move: Move, transpose: Move, *tensors: Tensor) -> Sequence[Tensor]:
     """`move(tensors)`. In the backward pass `transpose` gets a gradient for every result that is a float."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if _trains(tensors):
         return _Linear.apply(move, transpose, *tensors)
     return move(tensors)
 
@@ -98,10 +102,10 @@ class Exchange(ABC):
         return linear(self._collect, self._spread, results)[0]
 
     def _spread(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _as_one(tensors, lambda rows: swap(self._copy(rows), self.sent, self.received, self.group))
+        return as_one(tensors, lambda rows: swap(self._copy(rows), self.sent, self.received, self.group))
 
     def _collect(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        returned = _as_one(tensors, lambda rows: swap(rows, self.received, self.sent, self.group))
+        returned = as_one(tensors, lambda rows: swap(rows, self.received, self.sent, self.group))
         with torch.autocast(tensors[0].device.type, enabled=False):
             return [self._add(rows) for rows in returned]
 
@@ -113,15 +117,16 @@ class Exchange(ABC):
 
 
 class Fixed(Exchange):
-    """Every rank sends every rank `size` rows: its tokens, then zeros. So no routing can overflow it."""
+    """Every rank sends every rank `size` rows: its tokens, then padding. So no routing can overflow it."""
 
     def __init__(self, tokens: int, size: int, group: Group) -> None:
         self.group, self.tokens, self.size = group, tokens, size
         self.sent = self.received = [size] * dist.get_world_size(group)
 
     def _copy(self, rows: Tensor) -> Tensor:
-        padded = rows if self.tokens == self.size else F.pad(rows, (0, 0, 0, self.size - self.tokens))
-        return padded.expand(len(self.sent), -1, -1).flatten(0, 1)
+        if self.tokens < self.size:  # as bytes, integers become -1: no expert
+            rows = F.pad(rows, (0, 0, 0, self.size - self.tokens), value=255 * (rows.dtype == torch.uint8))
+        return rows.expand(len(self.sent), -1, -1).flatten(0, 1)
 
     def _add(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (len(self.sent), self.size))[:, : self.tokens].sum(0)
@@ -139,7 +144,7 @@ class Exact(Exchange):
         )
         goes = goes[:world]
         header = ranks.new_empty(world, 3).fill_(row_bytes(tensors))
-        header[:, 1].fill_(any(tensor.requires_grad for tensor in tensors))
+        header[:, 1].fill_(_trains(tensors))
         torch.sum(goes, 1, out=header[:, 2])
         ours, theirs = torch.stack((header, _swap_headers(header, group))).mT.tolist()
         sizes, self.sent, self.received = theirs[0], ours[2], theirs[2]
@@ -158,7 +163,7 @@ class Exact(Exchange):
 
     def spread(self, *tensors: Tensor) -> Sequence[Tensor]:
         # One rank's backward pass needs every other's, even if that one has no use for the result.
-        if self.needs_gradient and not any(tensor.requires_grad for tensor in tensors):
+        if self.needs_gradient and not _trains(tensors):
             tensors = (tensors[0].clone().requires_grad_(), *tensors[1:])
         return super().spread(*tensors)
 

@@ -7,22 +7,23 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fused_moe import checkpoints
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
-from fused_moe.module import MoE
+from fused_moe.module import MoE, example_inputs
 from fused_moe.ops import run_layer
 from fused_moe.options import Options, require, require_count
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
 from fused_moe.parallel.placement import Placement, load_placements
+from fused_moe.warming import Call
 
 PlacementLike = Placement | str | os.PathLike[str] | None
 
 
-class ExpertParallel(nn.Module):
+class ExpertParallel(shards.Shard):
     """An `MoE` whose experts are spread over a process group. Each rank brings tokens of its own.
 
     It copies this rank's part of `layer` and keeps no reference to the rest. Every rank of the group
@@ -70,22 +71,18 @@ class ExpertParallel(nn.Module):
 
         def prepare() -> shards.Facts:
             shards.require_known(layer := get(), self)
-            self.group, self.rank, routed = group, dist.get_rank(group), layer.spec.routed
-            self.placement = _placement(placement, index, routed, group)
-            self.local = _keep(layer, self.placement.ranks[self.rank])
+            self.placement = _placement(placement, index, layer.spec.routed, group)
+            self._stride = max(map(len, self.placement.ranks))
+            self._has_replicas = len(self.placement.physical_to_logical) > self.placement.experts
+            mine = self.placement.ranks[dist.get_rank(group)]
+            self._hold(_keep(layer, mine), group, mine)
             where = {f"the placement of rank {r}": held for r, held in enumerate(self.placement.ranks)}
             return {"the placement's nodes": self.placement.nodes, **where, **shards.facts_of(layer)}
 
         shards.agree(group, prepare)
-        self.train(self.local.training)
-        self._stride = max(map(len, self.placement.ranks))
-        self._plan()
 
     def _plan(self) -> None:
-        """Derive what a call needs from the local layer's options and the names of its tensors."""
         layer, options = self.local, self.local.options
-        shards.require_known(layer, self)
-        self._planned = shards.outline(layer)
         plain = Options(**{name: getattr(options, name) for name in shards.EXPERT_OPTIONS})
         formats = tuple(pair for pair in options.formats if pair[0] in shards.EXPERT_TENSORS)
         self._experts_json = replace(plain, formats=formats).to_json()
@@ -113,21 +110,22 @@ class ExpertParallel(nn.Module):
         inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
         try:
             common, experts = self._tensors()
-            home = self._at_home(shards.check_call(inputs, outputs) | common, experts, outputs)
+            tensors, options, names = self._home_call(
+                shards.check_call(inputs, outputs) | common, experts, outputs
+            )
+            home = dict(zip(names, run_layer({**tensors}, options, " ".join(names)), strict=True))
         except Exception:
             if max_tokens is None:
                 Exact.refuse(self.local.tensors["up"].device, self.group)
             raise
         rows, weights, ids = (_rows(each) for each in (home.get("normed", x), home["weights"], home["ids"]))
-        ranks, slots = self.placement.dispatch(ids, self.rank)
-        # One number for a rank and a slot, so a token's row is the same wherever it goes. Zero is no expert.
-        message = rows, weights, (torch.add(slots, ranks, alpha=self._stride) + 1).int()
+        if self._has_replicas or max_tokens is None:
+            ranks, slots = self.placement.dispatch(ids, self.rank)
+        if self._has_replicas:  # one number for a rank and a slot, so that a row is the same wherever it goes
+            ids = torch.add(slots, ranks, alpha=self._stride).int()
+        message = rows, weights, ids
         trip = Exact(ranks, message, self.group) if max_tokens is None else self._fixed(len(rows), max_tokens)
-
-        rows, weights, places = trip.spread(*message)
-        # Other ranks' slots fall outside the local experts' ids, and so are empty.
-        arrived = {"x": rows, "weights": weights, "ids": places - (self.rank * self._stride + 1)}
-        (results,) = run_layer({**arrived, **experts}, self._experts_json)
+        (results,) = run_layer({**self._arrived(*trip.spread(*message)), **experts}, self._experts_json)
         y = trip.collect(results).view(x.shape)
 
         sizes = exchange.row_bytes(message), results.shape[1] * results.itemsize
@@ -137,35 +135,54 @@ class ExpertParallel(nn.Module):
             y = torch.add(home["y"], y, alpha=1 if residual is None else residual)
         return (y, *(home[name] for name in outputs)) if outputs else y
 
+    def example_calls(self, tokens: int) -> list[Call]:
+        """What `warmup` compiles."""
+        (common, experts), top_k = self._tensors(), self.local.options.top_k
+        inputs = example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
+        tensors, options, names = self._home_call(inputs | common, experts, ())
+        routes = (inputs["x"].new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
+        arrived = self._arrived(*exchange.as_one([inputs["x"], *routes], torch.empty_like))
+        return [
+            (Options.from_json(options), tensors, names),
+            (Options.from_json(self._experts_json), arrived | experts, ("y",)),
+        ]
+
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Those that every rank has, and the experts', wired so that all copies get the whole gradient."""
-        if self._planned != shards.outline(self.local):
-            self._plan()
+        self._refresh()
         tensors = self.local.tensors
         experts = {name: tensors.pop(name) for name in shards.EXPERT_TENSORS if name in tensors}
         del tensors["expert_map"]
         if torch.is_grad_enabled():
             tensors = exchange.sum_gradients(tensors, self.group)
-            if len(self.placement.physical_to_logical) > self.placement.experts:
+            if self._has_replicas:
                 experts = exchange.in_backward(self._sum_replicas, experts)
         return tensors, experts
 
-    def _at_home(
+    def _home_call(
         self, tensors: dict[str, Tensor], experts: dict[str, Tensor], outputs: Sequence[str]
-    ) -> dict[str, Tensor]:
-        """The whole layer but its routed experts, in one launch."""
-        names = ["ids", "weights", *outputs]
+    ) -> tuple[dict[str, Tensor], str, tuple[str, ...]]:
+        """The tensors, options and outputs of one launch for the whole layer but its routed experts."""
+        names, x = ["ids", "weights", *outputs], tensors["x"]
+        autocasts = torch.is_autocast_enabled(x.device.type)
         if self._only_routes and "router" in tensors and tensors.keys().isdisjoint(("ids", "logits")):
-            options, x, dtype = self._router_json, tensors["x"], self.local.dtype
-            fits = x.dtype == dtype or torch.is_autocast_enabled(x.device.type)
-            require(fits, f"x must be {dtype}, as the layer is; got {x.dtype}")
+            options, dtype = self._router_json, self.local.dtype
+            require(x.dtype == dtype or autocasts, f"x must be {dtype}, as the layer is; got {x.dtype}")
         else:
             options = self._home_json
             names += ["y"] + ["normed"] * (self.local.options.norm is not None)
-            unread = {name: tensor.detach() for name, tensor in experts.items()}
+            # A call with a norm or a shared expert must have routed ones too, though none is read.
+            unread = {name: each.detach() if each.requires_grad else each for name, each in experts.items()}
+            if autocasts:  # which would copy them all
+                unread = {name: each[:1] for name, each in unread.items()}
             tensors = tensors | unread | {"expert_map": self._map_to_nowhere(experts["up"].device)}
-        names = list(dict.fromkeys(names))
-        return dict(zip(names, run_layer({**tensors}, options, " ".join(names)), strict=True))
+        return tensors, options, tuple(dict.fromkeys(names))
+
+    def _arrived(self, rows: Tensor, weights: Tensor, ids: Tensor) -> dict[str, Tensor]:
+        """The inputs of the local experts. A pair that another rank serves is an empty slot."""
+        if self._has_replicas:
+            return {"x": rows, "weights": weights, "ids": ids - self.rank * self._stride}
+        return {"x": rows, "weights": weights, "ids": ids, "expert_map": self.local.get_buffer("expert_map")}
 
     def _map_to_nowhere(self, device: torch.device) -> Tensor:
         if device not in self._nowhere:

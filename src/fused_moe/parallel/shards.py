@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,43 @@ OUTPUTS = ("logits", "ids", "weights", "normed")
 Facts = dict[str, Any]  # what must be equal on all the ranks that state it
 
 
+class Shard(nn.Module):
+    """One rank's part of a layer. It refuses another rank's tensors, which have the same names and shapes."""
+
+    local: MoE
+    part: Tensor  # says whose tensors these are, and travels with them
+
+    def _hold(self, local: MoE, group: Group, experts: Sequence[int] = ()) -> None:
+        self.local, self.group, self.rank = local, group, dist.get_rank(group)
+        self._part = [self.rank, dist.get_world_size(group), zlib.crc32(repr(experts).encode())]
+        with torch.inference_mode(False):  # so that it counts the writes to it
+            self.register_buffer("part", torch.tensor(self._part, device=local.tensors["up"].device))
+        self._planned: object = None
+        self.train(local.training)
+        self._refresh()
+
+    def _plan(self) -> None:
+        """Derive what a call needs from the local layer's options and the names of its tensors."""
+        raise NotImplementedError
+
+    def _refresh(self) -> None:
+        local, part = self.local, self.part
+        writes = 0 if part.is_inference() else part._version
+        if (outline := (writes, local.options, *local.tensors, *local._modules)) != self._planned:
+            require_known(local, self)
+            cause = "keep DistributedDataParallel and other broadcasts away from this layer"
+            own = part.is_meta or part.tolist() == self._part
+            require(own, f"the tensors of rank {self.rank} were overwritten with another rank's; {cause}")
+            self._plan()
+            self._planned = outline
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        if (part := state.get(f"{prefix}part")) is not None and (found := part.tolist()) != self._part:
+            whose = f"rank {found[0]} of {found[1]}" if found[:2] != self._part[:2] else "another placement"
+            raise ValueError(f"{prefix}local: rank {self.rank} was given the state_dict of {whose}")
+        super()._load_from_state_dict(state, prefix, *others)
+
+
 def in_use(layer: MoE) -> list[str]:
     """The names of a layer's tensors and submodules, and of its options that are not at their defaults."""
     plain = type(layer.options)(1)
@@ -48,16 +85,11 @@ def in_use(layer: MoE) -> list[str]:
     return [*options, *layer.tensors, *dict(layer.named_children())]
 
 
-def outline(layer: MoE) -> tuple[object, ...]:
-    """Quick to compare, and it changes when a layer gains an option, a tensor or a submodule."""
-    return layer.options, *layer.tensors, *layer._modules
-
-
-def require_known(layer: MoE, owner: nn.Module, known: Collection[str] = KNOWN) -> None:
+def require_known(layer: MoE, owner: nn.Module) -> None:
     kind = type(owner).__name__
     require(isinstance(layer, MoE), f"{kind} takes a fused_moe.MoE; got {type(layer).__name__}")
     require(type(layer).forward is MoE.forward, f"{kind} would skip the forward of {type(layer).__name__}")
-    unknown = [name for name in in_use(layer) if name not in known]
+    unknown = [name for name in in_use(layer) if name not in KNOWN]
     require(not unknown, f"{kind} cannot split a layer that uses {', '.join(unknown)}")
 
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fused_moe.formats.packed import Packed, pack, stack, unpack
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.module import MoE
+from fused_moe.module import MoE, example_inputs
 from fused_moe.ops import run_layer
-from fused_moe.options import require
+from fused_moe.options import Options, require
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Group
 from fused_moe.parallel.placement import even_slots
 from fused_moe.spec import PARAMETERS
+from fused_moe.warming import Call
 
 # The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
 _SLICED = {
@@ -29,7 +30,7 @@ _SLICED = {
 _ALIGNMENT = 16  # columns, so that the rows of a slice of `down` still load asynchronously
 
 
-class TensorParallel(nn.Module):
+class TensorParallel(shards.Shard):
     """An `MoE` whose experts are cut along their width. All ranks bring one x, and get one y.
 
     It copies this rank's slice of `layer` and keeps no reference to the rest. Every rank of the group
@@ -43,18 +44,13 @@ class TensorParallel(nn.Module):
 
         def prepare() -> shards.Facts:
             shards.require_known(layer, self)
-            self.group, self.rank = group, dist.get_rank(group)
-            self.local = _slice(layer, self.rank, dist.get_world_size(group))
+            self._hold(_slice(layer, dist.get_rank(group), dist.get_world_size(group)), group)
             held = layer.tensors.get("expert_map")
             return shards.facts_of(layer) | {"expert_map": None if held is None else held.tolist()}
 
         shards.agree(group, prepare)
-        self.train(layer.training)
-        self._plan()
 
     def _plan(self) -> None:
-        shards.require_known(self.local, self)
-        self._planned = shards.outline(self.local)
         self._options_json = replace(self.local.options, residual=None).to_json()
 
     def forward(
@@ -68,15 +64,8 @@ class TensorParallel(nn.Module):
         outputs: Sequence[str] = (),
     ) -> Any:
         """As `MoE.forward`: one launch and one all-reduce."""
-        if self._planned != shards.outline(self.local):
-            self._plan()
         inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
-        tensors = shards.check_call(inputs, outputs) | self.local.tensors
-        if torch.is_grad_enabled():
-            whole = {name: tensor for name, tensor in tensors.items() if name not in _SLICED}
-            tensors |= exchange.sum_gradients(whole, self.group)
-        if self.rank and (bias := tensors.pop("down_bias", None)) is not None and bias.requires_grad:
-            tensors["down_bias"] = bias * 0  # rank 0 adds it, but every rank's backward pass must reach it
+        tensors = self._tensors(shards.check_call(inputs, outputs))
         partial, *others = run_layer({**tensors}, self._options_json, " ".join(("y", *outputs)))
         (y,) = exchange.linear(self._add, tuple, partial)
         if (residual := self.local.options.residual) is not None:
@@ -87,6 +76,25 @@ class TensorParallel(nn.Module):
         if not outputs:
             return y
         return y, *exchange.in_backward(self._count_once, dict(zip(outputs, others, strict=True))).values()
+
+    def example_calls(self, tokens: int) -> list[Call]:
+        """What `warmup` compiles."""
+        tensors = self._tensors(
+            example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
+        )
+        return [(Options.from_json(self._options_json), tensors, ("y",))]
+
+    def _tensors(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those of a call, wired so that what every rank has whole gets the whole gradient."""
+        self._refresh()
+        tensors = inputs | self.local.tensors
+        if torch.is_grad_enabled():
+            whole = {name: tensor for name, tensor in tensors.items() if name not in _SLICED}
+            tensors |= exchange.sum_gradients(whole, self.group)
+        bias = tensors.pop("down_bias", None) if self.rank else None
+        if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+            tensors["down_bias"] = bias * 0  # rank 0 adds it, but every rank's backward pass must reach it
+        return tensors
 
     def _add(self, partial: Sequence[Tensor]) -> Sequence[Tensor]:
         total = partial[0].clone() if partial[0].requires_grad else partial[0]
