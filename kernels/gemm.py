@@ -146,7 +146,7 @@ def _load_weights(
 ) -> tl.tensor:
     if matrix.code == 0 or DTYPE.primitive_bitwidth == 8:
         return _load_rows(matrix, tma, block, k, K, RAGGED)
-    elif matrix.bits == 8:
+    elif matrix.ptr.dtype.element_ty == tl.uint8:
         return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, gains, DTYPE)
     else:
         words = load_chunks(matrix, block, k, K, matrix.slices, 128)

@@ -1,5 +1,6 @@
 """The kernel on quantised experts, against the float64 oracle on their dequantised weights."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -14,10 +15,13 @@ import fused_moe
 import oracle
 import schemes
 from fused_moe import Shared, registry
-from fused_moe.config import Config, Tile
+from fused_moe.config import BUCKETS, CARDS, Config, Tile, heuristic
+from fused_moe.config import check as check_config
 from fused_moe.formats.packed import Packed, pack
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.kernels.portable import e4m3_by_bits
+from fused_moe.shapes import PRESETS
+from fused_moe.spec import Shape
 from schemes import SCHEMES
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -257,6 +261,29 @@ def test_the_fp8_conversion_of_cards_that_lack_one(kernel):
     torch.testing.assert_close(
         halves, octets.view(torch.float8_e4m3fn).half(), rtol=0, atol=0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("format", ["uint4", "uint6", "e2m1", "e4m3", "e4m3-a8", "int8-a8"])
+def test_every_default_config_is_legal(format):
+    shapes = [*PRESETS.values(), Shape(1, 1, 1, 1), Shape(96, 40, 4, 2, "float32", 24)]
+    for shape, card, tokens in itertools.product(shapes, CARDS.values(), BUCKETS):
+        shape = replace(shape, format=format)
+        config = heuristic(card, shape, tokens)
+        check_config(config, card, shape, tokens)
+        assert not config.eight_bit or tokens > 8
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tokens", "quantized"),
+    [("int4 128", 8, False), ("Q5_K", 64, False), ("fp8 block", 8192, True)],
+)
+def test_the_tiles_of_a_large_layer(hopper, scheme, tokens, quantized):
+    matrices = experts(scheme, (1,), 512, 128, BF16)
+    shape = Shape(2048, 768, 128, 8, format=matrices[0].code + "-a8" * quantized)
+    found = error(
+        heuristic(CARDS["h100"], shape, tokens), torch.randn(5, 512).to(BF16), matrices, 1, quantized
+    )
+    assert found < (EIGHT_BIT_ERROR["e4m3"] if quantized else cases.TOLERANCE[BF16])
 
 
 REAL = {

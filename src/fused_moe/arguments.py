@@ -140,7 +140,8 @@ def _aligned(tensor: Tensor) -> bool:
 
 def _steps(spec: Spec, config: Config, eight_bit: Container[str]) -> dict[str, Step]:
     """The K step of each expert matrix. Gate and up share theirs."""
-    steps, codes = {}, {name: format.code for name, format in spec.formats.items()}
+    steps: dict[str, Step] = {}
+    codes = {name: format.code for name, format in spec.formats.items()}
     for prefix in ("", "shared_"):
         products = (("gate", "up"), config.gate_up, GROUP), (("down",), config.down, hidden_group(config))
         for roles, tile, group in products:

@@ -274,6 +274,7 @@ def _tensor_cores(card: Card, per_expert: float) -> Config:
 def _quantized(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
     """Expert tiles for quantised weights, in a config made for floats."""
     per_expert, narrow = tokens * shape.top_k / shape.experts, _weight_bits(shape, shape.format) < 8
+    config = replace(config, direct=False, woven=False)
     if shape.dtype == "float32":
         return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
     if not config.few and per_expert > 8 and _has_eight_bit(card, shape):
@@ -292,18 +293,18 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
 
     A step has about 100 instructions beside its decoding, so a thread should take 128 to 256 weights in it.
     """
-    tiles, narrow = min(tokens * shape.top_k, shape.experts), _weight_bits(shape, shape.format) < 8
+    tiles, bits = min(tokens * shape.top_k, shape.experts), _weight_bits(shape, shape.format)
 
     def rows_for(columns: int, widest: int) -> int:
         choices = (n for n in (256, 128, 64, 32) if n <= widest)
         return next((n for n in choices if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16)
 
     up, down = rows_for(shape.width, 128), rows_for(shape.hidden, 256)
-    if tokens > 8 and narrow and card.capability == 90 and min(up, down) >= 64:
+    if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
         return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, min(256, 32768 // down), 4))
 
     # Every warp holds sums for all of a sliced tile.
-    rows, widest = (8, 128 if narrow else 64) if tokens <= 8 else (16, 64)
+    rows, widest = (8, 128 if bits == 4 else 64) if tokens <= 8 else (16, 64)
 
     def tile(n: int, matrices: int, inner: int) -> Tile:
         deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8

@@ -237,6 +237,7 @@ def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[i
         for name, plane in packed.planes.items():
             whole.planes[name][filled // format.sharing(name)] = plane
         filled += 1
+        del piece, packed  # or they would stay while the next is read
     if whole is None or filled < count:
         raise ValueError(f"expected {count} experts; got {filled}")
     return whole

@@ -58,7 +58,7 @@ def gather_e2m1(words: Tensor) -> Tensor:
 
 
 def to_strips(values: Tensor, groups: int) -> Tensor:
-    """A grid as words [..., strips, 8 * words], each with `groups` neighbouring values of rows g and g + 8."""
+    """A grid as words [..., strips, 8 * words], each with `groups` values of rows g and g + 8."""
     padded = _pad(values, STRIP, groups)
     strips, words = padded.shape[-2] // STRIP, padded.shape[-1] // groups
     ordered = padded.reshape(-1, 2, 8, words, groups).permute(0, 3, 2, 4, 1).contiguous()
