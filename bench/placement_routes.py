@@ -9,9 +9,10 @@ import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from record_routes import record
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
+
+from record_routes import record
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PASSAGES, LENGTH = 32, 256
@@ -27,7 +28,7 @@ def texts() -> dict[str, list[str]]:
     code = "".join(path.read_text(encoding="utf-8") for path in sorted(library.glob("[a-z]*.py")))
     mixed = cut("\n".join(dict.fromkeys(topics.values())), PASSAGES) + cut(code, PASSAGES)
     licence = (library / "LICENSE.txt").read_text(encoding="utf-8")
-    return {"seen": mixed[::4], "unseen": mixed[3::4], "other": cut(licence, 4)}
+    return {"seen": mixed[::2], "unseen": mixed[3::4], "other": cut(licence, 4)}
 
 
 def main() -> None:

@@ -6,6 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fused_moe.options import require
+
+
+def require_writable(path: Path) -> None:
+    """For a command to call before it spends time on the contents."""
+    folder = path.resolve().parent
+    writable = folder.is_dir() and os.access(folder, os.W_OK)
+    require(writable, f"cannot write {path}: no writable folder {folder}")
+    require(path.is_file() or not path.exists(), f"cannot write {path}: it is not a plain file")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

@@ -5,7 +5,6 @@ import contextlib
 import datetime
 import importlib.metadata
 import importlib.util
-import os
 import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from fused_moe.bench.race import Race, reason
 from fused_moe.bench.results import Run
 from fused_moe.bench.routes import routing_from
 from fused_moe.bench.workload import require_room
+from fused_moe.files import require_writable
 from fused_moe.options import require
 from fused_moe.shapes import add_shape_arguments, shapes_from
 from fused_moe.spec import Shape
@@ -99,12 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before the run, so that none of it is spent in vain."""
     for path in filter(None, (arguments.json, arguments.chart)):
-        folder = path.resolve().parent
-        require(
-            folder.is_dir() and os.access(folder, os.W_OK),
-            f"cannot write {path}: no writable folder {folder}",
-        )
-        require(path.is_file() or not path.exists(), f"cannot write {path}: it is not a plain file")
+        require_writable(path)
     if arguments.json and arguments.json.exists() and arguments.json.stat().st_size:
         # `--json` before a model's config.json would otherwise destroy it.
         try:

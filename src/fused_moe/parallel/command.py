@@ -1,10 +1,11 @@
 """`fused-moe place`."""
 
 import argparse
-import os
+import importlib.util
 import time
 from pathlib import Path
 
+from fused_moe.files import require_writable
 from fused_moe.options import require
 from fused_moe.parallel import heatmap
 from fused_moe.parallel.placement import load_placements, save_placements
@@ -35,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     start, limit = time.monotonic(), arguments.time_limit
     require(limit > 0, f"--time-limit must be a positive number of seconds; got {limit}")
     _check_outputs(arguments.out, arguments.heatmap)
+    require(importlib.util.find_spec("scipy"), "the solver needs SciPy: pip install scipy")
     from fused_moe.parallel.solver import place
 
     recording = Recording.load(arguments.recording, arguments.experts)
@@ -51,10 +53,15 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.out:
         save_placements(solution.placements, arguments.out)
-    sizes = f"layers: {recording.layers}, experts: {recording.experts}, replicas: {arguments.replicas}"
-    print(
-        f"{sizes}, GPUs: {arguments.gpus}, nodes: {arguments.nodes}, sampled tokens: {recording.routes.shape[1]:,}"
-    )
+    sizes = {
+        "layers": recording.layers,
+        "experts": recording.experts,
+        "replicas": len(solution.placements[0].physical_to_logical) - recording.experts,
+        "GPUs": arguments.gpus,
+        "nodes": arguments.nodes,
+        "sampled tokens": recording.routes.shape[1],
+    }
+    print(", ".join(f"{name}: {value:,}" for name, value in sizes.items()))
     print(f"\n{'':<44}{'contiguous':>14}{'placed':>14}")
     before, after = (_figures(each, arguments.objective) for each in (solution.before, solution.after))
     for name in before:
@@ -79,10 +86,7 @@ def _figures(prediction: Prediction, objective: str) -> dict[str, str]:
 def _check_outputs(out: Path | None, picture: Path | None) -> None:
     """Before the time is spent."""
     for path in filter(None, (out, picture)):
-        folder = path.resolve().parent
-        writable = folder.is_dir() and os.access(folder, os.W_OK)
-        require(writable, f"cannot write {path}: no writable folder {folder}")
-        require(path.is_file() or not path.exists(), f"cannot write {path}: it is not a plain file")
+        require_writable(path)
     if picture:
         heatmap.check(picture)
         require(not out or out.resolve() != picture.resolve(), "--out and --heatmap name the same file")

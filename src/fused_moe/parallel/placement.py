@@ -127,10 +127,10 @@ def check_cluster(ranks: int, nodes: int) -> None:
 
 
 def save_placements(placements: Sequence[Placement], path: str | os.PathLike[str]) -> None:
-    """Write the placements of a model's layers, which must have the same nodes and slots."""
-    layouts = {(each.nodes, tuple(map(len, each.ranks))) for each in placements}
-    require(len(layouts) == 1, "a file needs one layer or more, all with the same nodes and slots per rank")
-    ((nodes, slots),) = layouts
+    """Write the placements of a model's layers, which must have the same experts, nodes and slots."""
+    layouts = {(each.experts, each.nodes, tuple(map(len, each.ranks))) for each in placements}
+    require(len(layouts) == 1, "a file needs one layer or more, all with the same experts, nodes and slots")
+    ((_, nodes, slots),) = layouts
     maps = [each.physical_to_logical for each in placements]
     content = {"version": VERSION, "nodes": nodes, "slots": slots, "physical_to_logical_map": maps}
     with replacing(Path(path).resolve()) as draft:
@@ -145,7 +145,10 @@ def load_placements(path: str | os.PathLike[str]) -> list[Placement]:
         require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
         maps = content["physical_to_logical_map"]
         require(maps, "it has no layers")
-        return [Placement.from_map(each, content["slots"], content["nodes"]) for each in maps]
+        layers = [Placement.from_map(each, content["slots"], content["nodes"]) for each in maps]
+        experts = sorted({each.experts for each in layers})
+        require(len(experts) == 1, f"its layers have {experts} experts")
+        return layers
     except KeyError as error:
         raise ValueError(f"{path} is not a placement file: it has no {error}") from None
     except (ValueError, TypeError, RecursionError) as error:

@@ -18,6 +18,12 @@ from fused_moe.parallel.tally import Tally, gather
 
 Method = Callable[..., Any]
 
+_ADVICE = "; for a transformers model, call fused_moe.patch(model) first"
+
+
+class _Wrapper(functools.partial[Any]):
+    """Unlike a closure, it follows its module into a copy."""
+
 
 class Recorder:
     """Records the routes of every MoE layer in `model`, inside a `with` block or from `start` to `stop`.
@@ -30,7 +36,7 @@ class Recorder:
         require(isinstance(model, nn.Module), f"Recorder takes an nn.Module; got {type(model).__name__}")
         require_count("sample", sample)
         self._model, self._layers = model, list(dict.fromkeys(_layers(model)))
-        require(self._layers, f"this {type(model).__name__} has no MoE layer")
+        require(self._layers, f"this {type(model).__name__} has no MoE layer that shows its routes{_ADVICE}")
         experts = sorted({_experts_of(layer) for layer in self._layers})
         require(len(experts) == 1, f"the layers have {experts} experts; record those of one size together")
         self._tallies = [
@@ -43,7 +49,7 @@ class Recorder:
         self._last: tuple[int, Tensor] | None = None
 
     def start(self) -> Self:
-        require(not self._wrapped, "this recorder is already on")
+        require(not any(map(_is_recorded, self._layers)), "a recorder is already on for these layers")
         require(self._layers == list(dict.fromkeys(_layers(self._model))), "the model's layers have changed")
         for index, layer in enumerate(self._layers):
             if isinstance(layer, FusedBlock):
@@ -86,7 +92,7 @@ class Recorder:
     def _wrap(self, module: nn.Module, name: str, wrapper: Method, argument: int) -> None:
         self._wrapped.append((module, name, vars(module).get(name)))
         inner = getattr(module, name)
-        outer = functools.partial(wrapper, inner, argument)
+        outer = _Wrapper(wrapper, inner, argument)
         outer.__wrapped__ = inner  # type: ignore[attr-defined]  # transformers reads the signature
         vars(module)[name] = outer
 
@@ -143,6 +149,10 @@ def _unpadded(mask: Any, tokens: int) -> Tensor | None:
         mask = (mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0]).any(-1)
     length = tokens // len(mask)  # the mask also covers the cache
     return mask[:, -length:].flatten() != 0 if mask.ndim == 2 and length <= mask.shape[1] else None
+
+
+def _is_recorded(layer: nn.Module) -> bool:
+    return any(isinstance(each, _Wrapper) for each in vars(layer).values())
 
 
 def _is_ours(module: nn.Module) -> bool:

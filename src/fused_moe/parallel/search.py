@@ -17,7 +17,8 @@ Array = np.ndarray[Any, Any]
 Cost = Callable[[Array], Array]
 Moves = tuple[Array, Array]  # copies, and the copies whose places they take
 
-_MOVES = 600  # variables of one integer program; HiGHS keeps to its time limit at this size
+_MOVES = 1000  # variables of one integer program; HiGHS keeps to its time limit at this size
+_SHORTEST = 0.05  # seconds in which HiGHS can do something
 _NOISE = 1e-7
 
 
@@ -39,10 +40,10 @@ class Visits:
         shared, alone = self._tables[:, :-1, :-1]
         there = shared @ np.eye(ranks.max() + 1)[ranks]  # tokens of each copy that visit each rank anyway
         saved = there[np.arange(len(ranks)), ranks] - alone.diagonal()
-        return self._weight * (saved[:, None] - there[:, ranks] + alone)
+        return self._weight * (saved[:, None] - there.take(ranks, 1) + alone)
 
     def _count(self, copies: Array, ranks: Array) -> Array:
-        """Over tokens that use copies `i` and `j`: `j`'s share of the visit to its rank, and if that is all."""
+        """Over the tokens of copies `i` and `j`: `j`'s share of its rank's visit, and if it is alone."""
         visits = ranks[copies] + np.arange(len(copies))[:, None] * (ranks.max() + 1)
         company = np.bincount(visits.ravel())[visits]
         cells = (copies[:, :, None] * self._size + copies[:, None, :]).ravel()
@@ -53,7 +54,7 @@ class Visits:
 
 def linear(prices: Array) -> Cost:
     """Each copy has a price [copies, ranks] for each rank."""
-    return lambda ranks: prices[:, ranks] - prices[np.arange(len(ranks)), ranks][:, None]
+    return lambda ranks: prices.take(ranks, 1) - prices[np.arange(len(ranks)), ranks][:, None]
 
 
 def squares(values: Array) -> Cost:
@@ -64,7 +65,7 @@ def squares(values: Array) -> Cost:
     def cost(ranks: Array) -> Array:
         totals = products @ np.eye(ranks.max() + 1)[ranks]
         mine = totals[np.arange(len(ranks)), ranks]
-        return 2 * (totals[:, ranks] - products + (own - mine)[:, None])
+        return 2 * (totals.take(ranks, 1) - products + (own - mine)[:, None])
 
     return cost
 
@@ -91,7 +92,7 @@ def rules(experts: Array, ranks_per_node: int) -> Cost:
         held = np.zeros((experts.max() + 1, ranks.max() + 1), bool)
         held[experts, ranks] = True
         nodes = ranks // ranks_per_node
-        return np.where(held[experts][:, ranks] | (replicated & (nodes[:, None] != nodes)), np.inf, 0)
+        return np.where(held[experts].take(ranks, 1) | (replicated & (nodes[:, None] != nodes)), np.inf, 0)
 
     return cost
 
@@ -115,26 +116,18 @@ def cycles(table: Array, ranks: Array, deadline: float) -> Moves:
     There is a binary variable for each move. A copy leaves exactly if it is replaced, and a rank takes in
     one copy at most.
     """
-    count = min(max(_MOVES // len(ranks), 2), len(ranks))
-    places = np.argsort(table, axis=1)[:, :count].ravel()
-    movers = np.arange(len(ranks)).repeat(count)
-    allowed = np.isfinite(table[movers, places])
-    movers, places = movers[allowed], places[allowed]
+    movers, places = _promising(table)
     changes = table[movers, places]
     taken = np.zeros(len(changes), bool)
-    if (changes < -_NOISE).any() and (seconds := deadline - time.monotonic()) > 0:
-        ones = np.ones(len(changes)), np.arange(len(changes))
-        leaves, replaced, enters = (
-            sparse.csr_array(
-                (ones[0], (rows.astype(np.int32), ones[1].astype(np.int32))), (size, len(changes))
-            )
-            for rows, size in ((movers, len(ranks)), (places, len(ranks)), (ranks[places], ranks.max() + 1))
-        )
+    if (changes < -_NOISE).any() and (seconds := deadline - time.monotonic()) > _SHORTEST:
+        by_copy = sparse.eye_array(len(ranks), format="csr")
+        by_rank = sparse.eye_array(ranks.max() + 1, format="csr")
+        surplus, entries = (by_copy[movers] - by_copy[places]).T, by_rank[ranks[places]].T
         result = milp(
             changes * 1e3,  # HiGHS ignores gains below 1e-6
             integrality=1,
             bounds=Bounds(0, 1),
-            constraints=[LinearConstraint(leaves - replaced, 0, 0), LinearConstraint(enters, 0, 1)],
+            constraints=[LinearConstraint(surplus, 0, 0), LinearConstraint(entries, 0, 1)],
             options={"time_limit": seconds, "mip_rel_gap": 0.2, "node_limit": 50},
         )
         if result.x is not None and changes @ result.x.round() < -_NOISE:
@@ -142,11 +135,27 @@ def cycles(table: Array, ranks: Array, deadline: float) -> Moves:
     return movers[taken], places[taken]
 
 
+def _promising(table: Array) -> Moves:
+    """The cheapest moves, once each copy's best way out costs about as much as its best way in.
+
+    What is added to a copy's row and taken from its column cancels in every cycle.
+    """
+    movers, places = np.nonzero(np.isfinite(table))
+    if len(movers) > _MOVES:
+        table = np.minimum(table, 1e9)
+        for _ in range(12):
+            shift = (table.min(0) - table.min(1)) / 3
+            table += shift[:, None] - shift
+        kept = np.argpartition(table[movers, places], _MOVES)[:_MOVES]
+        movers, places = movers[kept], places[kept]
+    return movers, places
+
+
 def descend(
     ranks: Array,
     costs: Sequence[Cost],
     deadline: float,
-    finders: Sequence[Callable[[Array, Array, float], Moves]] = (swaps,),
+    finders: Sequence[Callable[[Array, Array, float], Moves]],
 ) -> Array:
     """Make the moves of the first finder that has some, until none has or the time is up."""
     while time.monotonic() < deadline:

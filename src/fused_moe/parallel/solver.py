@@ -17,6 +17,7 @@ from fused_moe.parallel.traffic import Prediction, distances, predict, shares, t
 
 MAX_REPLICAS = 1024
 
+_QUICK, _THOROUGH = (search.swaps,), (search.swaps, search.cycles)
 _PENALTIES = (0.03, 0.2, 1.5)  # on overload. Cheap at first, so that experts can find their company.
 _FORBIDDING = 1e3
 _PATIENCE = 12  # fruitless attempts after which a layer is left alone
@@ -60,16 +61,15 @@ def place(
     require(0 < seconds < math.inf, f"the time limit must be a positive number of seconds; got {seconds}")
     require(objective != "successive" or recording.layers > 1, "the objective successive needs two layers")
     before = predict(recording, contiguous, objective)
-    # The last prediction takes as long as the first, or longer with replicas.
-    deadline = start + 0.97 * seconds - 3 * (time.monotonic() - start)
+    # Leave time for the step in hand, and for the last prediction, which replicas make slower than the first.
+    deadline = start + seconds - min(0.1 * seconds, 1) - 3 * (time.monotonic() - start)
     model = _Model(recording, contiguous[0], objective, replicas)
     model.balance(before.imbalance.tolist(), tolerance, deadline)
     model.improve(deadline)
     after = predict(recording, model.placements, objective)
+    gain = float(before.imbalance.mean() - after.imbalance.mean())
     uneven = (before.imbalance.numpy() > model.limits + _ROUNDING).any()
-    if after.imbalance.mean() > before.imbalance.mean() + _ROUNDING or (
-        after.cost > before.cost and not uneven
-    ):
+    if gain < -_ROUNDING or (after.cost > before.cost and not (uneven and gain > _ROUNDING)):
         return Solution(contiguous, before, before)
     return Solution(model.placements, before, after)
 
@@ -96,8 +96,8 @@ class _Layer:
     def used(self) -> Array:
         """[tokens, k]: the copies that the sample uses, as `search.Visits` takes them."""
         ranks, slots = (each.numpy() for each in self.placement.dispatch(self.ids, self.sources))
-        empty = len(self.experts)
-        used = np.sort(np.where(ranks < 0, empty, np.searchsorted(self.ranks, ranks) + slots))
+        empty, starts = len(self.experts), np.searchsorted(self.ranks, np.arange(self.size))
+        used = np.sort(np.where(ranks < 0, empty, starts[ranks] + slots))
         used[:, 1:][used[:, 1:] == used[:, :-1]] = empty
         return used
 
@@ -154,10 +154,11 @@ class _Model:
         for index, contiguous in enumerate(imbalances):
             until = _share_of(deadline, 2 * (len(imbalances) - index))
             best = layer = _Layer(self.recording, index, self._dealt(index))
-            for _ in range(2 if self.replicas else 1):  # moving a replica shifts its load a little
-                if time.monotonic() < until:
+            # Twice also because moving a replica shifts its load a little.
+            for finders in (_QUICK, _THOROUGH):
+                if time.monotonic() < until and best.imbalance > 1 + tolerance / 2:
                     costs = [layer.rules, search.squares(layer.loads[:, None])]
-                    layer = layer.moved(search.descend(layer.ranks, costs, until))
+                    layer = layer.moved(search.descend(layer.ranks, costs, until, finders))
                     best = min(best, layer, key=lambda each: each.imbalance)
             self.limits[index] = min(best.imbalance + tolerance, contiguous)
             if self.replicas or self.limits[index] < contiguous:
@@ -171,9 +172,8 @@ class _Model:
             for done, index in enumerate(pending.tolist()):
                 if time.monotonic() >= deadline:
                     return
-                # Layers that depend on each other need several sweeps.
-                sweeps = max(4 - sweep, 1) if self.objective == "successive" else 1
-                until = _share_of(deadline, len(pending) * sweeps - done)
+                # An attempt that is cut short is seldom kept, so only the first sweep hurries.
+                until = deadline if sweep else _share_of(deadline, len(pending) - done)
                 failures[index] = 0 if self._attempt(index, sweep, until) else failures[index] + 1
             sweep += 1
 
@@ -191,12 +191,14 @@ class _Model:
             ranks = search.moved(ranks, search.swaps(layer.rules(ranks) + noise, ranks, deadline))
         for done, weight in enumerate(_PENALTIES):
             until = _share_of(deadline, len(_PENALTIES) + 1 - done)
-            ranks = search.descend(ranks, [*costs, search.overload(layer.loads, limit, weight)], until)
+            ranks = search.descend(
+                ranks, [*costs, search.overload(layer.loads, limit, weight)], until, _QUICK
+            )
         if self.replicas:
             layer = layer.moved(ranks)
             ranks, costs = layer.ranks, layer.costs(prices)
         costs.append(search.overload(layer.loads, limit, _FORBIDDING))
-        layer = layer.moved(search.descend(ranks, costs, deadline, (search.swaps, search.cycles)))
+        layer = layer.moved(search.descend(ranks, costs, deadline, _THOROUGH))
         if better := layer.score(prices, limit) < score:
             self.placements[index] = layer.placement
         return better

@@ -70,7 +70,9 @@ def gather(tallies: Sequence[Tally], groups: Sequence[Any]) -> Recording:
         return total(torch.stack([getattr(tally, name).cpu() for tally in tallies]))
 
     sample, mine = tallies[0].sample, max(int(tally.tokens) for tally in tallies)
-    tokens = total(torch.tensor([mine * (each == rank) for each in range(size)], device="cpu")).tolist()
+    here = torch.arange(size, device="cpu") == rank
+    tokens, samples = (total(here * each).tolist() for each in (mine, sample))
+    require(len(set(samples)) == 1, f"sample must be the same on all ranks; got {samples}")
     require(sum(tokens), "no token was recorded")
     # Each rank fills a part of the sample, in proportion to its tokens.
     kept = min(sample, sum(tokens))
