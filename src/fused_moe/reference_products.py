@@ -14,7 +14,8 @@ from fused_moe.formats.packed import Packed, unpack
 def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
     """An fp32 product that `set_float32_matmul_precision` cannot turn into tf32 or bf16."""
     backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    lowered = backend.matmul.fp32_precision not in ("ieee", "none")
+    # torch.compile cannot read the setting. It traces only noisy gating's logits, which need not be exact.
+    lowered = not torch.compiler.is_compiling() and backend.matmul.fp32_precision not in ("ieee", "none")
     wide = torch.float64 if lowered else torch.float32
     return F.linear(x.to(wide), weight.to(wide)).float()
 
