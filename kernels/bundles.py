@@ -100,6 +100,28 @@ class Block(NamedTuple):
     strip: tl.constexpr = 0  # type: ignore[assignment]  # if not 0, so many rows each of experts [n, 1], or -1
 
 
+class Tile(NamedTuple):
+    n: tl.constexpr
+    k: tl.constexpr
+    stages: tl.constexpr
+
+
+class Adapter(NamedTuple):
+    """The low-rank updates of one matrix, in slots. `a` and `b` are those of the first."""
+
+    a: Matrix  # [expert, rank, inner]
+    b: Matrix  # [expert, rows, rank]
+    scales: Matrix  # [slot]
+    tile: Tile  # of the product with A
+    a_slot: tl.constexpr  # strides
+    b_slot: tl.constexpr
+    slots: tl.constexpr
+    rank: tl.constexpr
+    column: tl.constexpr  # its first in `Scratch.low`
+    decoded: tl.constexpr  # its product decodes quantised weights
+    alone: tl.constexpr  # the matrix itself is None
+
+
 class Bank(NamedTuple):
     """Experts of one width, which is 0 in an absent bank."""
 
@@ -109,12 +131,18 @@ class Bank(NamedTuple):
     gate_bias: Matrix
     up_bias: Matrix
     down_bias: Matrix
+    gate_adapter: Adapter  # of the same rank as up's
+    up_adapter: Adapter
+    down_adapter: Adapter
     experts: tl.constexpr
     width: tl.constexpr
     choices: tl.constexpr  # of each token; pair = token * choices + choice
     group: tl.constexpr  # columns that share a scale in the intermediate; 0 if activations are not quantised
     interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
     halves: tl.constexpr  # those rows are read in that order, but stored as all of gate, then all of up
+    up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
+    down_shrinks: tl.constexpr
+    low_columns: tl.constexpr  # of `Scratch.low`
 
 
 class Router(NamedTuple):
@@ -123,6 +151,7 @@ class Router(NamedTuple):
     select_bias: Matrix
     expert_scale: Matrix
     expert_map: Matrix
+    adapter: Adapter
     experts: tl.constexpr
     top_k: tl.constexpr
     score: tl.constexpr
@@ -157,17 +186,12 @@ class Layer(NamedTuple):
     routed: Bank
     shared: Bank
     shared_router: Matrix
+    shared_router_adapter: Adapter
     activation: Activation
     weight_on_input: tl.constexpr
     residual: tl.constexpr
     group: tl.constexpr  # as `Bank.group`, for the input
     holes: tl.constexpr  # a pair can be empty
-
-
-class Tile(NamedTuple):
-    n: tl.constexpr
-    k: tl.constexpr
-    stages: tl.constexpr
 
 
 class Tiling(NamedTuple):
@@ -179,7 +203,7 @@ class Tiling(NamedTuple):
     down: Tile
     router: Tile
     router_rows: tl.constexpr
-    router_split: tl.constexpr
+    router_split: tl.constexpr  # parts of a logit; under an adapter, the second half of them are its own
     select_rows: tl.constexpr
     spans: tl.constexpr  # most items of the select and assign phases
     group: tl.constexpr
@@ -194,6 +218,7 @@ class Inputs(NamedTuple):
     logits: Tokens
     ids: Tokens
     weights: Tokens
+    adapters: Tokens  # each token's slot; 0 if absent
     valid: Tokens
     padded: tl.constexpr  # `valid` counts the tokens before the padding
 
@@ -232,6 +257,8 @@ class Scratch(NamedTuple):
     x_scales: tl.tensor  # [token, group]
     hidden_scales: tl.tensor
     shared_hidden_scales: tl.tensor
+    low: tl.tensor  # [pair, column] products with each A; first a 16-bit `hidden`, if down's needs one
+    shared_low: tl.tensor
 
 
 class Maps(NamedTuple):

@@ -7,8 +7,9 @@ block by every pair's intermediate, and keeps the products that belong together.
 import triton
 import triton.language as tl
 
-from . import combine, prefetch, sync
+from . import adapters, combine, prefetch, sync
 from .bundles import Bank, Block, Item, Job, Routes, Wave
+from .experts import low_rows
 from .gemm import multiply
 from .memory import load_vector
 
@@ -35,8 +36,10 @@ def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared
     if job.layer.holes:
         live &= tl.gather(routes.ids, tl.minimum(flat, routes.ids.shape[0] - 1), 0) >= 0
     weights = 1.0 if job.layer.weight_on_input else tl.gather(routes.weights, owners, 0)
+    slots = adapters.choose(job, wave, bank.down_adapter, owners // PADDED, experts >= 0)
 
-    sync.wait(routes.ready, routes.tiles * triton.cdiv(bank.width, job.tiling.gate_up.n), item.record)
+    BLOCKS: tl.constexpr = bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
+    sync.wait(routes.ready, routes.tiles * BLOCKS, item.record)
     pairs = flat // PADDED * bank.choices + flat % PADDED
     hidden = (job.scratch.hidden + pairs.to(tl.int64) * bank.width, 1)
     out, _ = multiply(
@@ -47,6 +50,10 @@ def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared
         bank.down,
     )
     out = tl.sum(tl.where(flat[:, None] == owners[None, :], out, 0.0), 0)
+    if bank.down_adapter is not None:
+        low = low_rows(job, bank, owners // PADDED * bank.choices + owners % PADDED, False)
+        shrunk = (routes.ready, routes.tiles * (BLOCKS + bank.down_shrinks))
+        out += adapters.expand_each(bank.down_adapter, slots, low, shrunk, experts, columns, H)
     if bank.down_bias is not None:
         out += load_vector(bank.down_bias, experts, columns, (experts >= 0) & (columns < H))
     y = tl.sum(tl.where(experts >= 0, out * weights, 0.0).reshape(job.tiling.few, PADDED, STRIP), 1)

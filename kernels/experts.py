@@ -1,6 +1,8 @@
 """The two expert GEMMs. An item multiplies one tile of pairs by one block of its expert's weight rows.
 
 A bank that comes with no routes is the shared expert, which every token uses.
+
+A tile's items all release one counter, in this order: shrink, gate/up, shrink for down.
 """
 
 from typing import NamedTuple
@@ -8,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import assign, eight_bit, logits, prefetch, sync
+from . import adapters, assign, eight_bit, logits, prefetch, sync
 from .activations import activate
 from .bundles import Bank, Block, Item, Job, Matrix, Routes, Wave
 from .gemm import multiply
@@ -41,6 +43,26 @@ def down(job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank
 
 
 @triton.jit
+def shrink(
+    job: Job,
+    wave: Wave,
+    cursor: tl.tuple,
+    phase: tl.constexpr,
+    bank: Bank,
+    routes: Routes,
+    DOWN: tl.constexpr,
+) -> tl.tuple:
+    """The products with the adapters' A, of gate and up or of down."""
+    BLOCKS: tl.constexpr = bank.down_shrinks if DOWN else bank.up_shrinks
+    if BLOCKS:
+        items = assign.tile_count(job, wave, routes) * BLOCKS
+        cursor = sync.drain(
+            job, wave, cursor, phase, items, _shrink_down_item if DOWN else _shrink_up_item, (bank, routes)
+        )
+    return cursor
+
+
+@triton.jit
 def prefetch_guess(job: Job, wave: Wave, cursor: tl.tuple) -> None:
     """Before the routes are known: take the ticket in hand for a gate/up item, and each expert for a tile."""
     if job.tiling.prefetch and job.layer.routed.width:
@@ -70,10 +92,7 @@ def _gate_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) 
         job, item.index, assign.tile_count(job, wave, routes), bank.width, job.tiling.gate_up.n
     )
     _run_tile(job, wave, item, bank, routes, tile, row, _gate_up_tile)
-    if routes is None:
-        return wave.counters + sync.SHARED_READY
-    else:
-        return routes.ready if job.tiling.strip else routes.ready + tile  # a direct item needs every tile
+    return progress(job, wave, routes, tile, 0)[0]
 
 
 @triton.jit
@@ -83,6 +102,31 @@ def _down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> 
     )
     _run_tile(job, wave, item, bank, routes, tile, row, _down_tile)
     return wave.counters + sync.PROJECTED
+
+
+@triton.jit
+def _shrink_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = item.index // bank.up_shrinks, item.index % bank.up_shrinks * bank.up_adapter.tile.n
+    _run_tile(job, wave, item, bank, routes, tile, row, _shrink_up_tile)
+    return progress(job, wave, routes, tile, 0)[0]
+
+
+@triton.jit
+def _shrink_down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = item.index // bank.down_shrinks, item.index % bank.down_shrinks * bank.down_adapter.tile.n
+    _run_tile(job, wave, item, bank, routes, tile, row, _shrink_down_tile)
+    return progress(job, wave, routes, tile, 0)[0]
+
+
+@triton.jit
+def progress(job: Job, wave: Wave, routes: Routes, tile: tl.tensor, ITEMS: tl.constexpr) -> tl.tuple:
+    """A tile's counter, and its value once the tile's first ITEMS items are done."""
+    if routes is None:
+        return wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * ITEMS
+    elif job.tiling.strip:  # a direct item needs every tile
+        return routes.ready, routes.tiles * ITEMS
+    else:
+        return routes.ready + tile, ITEMS
 
 
 @triton.jit
@@ -114,6 +158,7 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     N: tl.constexpr = job.tiling.gate_up.n
     WOVEN: tl.constexpr = 2 if bank.interleaved else 1
     SHARED: tl.constexpr = routes is None
+    slots = adapters.choose(job, wave, bank.up_adapter, task.pairs // bank.choices, task.live)
     up, gate = multiply(
         _gate_up_input(job, wave, bank, task.pairs // bank.choices),
         task.live,
@@ -126,16 +171,26 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
     )
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
+    if bank.up_adapter is not None:
+        up, gate = adapters.expand(
+            job, slots, low_rows(job, bank, task.pairs, SHARED),
+            progress(job, wave, routes, task.tile, bank.up_shrinks),
+            Block(task.expert, task.row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
+            up, bank.up_adapter, gate, bank.gate_adapter,
+        )  # fmt: skip
     if job.layer.weight_on_input and not SHARED:
         gate, up = gate * task.weights[:, None], up * task.weights[:, None]
     columns = task.row + tl.arange(0, N)
     gate = _add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
     up = _add_bias(up, bank.up_bias, task.expert, columns, bank.width)
-    hidden = activate(job.layer.activation, gate if bank.gate is not None or bank.interleaved else None, up)
+    GATED: tl.constexpr = bank.gate is not None or bank.interleaved or bank.gate_adapter is not None
+    hidden = activate(job.layer.activation, gate if GATED else None, up)
     buffer = job.scratch.shared_hidden if SHARED else job.scratch.hidden
     if bank.group:
         scales = job.scratch.shared_hidden_scales if SHARED else job.scratch.hidden_scales
         eight_bit.store(buffer, scales, task.pairs, task.live, task.row, bank.width, bank.group, hidden)
+        if bank.down_adapter is not None:
+            adapters.store(low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, hidden)
     else:
         store_rows(buffer, task.pairs, task.live, columns, bank.width, hidden)
     if job.outputs.activations is not None and not SHARED:
@@ -147,10 +202,11 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
 def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.down.n
-    BLOCKS: tl.constexpr = triton.cdiv(bank.width, job.tiling.gate_up.n)
+    BLOCKS: tl.constexpr = bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
     SHARED: tl.constexpr = routes is None
     if job.tiling.prefetch:
         prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), 1 << 17)
+    slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
     if SHARED:
         sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * BLOCKS, item.record)
         hidden, partial = job.scratch.shared_hidden, job.scratch.shared_partial
@@ -165,6 +221,13 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
         bank.down,
         None if SHARED else job.maps.down,
     )
+    if bank.down_adapter is not None:
+        out, _ = adapters.expand(
+            job, slots, low_rows(job, bank, task.pairs, SHARED),
+            progress(job, wave, routes, task.tile, BLOCKS + bank.down_shrinks),
+            Block(task.expert, task.row, N, H, bank.down_adapter.rank), job.tiling.down,
+            out, bank.down_adapter, out,
+        )  # fmt: skip
     columns = task.row + tl.arange(0, N)
     out = _add_bias(out, bank.down_bias, task.expert, columns, H)
     if SHARED and job.layer.shared_router is not None:
@@ -173,6 +236,44 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     if not SHARED and not job.layer.weight_on_input:
         out *= task.weights[:, None]
     store_rows(partial, task.pairs, task.live, columns, H, out)
+
+
+@triton.jit
+def _shrink_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    tokens = task.pairs // bank.choices
+    adapters.shrink(
+        job,
+        layer_input(job, wave, tokens),
+        adapters.choose(job, wave, bank.up_adapter, tokens, task.live),
+        low_rows(job, bank, task.pairs, routes is None),
+        Block(task.expert, task.row, bank.up_adapter.tile.n, bank.up_adapter.rank, job.layer.hidden),
+        bank.up_adapter,
+        bank.gate_adapter,
+    )
+
+
+@triton.jit
+def _shrink_down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    BLOCKS: tl.constexpr = bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
+    SHARED: tl.constexpr = routes is None
+    slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
+    low = low_rows(job, bank, task.pairs, SHARED)
+    hidden = job.scratch.shared_hidden if SHARED else job.scratch.hidden
+    sync.wait(*progress(job, wave, routes, task.tile, BLOCKS), item.record)
+    adapters.shrink(
+        job,
+        (low, 1) if bank.group else _down_input(job, bank, hidden, task.pairs, SHARED),
+        slots,
+        low,
+        Block(task.expert, task.row, bank.down_adapter.tile.n, bank.down_adapter.rank, bank.width),
+        bank.down_adapter,
+        None,
+    )
+
+
+@triton.jit
+def low_rows(job: Job, bank: Bank, pairs: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
+    return (job.scratch.shared_low if SHARED else job.scratch.low) + pairs.to(tl.int64) * bank.low_columns
 
 
 @triton.jit

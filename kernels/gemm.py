@@ -27,8 +27,10 @@ def multiply(
     `x` is the tokens' row pointers, their column stride and, if they have 8 bits, their scales' pointers.
     A matrix that comes with a map is loaded by TMA. With no second matrix, the second product is zero.
     """
+    if first is None:  # its adapter stands alone
+        return tl.zeros((live.shape[0], block.n), tl.float32), tl.zeros((live.shape[0], block.n), tl.float32)
     # 8-bit sums need registers of their own at each step, so a wide block runs as two.
-    if len(x) == 3 and second is None and block.n > 128 and block.rows % block.n == 0:
+    elif len(x) == 3 and second is None and block.n > 128 and block.rows % block.n == 0:
         N: tl.constexpr = block.n // 2
         low, high = _loop(
             x, live, tile, part, PARTS,
@@ -39,6 +41,12 @@ def multiply(
         return whole, tl.zeros_like(whole)
     else:
         return _loop(x, live, tile, part, PARTS, block, first, first_map, block, second, second_map)
+
+
+@triton.constexpr_function
+def swaps(tokens: int, decoded: bool) -> bool:
+    """Whether the weights go on the M side. wgmma needs 64 rows there, and only M can come from registers."""
+    return tokens < 64 or decoded
 
 
 @triton.jit
@@ -59,8 +67,7 @@ def _loop(
     DTYPE: tl.constexpr = x[0].dtype.element_ty
     EIGHT: tl.constexpr = len(x) == 3
     DECODED: tl.constexpr = first.code != 0 or (second is not None and second.code != 0)
-    # wgmma needs 64 rows on its M side, and takes as few as 16 on the other. Only M can come from registers.
-    SWAP: tl.constexpr = (TOKENS < 64 or DECODED) and not EIGHT
+    SWAP: tl.constexpr = swaps(TOKENS, DECODED) and not EIGHT
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
     RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
@@ -184,7 +191,7 @@ def _accumulate(matrix: Matrix, acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP
     if matrix.code != 0 and x.dtype != tl.float32 and (matrix.slices > 1 or not uses_wgmma(w.shape[0])):
         x, w = decode.for_mma(matrix, x, w)
     if x.dtype == w.dtype:
-        return _product(acc, x, w, SWAP)
+        return product(acc, x, w, SWAP)
     else:
         # An fp32 router beside 16-bit tokens. Both are exact sums of bf16 parts, so the tensor cores serve.
         x_rest = widen(x)
@@ -193,7 +200,7 @@ def _accumulate(matrix: Matrix, acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP
             w_rest = w
             for _ in tl.static_range(3):
                 w_part, w_rest = _peel(w_rest)
-                acc = _product(acc, x if x.dtype == tl.bfloat16 else x_part, w_part, SWAP)
+                acc = product(acc, x if x.dtype == tl.bfloat16 else x_part, w_part, SWAP)
         return acc
 
 
@@ -204,7 +211,7 @@ def _peel(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _product(acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+def product(acc: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     if len(x.shape) == 3:
         return dot(w.reshape(w.shape[0], x.shape[0], x.shape[2]).permute(1, 0, 2), x.permute(0, 2, 1), acc)
     elif SWAP:

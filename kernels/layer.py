@@ -15,9 +15,9 @@ from .sync import drain
 
 PHASES = (
     "norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down",
-    "quantize",
+    "quantize", "shrink",
 )  # fmt: skip
-NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE = map(
+NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE, SHRINK = map(
     tl.constexpr, range(len(PHASES))
 )
 
@@ -127,13 +127,17 @@ def _score(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
 def _shared_gate_up(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     """The shared expert needs no routes, so it keeps the memory busy while they are found."""
     if job.layer.shared.width:
+        cursor = experts.shrink(job, wave, cursor, SHRINK, job.layer.shared, None, False)
         cursor = experts.gate_up(job, wave, cursor, SHARED_GATE_UP, job.layer.shared, None)
     return cursor
 
 
 @triton.jit
 def _experts(job: Job, wave: Wave, cursor: tl.tuple, routes: Routes) -> tl.tuple:
+    cursor = experts.shrink(job, wave, cursor, SHRINK, job.layer.routed, routes, False)
     cursor = experts.gate_up(job, wave, cursor, GATE_UP, job.layer.routed, routes)
+    cursor = experts.shrink(job, wave, cursor, SHRINK, job.layer.shared, None, True)
+    cursor = experts.shrink(job, wave, cursor, SHRINK, job.layer.routed, routes, True)
     first_down = cursor[1]
     if job.layer.shared.width:
         cursor = experts.down(job, wave, cursor, SHARED_DOWN, job.layer.shared, None)

@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from fused_moe import adapter_tiles
 from fused_moe.config import GROUP, Config, Step, Tile, few_tokens, hidden_group, power_of_two, step, strip
 from fused_moe.formats.packed import PLANES, Packed
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS, eight_bit_banks
-from fused_moe.spec import INPUTS, PARAMETERS, Spec, Tensors, matrix_of
+from fused_moe.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
 from fused_moe.views import join
 
 
@@ -35,7 +36,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
 
 def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     options, shape, groups = spec.options, spec.shape, spec.options.groups
-    parameters = {name: tensors[name] for name in PARAMETERS if name in tensors}
+    parameters = {name: tensors[name] for name in PARAMETERS if name in tensors and name not in spec.reduced}
     if spec.source != "router":
         parameters.pop("router", None)
     formats = spec.formats
@@ -55,16 +56,23 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         held = matrix_of(options, tensors, name)
         return _packed(plain, held) if isinstance(held, Packed) else plain
 
+    def adapter(name: str) -> Any:
+        return _adapter(spec, tensors, config, name, eight_bit) if name in dict(spec.ranks) else None
+
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
         group = hidden_group(config) * (prefix in eight_bit)
         constants = _constants(experts, width, choices, group, woven and not prefix, halves and not prefix)
-        return bundles.Bank(*(matrix(prefix + name) for name in names), *constants)
+        constants += _constants(*(adapter_tiles.shrinks(spec, config, prefix + name) for name in names[1:3]))
+        constants += _constants(adapter_tiles.low_columns(spec, prefix, prefix in eight_bit)[1])
+        adapters = [adapter(prefix + name) for name in names[:3]]
+        return bundles.Bank(*(matrix(prefix + name) for name in names), *adapters, *constants)
 
     constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
     norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
     router = bundles.Router(
         *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
+        adapter("router") if spec.source == "router" else None,
         *_constants(spec.routed, options.top_k, options.score),
         *_constants(options.renormalize, options.epsilon, options.scale),
         *_constants(*((groups.count, groups.keep, groups.best) if groups else (None, None, None))),
@@ -76,6 +84,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         bank("", shape.experts, shape.width, shape.top_k),
         bank("shared_", 1, shape.shared_width, 1),
         matrix("shared_router"),
+        adapter("shared_router"),
         bundles.Activation(*_constants(*astuple(options.activation))),
         *_constants(options.weight_on_input, options.residual, GROUP * bool(eight_bit), spec.has_holes),
     )
@@ -112,7 +121,8 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
     return bundles.Tiling(
         *_constants(few, config.rows, 0 if few else config.tail, strip(config, spec.shape, tokens)),
         *map(tile, (config.gate_up, config.down, config.router)),
-        *_constants(config.router_rows, config.router_split, select_rows, SPANS, config.group),
+        *_constants(config.router_rows, adapter_tiles.router_parts(spec, config)),
+        *_constants(select_rows, SPANS, config.group),
         *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead),
     )
 
@@ -155,6 +165,25 @@ def _steps(spec: Spec, config: Config, eight_bit: Container[str]) -> dict[str, S
 def _matrix(tensor: Tensor, axes: str, step: Step) -> bundles.Matrix:
     strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
     return bundles.Matrix(tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor), *step, 0))
+
+
+def _adapter(spec: Spec, tensors: Tensors, config: Config, name: str, eight_bit: Container[str]) -> Any:
+    a, b, scales = (tensors[key] for key in FACTORS[name])
+    prefix, axes = "shared_" * name.startswith("shared_"), PARAMETERS[name]
+    product = [name] if name.endswith(("down", "router")) else [prefix + "gate", prefix + "up"]
+    size = max(tensors[FACTORS[each][0]].element_size() for each in product if each in tensors)
+    step = adapter_tiles.expand_step(spec, config, name)
+    return bundles.Adapter(
+        _matrix(a.select(-3, 0), axes, Step(0, 1)),
+        _matrix(b.select(-3, 0), axes, Step(step, 1)),
+        _matrix(scales, "A", Step(0, 1)),
+        bundles.Tile(*_constants(*astuple(adapter_tiles.shrink_tile(spec, config, name, size)))),
+        *_constants(*(each.stride(-3) * (len(scales) > 1) for each in (a, b)), len(scales), b.shape[-1]),
+        *_constants(adapter_tiles.low_columns(spec, prefix, prefix in eight_bit)[0].get(name, 0)),
+        *_constants(
+            prefix not in eight_bit and not spec.formats.keys().isdisjoint(product), name in spec.reduced
+        ),
+    )
 
 
 def _packed(codes: bundles.Matrix, packed: Packed) -> bundles.Packed:

@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe import arguments, registry, scratch, slots
+from fused_moe import adapter_tiles, arguments, registry, scratch, slots
 from fused_moe.config import Card, Config, power_of_two, register_limit
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
@@ -33,7 +33,7 @@ class Launch:
 
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         first, override = principal(tensors), registry.OVERRIDE.get()
-        lead = tuple(first.shape[:-1])
+        lead, config = tuple(first.shape[:-1]), adapter_tiles.admit(spec, config)
         self.spec, self.config, self.names, self.device = spec, config, tuple(tensors), first.device
         self.tokens = math.prod(lead)
         self.layout = scratch.layout(spec, config, self.tokens, override.wave)
@@ -65,7 +65,9 @@ class Launch:
             blocks = triton.cdiv(width, config.gate_up.n) + triton.cdiv(shape.hidden, config.down.n)
             return tiles * blocks if width else 0
 
-        blocks = triton.cdiv(self.spec.routed, config.router.n) * config.router_split + 1
+        blocks = (
+            triton.cdiv(self.spec.routed, config.router.n) * adapter_tiles.router_parts(self.spec, config) + 1
+        )
         items = triton.cdiv(wave, config.router_rows) * blocks + 2 * min(wave, scratch.SPANS)
         items += gemms(self.layout.tiles, shape.width) + gemms(
             triton.cdiv(wave, config.rows), shape.shared_width
@@ -73,6 +75,8 @@ class Launch:
         items += wave * (1 + triton.cdiv(shape.hidden, 256 * config.warps))  # norm and combine
         items += triton.cdiv(wave, 8) * config.eight_bit  # quantize
         items += shape.hidden * config.direct
+        shrinks = sum(adapter_tiles.shrinks(self.spec, config, name) for name, _ in self.spec.ranks)
+        items += shrinks * max(self.layout.tiles, triton.cdiv(wave, config.rows))
         return items * self.layout.waves
 
     def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:

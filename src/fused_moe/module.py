@@ -11,7 +11,19 @@ from fused_moe.formats.packed import ORDER, Packed, pack
 from fused_moe.formats.plain import Quantized
 from fused_moe.ops import run_layer
 from fused_moe.options import Activation, Groups, Options, require, require_choice
-from fused_moe.spec import EXACT, FLOATS, HELD, MATRICES, PARAMETERS, PLANE_NAMES, Spec, describe, matrix_of
+from fused_moe.spec import (
+    ADAPTERS,
+    EXACT,
+    FLOATS,
+    HELD,
+    MATRICES,
+    PARAMETERS,
+    PLANE_NAMES,
+    Spec,
+    describe,
+    is_reduced,
+    matrix_of,
+)
 
 Matrix = Tensor | Packed | Quantized
 
@@ -135,6 +147,8 @@ class MoE(nn.Module):
             self.register_state_dict_post_hook(_note_packing)
         for name in dict.fromkeys([*PARAMETERS, *planes]):
             tensor = present.get(name)
+            if tensor is None and name in ADAPTERS:  # each name would cost every call time
+                continue
             if name in planes:
                 if tensor is not None:
                     self.register_buffer(name, tensor.detach())
@@ -189,14 +203,18 @@ class MoE(nn.Module):
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         valid: Tensor | None = None,
+        adapters: Tensor | None = None,
         outputs: Sequence[str] = (),
     ) -> Any:
         """Run the layer on x [..., H], from its router, from `logits`, or from `ids` and `weights`.
 
         valid    one integer on the device; rows from that count on read no expert and return zeros
+        adapters integers that broadcast to x [...]: each token's adapter slot, or -1; by default 0
         outputs  any of "logits", "ids", "weights", "normed" and "activations"; returns `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers}
+        if adapters is not None:
+            tensors["adapters"] = _by_token(adapters, x)
         if logits is None and ids is None and weights is None and valid is None and not outputs:
             return run_layer(tensors, self._options_json)[0]
         extras = {"logits": logits, "ids": ids, "weights": weights, "valid": valid}
@@ -238,6 +256,19 @@ class MoE(nn.Module):
     def extra_repr(self) -> str:
         sizes = ", ".join(f"{name}={value}" for name, value in vars(self.spec.shape).items() if value)
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
+
+
+def _by_token(adapters: Tensor, x: Tensor) -> Tensor:
+    require(isinstance(adapters, Tensor), "adapters must be a tensor")
+    lead, given = x.shape[:-1], adapters.shape
+    fits = not given or (
+        len(given) == len(lead) and all(a in (1, b) for a, b in zip(given, lead, strict=True))
+    )
+    if not fits:
+        raise ValueError(
+            f"adapters must be one integer or {list(lead)}, where any size may be 1; got {list(given)}"
+        )
+    return adapters.expand(lead)[..., None]
 
 
 def _is_trainable(tensor: Tensor | None) -> bool:
@@ -288,7 +319,8 @@ def example_inputs(
     if dtype is None:
         router = getattr(tensors.get("router"), "dtype", torch.bfloat16)
         dtype = (_implied_dtype(tensors) or router) if options.formats else up.dtype
-    inputs = {"x": up.new_empty(tokens, shape[-1], dtype=dtype)}
+    hidden = tensors["up_lora_a"].shape[-1] if is_reduced(tensors, "up") else shape[-1]
+    inputs = {"x": up.new_empty(tokens, hidden, dtype=dtype)}
     if "router" not in tensors:
         inputs["logits"] = up.new_empty(tokens, len(tensors.get("expert_map", up)), dtype=torch.float32)
     return inputs

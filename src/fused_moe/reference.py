@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fused_moe.options import Activation, Groups
 from fused_moe.reference_products import exact_linear, project
-from fused_moe.spec import INPUTS, Spec, Tensors, matrix_of, principal
+from fused_moe.spec import FACTORS, INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
 
 # Logarithms, so that renormalising is exact however small the scores are.
@@ -115,8 +115,24 @@ def normalize(spec: Spec, tensors: Tensors) -> Tensor:
 def logits_of(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
     if spec.source == "logits":
         return tensors["logits"].float()
-    logits = exact_linear(x, tensors["router"])
+    logits = router_product(x, tensors, "router")
     return logits + tensors["router_bias"] if "router_bias" in tensors else logits
+
+
+def router_product(x: Tensor, tensors: Tensors, name: str) -> Tensor:
+    """Of the "router" or the "shared_router", with its adapters, in fp32."""
+    logits = exact_linear(x, tensors[name])
+    if FACTORS[name][0] not in tensors:
+        return logits
+    a, b, scales = (tensors[key] for key in FACTORS[name])
+    low = exact_linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
+    low = low.where(slot_mask(tensors.get("adapters"), scales)[..., None], 0) * scales[:, None]
+    return logits + exact_linear(low.flatten(1), b.transpose(0, 1).flatten(1))
+
+
+def slot_mask(slots: Tensor | None, scales: Tensor) -> Tensor:
+    """For each row's slot [rows, 1], by default the first: which adapters it uses."""
+    return torch.arange(len(scales), device=scales.device)[None] == (0 if slots is None else slots)
 
 
 def _top(values: Tensor, count: int) -> Tensor:
@@ -184,6 +200,7 @@ class Batch(NamedTuple):
     slots: Tensor  # each row's place among the (token, choice) pairs
     experts: Tensor
     weights: Tensor
+    adapters: Tensor | None = None  # each row's slot
 
 
 def batches(ids: Tensor, weights: Tensor, rows: int = _BATCH_ROWS) -> Iterator[Batch]:
@@ -208,6 +225,8 @@ def _experts(
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for batch in batches(ids, weights):
         tokens = batch.slots // ids.shape[1]
+        if "adapters" in tensors:
+            batch = batch._replace(adapters=tensors["adapters"][tokens])
         hidden = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
         if activations is not None:
             activations.flatten(0, 1)[batch.slots] = hidden.to(x.dtype)
@@ -233,6 +252,7 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor
             for name in {"gate", "up"} & spec.names
         }
     for name, product in products.items():
+        _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
         if spec.options.weight_on_input:
             product *= batch.weights
         if f"{name}_bias" in tensors:
@@ -242,6 +262,7 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor
 
 def _down(spec: Spec, hidden: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
     out = project(hidden, matrix_of(spec.options, tensors, "down"), batch.counts)
+    _adapt(out, hidden, tensors, "down", batch.counts, batch.adapters)
     if "down_bias" in tensors:
         out += tensors["down_bias"][batch.experts]
     return out if spec.options.weight_on_input else out.mul_(batch.weights)
@@ -250,8 +271,23 @@ def _down(spec: Spec, hidden: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
 def _shared(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
     def times(rows: Tensor, name: str) -> Tensor:
         matrix: Any = matrix_of(spec.options, tensors, name)
-        return project(rows, matrix[None], {0: len(rows)})
+        product = project(rows, matrix[None], {0: len(rows)})
+        _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
+        return product
 
     gate = times(x, "shared_gate") if "shared_gate" in tensors else None
     out = times(activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
-    return out * exact_linear(x, tensors["shared_router"]).sigmoid() if "shared_router" in tensors else out
+    return out * router_product(x, tensors, "shared_router").sigmoid() if "shared_router" in tensors else out
+
+
+def _adapt(
+    product: Tensor, rows: Tensor, tensors: Tensors, name: str, counts: dict[int, int], slots: Tensor | None
+) -> None:
+    """Add to a matrix's product those of each row's adapter."""
+    if FACTORS[name][0] not in tensors:
+        return
+    a, b, scales = (tensors[key] for key in FACTORS[name])
+    a, b, mask = *(each if each.ndim == 4 else each[None] for each in (a, b)), slot_mask(slots, scales)
+    for slot in mask.any(0).nonzero().flatten().tolist():
+        low = project(rows, a[:, slot], counts).where(mask[:, slot, None], 0)
+        product += project(low * scales[slot], b[:, slot], counts)

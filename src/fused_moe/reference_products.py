@@ -25,6 +25,8 @@ def project(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, int]) -> 
     if isinstance(matrices, Packed):
         runs = zip(counts, rows.float().split_with_sizes(list(counts.values())), strict=True)
         return torch.cat([exact_linear(run, unpack(matrices[expert]).dequantize()) for expert, run in runs])
+    if not matrices.shape[2]:  # only its factors are left
+        return rows.new_zeros(len(rows), matrices.shape[1], dtype=torch.float32)
     sizes, transposed = list(counts.values()), matrices.mT
     forms = _CPU_FORMS.get(matrices.dtype, {}) if matrices.is_cpu and matrices.stride(2) == 1 else {}
     result = matrices.new_empty(rows.shape[0], matrices.shape[1])

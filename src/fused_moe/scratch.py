@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fused_moe import adapter_tiles
 from fused_moe.config import GROUP, Config, hidden_group
 from fused_moe.kernels.sync import COUNTERS
 from fused_moe.spec import Spec
@@ -70,7 +71,11 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
 
     wanted = {
         "counters": (not config.few, waves * COUNTERS.value, int32),
-        "logits": (spec.source == "router", wave * config.router_split * spec.routed, float32),
+        "logits": (
+            spec.source == "router",
+            wave * adapter_tiles.router_parts(spec, config) * spec.routed,
+            float32,
+        ),
         "shared_logits": ("shared_router" in names, wave, float32),
         "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),
         "weights": (sorted_, pairs, float32),
@@ -89,6 +94,9 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         "hidden_scales": scales("", pairs, shape.width),
         "shared_hidden_scales": scales("shared_", wave, shape.shared_width),
     }
+    for prefix, rows in (("", pairs), ("shared_", wave)):
+        columns = adapter_tiles.low_columns(spec, prefix, prefix in codes)[1]
+        wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():
         if present:

@@ -17,8 +17,9 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
 # Axes: R routed experts, E experts held here, H hidden size, I expert width, S shared width,
-# K experts per token. An input also has the call's leading dimensions.
-INPUTS = {"x": "H", "logits": "R", "ids": "K", "weights": "K"}
+# K experts per token, A adapter slots; ranks are in lower case.
+# An input also has the call's leading dimensions.
+INPUTS = {"x": "H", "logits": "R", "ids": "K", "weights": "K", "adapters": "1"}
 PARAMETERS = {
     "up": "EIH",
     "gate": "EIH",
@@ -38,8 +39,22 @@ PARAMETERS = {
     "norm_weight": "H",
     "norm_bias": "H",
 }
+# The matrices that take adapters, and the axis of each one's rank.
+RANKS = {"gate": "u", "up": "u", "down": "d", "router": "r"}
+RANKS |= {"shared_gate": "s", "shared_up": "s", "shared_down": "t", "shared_router": "g"}
+# An adapter adds `scale * (x . A) . B` to its matrix's product. A matrix with no columns leaves only that.
+FACTORS = {matrix: tuple(f"{matrix}_lora_{part}" for part in ("a", "b", "scale")) for matrix in RANKS}
+ADAPTERS = {
+    name: axes
+    for matrix, rank in RANKS.items()
+    for lead, rows, columns in [(PARAMETERS[matrix][:-2], *PARAMETERS[matrix][-2:])]
+    for name, axes in zip(
+        FACTORS[matrix], (f"{lead}A{rank}{columns}", f"{lead}A{rows}{rank}", "A"), strict=True
+    )
+}
+PARAMETERS |= ADAPTERS
 # Small tables whose rounding would change the routes, so a change of dtype leaves them alone.
-EXACT = ("select_bias", "expert_scale", "expert_map")
+EXACT = ("select_bias", "expert_scale", "expert_map", *(scale for _, _, scale in FACTORS.values()))
 OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
 
 MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")  # those that may be quantised
@@ -54,6 +69,7 @@ HELD = tuple(
 )
 EIGHT_BIT = ("e4m3", "int8")  # the codes that activations can be quantised to
 
+_COUNTS = ("ids", "expert_map", "valid", "adapters")
 _NEEDS = {
     "up": ("x", "down"),
     "down": ("up",),
@@ -68,6 +84,7 @@ _NEEDS = {
     "shared_gate": ("shared_up",),
     "shared_router": ("shared_up",),
     "norm_bias": ("norm_weight",),
+    **{name: (matrix, *names) for matrix, names in FACTORS.items() for name in names},
 }
 
 Tensors = Mapping[str, Tensor]
@@ -100,6 +117,8 @@ class Spec:
     source: str  # where the routes come from: "router", "logits" or "ids"
     names: frozenset[str]  # the tensors present
     outputs: tuple[str, ...]
+    ranks: tuple[tuple[str, int], ...] = ()  # of each matrix that has adapters
+    reduced: frozenset[str] = frozenset()  # the matrices that have nothing else
 
     @property
     def dtype(self) -> torch.dtype:
@@ -150,7 +169,27 @@ def describe(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> Sp
     dtype = str(principal(tensors).dtype).removeprefix("torch.")
     hidden, width, shared_width = (sizes.get(axis, 0) for axis in "HIS")
     shape = Shape(hidden, width, experts, options.top_k, dtype, shared_width, _label(options))
-    return Spec(shape, routed, options, source, frozenset(tensors), outputs)
+    return Spec(shape, routed, options, source, frozenset(tensors), outputs, *_adapters(tensors, sizes))
+
+
+def is_reduced(tensors: Tensors, name: str) -> bool:
+    """Whether a matrix is only the product of its factors."""
+    return name in MATRICES and FACTORS[name][0] in tensors and tensors[name].shape[-1:] == (0,)
+
+
+def _adapters(tensors: Tensors, sizes: dict[str, int]) -> tuple[tuple[tuple[str, int], ...], frozenset[str]]:
+    ranks = {matrix: sizes[axis] for matrix, axis in RANKS.items() if FACTORS[matrix][0] in tensors}
+    reduced = frozenset(matrix for matrix in ranks if is_reduced(tensors, matrix))
+    for gate, up in (("gate", "up"), ("shared_gate", "shared_up")):
+        alike = all((gate in group) == (up in group) for group in (ranks, reduced))
+        require(alike or gate not in tensors, f"{gate} and {up} must both have factors, or neither")
+    require(not reduced or "adapters" not in tensors, "a layer of reduced rank takes no adapters")
+    for name in (name for matrix in reduced for name in FACTORS[matrix][:2]):
+        dtype = principal(tensors).dtype
+        require(
+            tensors[name].dtype == dtype, f"{name} must be {dtype} in this call; got {tensors[name].dtype}"
+        )
+    return tuple(ranks.items()), reduced
 
 
 def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str:
@@ -207,12 +246,12 @@ def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:
     for name, tensor in tensors.items():
         require(tensor.device == first.device, f"{name} is on {tensor.device}, but x is on {first.device}")
         require(tensor.layout == torch.strided, f"{name} must be a dense tensor; got {tensor.layout}")
-        allowed: tuple[torch.dtype, ...] = INTEGERS if name in ("ids", "expert_map", "valid") else FLOATS
+        allowed: tuple[torch.dtype, ...] = INTEGERS if name in _COUNTS else FLOATS
         if name in planes:
             allowed = (planes[name],)
         elif first.dtype in FLOATS and name in MATRICES:
             allowed = (first.dtype,)
-        elif first.dtype in FLOATS and name in ("router", "shared_router"):
+        elif first.dtype in FLOATS and name.endswith(("router", "_lora_a", "_lora_b")):
             allowed = tuple(dict.fromkeys((first.dtype, torch.float32)))
         expected = " or ".join(map(str, allowed))
         require(tensor.dtype in allowed, f"{name} must be {expected} in this call; got {tensor.dtype}")
@@ -227,6 +266,8 @@ def _sizes(options: Options, tensors: Tensors) -> dict[str, int]:
         if name not in tensors:
             continue
         shape = tuple(matrix_of(options, tensors, name).shape)
+        if is_reduced(tensors, name):
+            shape, axes = shape[:-1], axes[:-1]
         lead = tuple(first.shape[:-1]) if name in INPUTS else ()
         layout = f"{name} must be [{', '.join([*map(str, lead), *axes.replace('R', 'E')])}]"
         fits = len(shape) == len(lead) + len(axes) and shape[: len(lead)] == lead
