@@ -72,17 +72,8 @@ class Host:
 
     def tune(self, model: str, reserved: float) -> None:
         seconds = min(self.budget / 6, 110, self.left() - reserved - TUNE_OVERHEAD)
-        command = [
-            "-m",
-            "fused_moe",
-            "tune",
-            model,
-            *self.format,
-            "--tokens",
-            *self.tokens,
-            "--budget",
-            f"{seconds:.0f}",
-        ]
+        command = ["-m", "fused_moe", "tune", model, *self.format, "--tokens", *self.tokens]
+        command += ["--budget", f"{seconds:.0f}"]
         limit = seconds + TUNE_OVERHEAD if seconds >= 2 * LEAST else 0
         self.step(f"tune {model}", limit, command + ["--candidates", 2] * self.tiny)
 

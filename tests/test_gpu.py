@@ -1,6 +1,11 @@
 """What only hardware shows: real sizes, graphs, streams, a crowded GPU and the memory order."""
 
+import functools
+import os
 import runpy
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +17,7 @@ import cases
 import fused_moe
 import oracle
 from fused_moe import registry
+from fused_moe.config import bucket
 from fused_moe.spec import Shape
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]
@@ -20,8 +26,14 @@ H = 1024
 schedules = pytest.mark.parametrize("tokens", [1, 4, 48, 700])
 
 
+def halves(hidden, width, experts, dtype=torch.bfloat16):
+    """Weights as servers hold them, with gate and up in one tensor."""
+    router, gate, up, down = cases.weights(hidden, width, experts, dtype)
+    return router, *torch.cat((gate, up), 1).chunk(2, 1), down
+
+
 def make_layer(dtype=torch.bfloat16, **options):
-    return fused_moe.MoE(*cases.weights(H, 512, 32, dtype), 8, **options)
+    return fused_moe.MoE(*halves(H, 512, 32, dtype), 8, **options)
 
 
 def inputs(tokens, count=1):
@@ -54,7 +66,7 @@ def assert_right(layer, x, y):
 @pytest.mark.parametrize("tokens", [1, 3, 8, 30, 250, 1000, 8192])
 @pytest.mark.parametrize("sizes", [(1024, 512, 32, 8), (2048, 128, 512, 10), (2880, 2880, 8, 2)], ids=str)
 def test_real_sizes(sizes, tokens):
-    layer = fused_moe.MoE(*cases.weights(*sizes[:3], torch.bfloat16), sizes[3])
+    layer = fused_moe.MoE(*halves(*sizes[:3]), sizes[3])
     x = torch.randn(tokens, sizes[0]).bfloat16()
     assert_right(layer, x, layer(x))
 
@@ -71,16 +83,52 @@ def test_every_option(tokens):
     cases.check(torch.randn(tokens, 128), cases.weights(128, 64, 16), 4, **cases.every_option(128, 64, 16))
 
 
-@schedules
-def test_prefetch_keeps_the_bits(tokens):
-    card = registry.card_of(torch.device("cuda"))
+def flipped(field, tokens):
+    """Calls of `make_layer` inside this context have one switch of their config the other way."""
+    card, shape = registry.card_of(torch.device("cuda")), Shape(H, 512, 32, 8)
     if card.capability < 90:
         pytest.skip("needs sm_90")
+    config, _ = registry.pick_config(card, shape, bucket(tokens))
+    return registry.override(config=replace(config, **{field: not getattr(config, field)}))
+
+
+@pytest.mark.parametrize("tokens", [1, 48, 5000])
+@pytest.mark.parametrize("field", ["prefetch", "pdl", "ahead", "tma"])
+def test_how_work_is_fetched_keeps_the_bits(field, tokens):
     layer, (x,) = make_layer(), inputs(tokens)
-    config, _ = registry.pick_config(card, Shape(H, 512, 32, 8), tokens)
-    with registry.override(config=replace(config, prefetch=not config.prefetch)):
+    with flipped(field, tokens):
         other = layer(x)
     assert torch.equal(other, layer(x))
+
+
+@pytest.mark.parametrize(("field", "tokens"), [("direct", 1), ("direct", 3), ("woven", 1), ("woven", 5000)])
+def test_other_products(field, tokens):
+    layer, (x,) = make_layer(), inputs(tokens)
+    with flipped(field, tokens):
+        assert_right(layer, x, layer(x))
+
+
+@pytest.mark.timeout(400, method="thread")
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck():
+    tests = [f"{__file__}::{name}" for name in ("test_every_option", "test_sizes_that_fill_no_tile")]
+    sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9"]
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun lands in torch's pool
+    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:]
+
+
+@schedules
+@pytest.mark.parametrize("format", [None, "int4", "fp8"])
+def test_sizes_that_fill_no_tile(format, tokens):
+    layer = fused_moe.MoE(*halves(416, 160, 10), 3)
+    x = torch.randn(tokens, 416).bfloat16()
+    if format is None:
+        assert_right(layer, x, layer(x))
+    else:
+        layer = fused_moe.quantize(layer, format)
+        assert_right(fused_moe.dequantize(layer), x, layer(x))
 
 
 def test_a_million_tokens():
@@ -118,6 +166,19 @@ def test_ten_thousand_replays_beside_a_busy_stream(tokens):
         graph.replay()
         wrong += (y != expected[step % 7]).sum()
     assert wrong.item() == 0
+
+
+def test_captured_launches_back_to_back():
+    """Each draws its tickets while the one before still runs, and reads what that one wrote."""
+    layer, batches = make_layer(residual=0.1), [*inputs(1), *inputs(40), *inputs(6)]
+
+    def chains():
+        return [functools.reduce(lambda x, _: layer(x), range(10), x) for x in batches]
+
+    expected, (graph, results) = chains(), capture(chains)
+    for _ in range(300):
+        graph.replay()
+        assert all(map(torch.equal, results, expected))
 
 
 def test_ten_thousand_launches_back_to_back():

@@ -71,7 +71,10 @@ def _eight_bit(config: Config) -> Changes:
 MOVES: dict[str, Move] = {
     "sliced": _sliced,
     "eight bit": _eight_bit,
-    "few": _flip("few"),
+    "few": lambda config: {"few": not config.few, "direct": False},
+    "direct": _flip("direct"),
+    "woven": _flip("woven"),
+    "ahead": _flip("ahead"),
     "prefetch": _flip("prefetch"),
     "pdl": _flip("pdl"),
     "tma": _flip("tma"),
@@ -108,16 +111,16 @@ for _name in (*_EXPERTS, "router"):
 
 # A short budget ends before the moves do, so each regime has its likeliest wins first.
 _LATENCY = (
-    "prefetch", "narrower gate_up", "wider gate_up", "narrower down", "wider down", "more splits", "pdl",
-    "fewer, deeper programs", "more, shallower programs", "warps", "fewer splits", "few", "tma",
+    "prefetch", "direct", "woven", "narrower gate_up", "wider gate_up", "narrower down", "wider down",
+    "more splits", "fewer, deeper programs", "more, shallower programs", "warps", "fewer splits", "few",
 )  # fmt: skip
 _BANDWIDTH = (
     "prefetch", "tma", "more, shallower programs", "fewer, deeper programs", "narrower gate_up", "wider down",
-    "more rows", "fewer rows", "few", "narrower router", "more splits", "pdl", "tail", "narrower down",
+    "more rows", "fewer rows", "few", "narrower router", "more splits", "ahead", "tail", "narrower down",
 )  # fmt: skip
 _COMPUTE = (
-    "pair of programs", "tma", "tail", "fewer rows", "larger group", "smaller group", "half down",
-    "pair of small programs", "fewer stages", "short tail", "prefetch", "fewer router rows", "wider router",
+    "woven", "ahead", "pair of programs", "tma", "tail", "fewer rows", "larger group", "smaller group",
+    "half down", "pair of small programs", "fewer stages", "short tail", "prefetch", "fewer router rows",
 )  # fmt: skip
 
 _QUANTIZED = ("eight bit", "sliced", "more programs", "fewer programs")
@@ -140,6 +143,8 @@ def apply(config: Config, changes: Changes, card: Card, shape: Shape, tokens: in
     if config.programs < 1 or any(min(tile.n, tile.k) < 16 or tile.stages < 2 for tile in tiles):
         return None
     if config.few and (config.rows > 16 or config.router_rows > 16):  # it never has more tokens than that
+        return None
+    if (config.woven and shape.format) or (config.ahead and config.few):  # neither would change anything
         return None
     try:
         config = fit(config, card, shape)
