@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import time
 from collections.abc import Sequence
 
 _COMMANDS = {
@@ -14,6 +15,8 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # The program's own start, as near as its CPU time tells: importing torch takes seconds.
+    started = time.monotonic() - (time.process_time() if argv is None else 0)
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fused-moe", description="A whole MoE layer in one Triton launch.")
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -22,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in argv[:1]:
             command = importlib.import_module(module)
             command.add_arguments(subparser)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args(argv, argparse.Namespace(started=started))
     try:
         return command.run(arguments) or 0
     except (ValueError, OSError) as error:

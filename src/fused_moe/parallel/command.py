@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    start, limit = time.monotonic(), arguments.time_limit
+    start, limit = arguments.started, arguments.time_limit
     require(limit > 0, f"--time-limit must be a positive number of seconds; got {limit}")
     _check_outputs(arguments.out, arguments.heatmap)
     require(importlib.util.find_spec("scipy"), "the solver needs SciPy: pip install scipy")
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         replicas=arguments.replicas,
         objective=arguments.objective,
         tolerance=arguments.tolerance,
-        seconds=max(limit - (time.monotonic() - start), 1e-3),
+        seconds=max(limit - (time.monotonic() - start), limit / 4),
     )
     if arguments.out:
         save_placements(solution.placements, arguments.out)

@@ -172,12 +172,13 @@ class _Model:
             for done, index in enumerate(pending.tolist()):
                 if time.monotonic() >= deadline:
                     return
-                # An attempt that is cut short is seldom kept, so only the first sweep hurries.
+                # Only the first sweep hurries, to reach every layer.
                 until = deadline if sweep else _share_of(deadline, len(pending) - done)
-                failures[index] = 0 if self._attempt(index, sweep, until) else failures[index] + 1
+                failures[index] = 0 if self._attempt(index, sweep, until, deadline) else failures[index] + 1
             sweep += 1
 
-    def _attempt(self, index: int, sweep: int, deadline: float) -> bool:
+    def _attempt(self, index: int, sweep: int, until: float, deadline: float) -> bool:
+        """Only the swaps that shed the last overload go on past `until`: without them all is in vain."""
         best = layer = _Layer(self.recording, index, self.placements[index])
         prices, limit = self._prices(index, both_sides=sweep > 0), self.limits[index]
         score = best.score(prices, limit)
@@ -190,15 +191,14 @@ class _Model:
             noise = self.random.random((len(ranks), len(ranks))) - 1
             ranks = search.moved(ranks, search.swaps(layer.rules(ranks) + noise, ranks, deadline))
         for done, weight in enumerate(_PENALTIES):
-            until = _share_of(deadline, len(_PENALTIES) + 1 - done)
-            ranks = search.descend(
-                ranks, [*costs, search.overload(layer.loads, limit, weight)], until, _QUICK
-            )
+            step = _share_of(until, len(_PENALTIES) + 1 - done)
+            ranks = search.descend(ranks, [*costs, search.overload(layer.loads, limit, weight)], step, _QUICK)
         if self.replicas:
             layer = layer.moved(ranks)
             ranks, costs = layer.ranks, layer.costs(prices)
         costs.append(search.overload(layer.loads, limit, _FORBIDDING))
-        layer = layer.moved(search.descend(ranks, costs, deadline, _THOROUGH))
+        ranks = search.descend(ranks, costs, deadline, _QUICK)
+        layer = layer.moved(search.descend(ranks, costs, until, _THOROUGH))
         if better := layer.score(prices, limit) < score:
             self.placements[index] = layer.placement
         return better
