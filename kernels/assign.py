@@ -7,7 +7,7 @@ few, every program works the places out in registers. Both order pairs by expert
 import triton
 import triton.language as tl
 
-from . import route, sync
+from . import capacity, route, sync
 from .bundles import Item, Job, Routes, Wave
 from .memory import store_rows
 from .portable import condition
@@ -58,6 +58,8 @@ def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
     ROWS: tl.constexpr = job.tiling.rows
     sync.wait(wave.counters + sync.SELECTED, spans(job, wave), item.record)
     earlier, totals = _count_spans(job, wave, item.index)
+    if job.layer.controls.capacity:
+        totals = capacity.admit(job, wave, item, totals)
     tiles = tl.cdiv(totals, ROWS)
     starts = (tl.cumsum(tiles, 0) - tiles) * ROWS
     if item.index == 0:
@@ -70,6 +72,10 @@ def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
         ids = tl.load(job.scratch.ids + pairs, pairs < end, -1)
         ranks = tl.load(job.scratch.ranks + pairs, pairs < end, 0)
         known = tl.maximum(ids, 0)
+        if job.layer.controls.capacity:
+            over = (ids >= 0) & (ranks >= tl.gather(totals - earlier, known, 0))
+            capacity.drop(job, wave, pairs, over)
+            ids = tl.where(over, -1, ids)
         places = tl.gather(starts + earlier, known, 0) + ranks
         tl.store(job.scratch.tile_pairs + places, pairs, ids >= 0)
         # The pair in a tile's first row describes the tile.
@@ -80,6 +86,15 @@ def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
         tl.store(job.scratch.tile_ready + tile, 0, leads)
         start += job.tiling.threads
     return wave.counters + sync.ASSIGNED
+
+
+@triton.jit
+def admit_few(job: Job, wave: Wave, ids: tl.tensor) -> tl.tensor:
+    """Local ids, with -1 for each pair that finds no room."""
+    if job.layer.controls.capacity:
+        ranks = _ranks(tl.ravel(ids)).reshape(ids.shape)
+        ids = tl.where((ids >= 0) & (ranks >= capacity.limit(job, wave)), -1, ids)
+    return ids
 
 
 @triton.jit
@@ -100,9 +115,16 @@ def place_few(job: Job, ids: tl.tensor) -> tl.tuple:
 @triton.jit
 def record_few(job: Job, wave: Wave, item: Item, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Write what the caller and the combine need of routes that are otherwise only in registers."""
+    if job.layer.controls.capacity:
+        local = route.localize(job, ids)
+        over = admit_few(job, wave, local) != local
+        capacity.report(job, over)
+        weights = tl.where(over, 0.0, weights)
     route.report(job, wave, 0, ids, weights)
+    if job.scratch.weights is not None:
+        _store_pairs(job, wave, job.scratch.weights, 0, weights)
     if job.scratch.ids is not None:
-        _store_pairs(job, wave, job.scratch.ids, 0, route.localize(job, ids))
+        _store_pairs(job, wave, job.scratch.ids, 0, admit_few(job, wave, route.localize(job, ids)))
         return wave.counters + sync.SELECTED
 
 

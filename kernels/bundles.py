@@ -163,6 +163,18 @@ class Router(NamedTuple):
     groups_best: tl.constexpr
 
 
+class Controls(NamedTuple):
+    """Each is 0 when it is off, except `real`."""
+
+    real: tl.constexpr  # experts that have weights, here or elsewhere
+    identities: tl.constexpr
+    nulls: tl.constexpr
+    prune_below: tl.constexpr
+    capacity: tl.constexpr  # pairs that an expert takes for every `capacity_tokens` tokens
+    capacity_tokens: tl.constexpr
+    invariant: tl.constexpr  # a token's bits must not depend on the tiling
+
+
 class Activation(NamedTuple):
     function: tl.constexpr
     alpha: tl.constexpr
@@ -188,6 +200,7 @@ class Layer(NamedTuple):
     shared_router: Matrix
     shared_router_adapter: Adapter
     activation: Activation
+    controls: Controls
     weight_on_input: tl.constexpr
     residual: tl.constexpr
     group: tl.constexpr  # as `Bank.group`, for the input
@@ -219,6 +232,7 @@ class Inputs(NamedTuple):
     ids: Tokens
     weights: Tokens
     adapters: Tokens  # each token's slot; 0 if absent
+    protect: Tokens
     valid: Tokens
     padded: tl.constexpr  # `valid` counts the tokens before the padding
 
@@ -232,6 +246,7 @@ class Outputs(NamedTuple):
     weights: tl.tensor
     normed: tl.tensor
     activations: tl.tensor
+    dropped: tl.tensor
     trace: tl.tensor
 
 
@@ -241,7 +256,7 @@ class Scratch(NamedTuple):
     counters: tl.tensor  # [wave - 1, sync.COUNTERS]; the first wave's are in the slot
     logits: tl.tensor  # [token, split, expert]
     shared_logits: tl.tensor  # [token]
-    ids: tl.tensor  # [pair] the expert here, or -1
+    ids: tl.tensor  # [pair] the expert here, or a negative number
     weights: tl.tensor  # [pair]
     ranks: tl.tensor  # [pair] earlier pairs of the same span and expert
     counts: tl.tensor  # [span, expert]
@@ -288,6 +303,7 @@ class Wave(NamedTuple):
     live: tl.tensor  # tokens before the padding
     counters: tl.tensor
     next_counters: tl.tensor  # the following wave's, which this one clears
+    all_live: tl.tensor  # in the whole call
 
 
 class Item(NamedTuple):

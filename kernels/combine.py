@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from . import sync
+from . import controls, sync
 from .bundles import Item, Job, Wave
 from .memory import load_tokens, store_rows
 from .portable import widen
@@ -64,6 +64,10 @@ def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) ->
         if job.layer.holes:
             filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
         y += widen(tl.load(partial + choice * H, filled, 0))
+    if job.layer.controls.identities:
+        y = controls.add_identities(
+            job, wave, tokens, columns, controls.identity_weights(job, wave, tokens), y
+        )
     return y
 
 

@@ -7,7 +7,7 @@ block by every pair's intermediate, and keeps the products that belong together.
 import triton
 import triton.language as tl
 
-from . import adapters, combine, prefetch, sync
+from . import adapters, combine, controls, prefetch, sync
 from .bundles import Bank, Block, Item, Job, Routes, Wave
 from .experts import low_rows
 from .gemm import multiply
@@ -59,4 +59,9 @@ def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared
     y = tl.sum(tl.where(experts >= 0, out * weights, 0.0).reshape(job.tiling.few, PADDED, STRIP), 1)
     if job.layer.shared.width:
         sync.wait(wave.counters + sync.PROJECTED, shared)
+    if job.layer.controls.identities:
+        copied = tl.where(experts == controls.IDENTITY, tl.gather(routes.weights, owners, 0), 0.0)
+        copied = tl.sum(copied.reshape(job.tiling.few, PADDED, STRIP), 1)
+        tokens = tl.arange(0, job.tiling.few)[:, None]
+        y = controls.add_identities(job, wave, tokens, first + tl.arange(0, STRIP)[None, :], copied, y)
     combine.finish(job, wave, tl.arange(0, job.tiling.few), wave.tokens, first + tl.arange(0, STRIP), y)

@@ -8,7 +8,7 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, combine, direct, eight_bit, experts, logits, norm, prefetch, route, sync
+from . import assign, capacity, combine, direct, eight_bit, experts, logits, norm, prefetch, route, sync
 from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
 from .portable import condition
 from .sync import drain
@@ -52,15 +52,15 @@ def _run(job: Job, private: tl.tensor, tokens: tl.tensor, wave_tokens: tl.tensor
     if job.inputs.padded:
         live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
     if job.tiling.few:
-        cursor = _few_tokens(job, Wave(0, tokens, live, counters, None), cursor)
+        cursor = _few_tokens(job, Wave(0, tokens, live, counters, None, live), cursor)
     else:
         first, later = tl.zeros_like(tokens), job.scratch.counters
         # Hoisting each phase's invariants out of this loop would keep them all in registers at once.
         while condition(first < tokens, disable_licm=True):
             size = tl.minimum(tokens - first, wave_tokens)
-            wave = Wave(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later)
+            wave = Wave(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later, live)
             cursor, last, needed = _many_tokens(job, wave, cursor)
-            first, counters, later = first + size, later, later + sync.COUNTERS
+            first, counters, later = first + size, later, later + (sync.COUNTERS + capacity.carried(job))
             if first < tokens:  # the next wave reuses the scratch
                 sync.wait(last, needed)
     sync.leave(job, cursor)
@@ -81,7 +81,7 @@ def _few_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
     if REPORTS or job.layer.holes:
         cursor = drain(job, wave, cursor, SELECT, 1, assign.record_few, (ids, weights))
     if job.layer.routed.width:
-        local = tl.ravel(route.localize(job, ids))
+        local = tl.ravel(assign.admit_few(job, wave, route.localize(job, ids)))
         tiles, places = assign.place_few(job, local)
         routes = Routes(tiles, wave.counters + sync.COUNTERS, local, tl.ravel(weights), places)
         cursor = _experts(job, wave, cursor, routes)

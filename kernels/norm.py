@@ -7,25 +7,29 @@ from . import sync
 from .bundles import Item, Job, Wave
 from .memory import load_tokens, load_vector, store_rows
 from .portable import widen
+from .sums import row_sums
 
 
 @triton.constexpr_function
-def tile(hidden: int, threads: int, few: int) -> tuple[int, int]:
+def tile(hidden: int, threads: int, few: int, invariant: bool) -> tuple[int, int]:
     """Tokens in an item, and columns in a step."""
-    columns = min(triton.next_power_of_2(hidden), 32 * threads)
+    columns = min(triton.next_power_of_2(hidden), 32 * (128 if invariant else threads))
     return (1 if few else min(64, 32 * threads // columns)), columns
 
 
 @triton.jit
 def items(job: Job, wave: Wave) -> tl.tensor:
-    return tl.cdiv(wave.tokens, tile(job.layer.hidden, job.tiling.threads, job.tiling.few)[0])
+    TILE: tl.constexpr = tile(
+        job.layer.hidden, job.tiling.threads, job.tiling.few, job.layer.controls.invariant
+    )
+    return tl.cdiv(wave.tokens, TILE[0])
 
 
 @triton.jit
 def normalize(job: Job, wave: Wave, item: Item) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
-    ROWS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few)[0]
-    COLUMNS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few)[1]
+    ROWS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few, job.layer.controls.invariant)[0]
+    COLUMNS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few, job.layer.controls.invariant)[1]
     tokens = item.index * ROWS + tl.arange(0, ROWS)
     mean = tl.zeros((ROWS, 1), tl.float32)
     if job.layer.norm.centered:
@@ -48,7 +52,7 @@ def _moment(
     total = tl.zeros_like(mean)
     for start in range(0, job.layer.hidden, COLUMNS):
         x = _deviation(job, wave, tokens, start + tl.arange(0, COLUMNS), mean)
-        total += tl.sum(x if POWER == 1 else x * x, 1, keep_dims=True)
+        total += row_sums(job, x if POWER == 1 else x * x)
     return total / job.layer.hidden
 
 

@@ -3,10 +3,12 @@
 import triton
 import triton.language as tl
 
+from . import controls
 from .activations import log_score
 from .bundles import Job, Router, Wave
 from .memory import load_tokens, load_vector, store_rows
 from .portable import widen
+from .sums import row_sums
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what cannot be chosen; a NaN's is the next above
 WARP_COLUMNS = tl.constexpr(128)
@@ -24,19 +26,27 @@ def choose(job: Job, wave: Wave, start: tl.tensor) -> tl.tuple:
         filled &= (ids >= 0) & (ids < job.layer.router.experts)
         weights = widen(load_tokens(job.inputs.weights, wave, tokens, choices, filled))
     else:
-        ids, weights = _top_k(job.layer.router, _logits(job, wave, start))
-    return tl.where(filled, ids.to(tl.int32), -1), tl.where(filled, weights, 0.0)
+        ids, logits, log_total = _top_k(job, job.layer.router, _logits(job, wave, start))
+        weights = _weigh(job, job.layer.router, ids, logits, log_total, choices < K)
+    if job.layer.controls.prune_below > 0:
+        filled &= ~controls.pruned(job, wave, tokens, ids, weights, filled)
+        if job.inputs.ids is None and job.layer.router.renormalize:
+            weights = _weigh(job, job.layer.router, ids, logits, log_total, filled)
+    weighed = controls.without_nulls(job, ids, filled)
+    return tl.where(filled, ids.to(tl.int32), -1), tl.where(weighed, weights, 0.0)
 
 
 @triton.jit
 def localize(job: Job, ids: tl.tensor) -> tl.tensor:
-    """Each id's place among the experts held here, or -1."""
-    if job.layer.router.expert_map is None:
-        return ids
-    else:
-        offsets = ids.to(tl.int64) * job.layer.router.expert_map.row
-        local = tl.load(job.layer.router.expert_map.ptr + offsets, ids >= 0, -1)
-        return tl.where((local >= 0) & (local < job.layer.routed.experts), local.to(tl.int32), -1)
+    """Each id's place among the experts held here, or a negative number."""
+    local = ids
+    if job.layer.controls.real < job.layer.router.experts:
+        local = tl.where(ids < job.layer.controls.real, ids, -1)
+    if job.layer.router.expert_map is not None:
+        offsets = local.to(tl.int64) * job.layer.router.expert_map.row
+        local = tl.load(job.layer.router.expert_map.ptr + offsets, local >= 0, -1)
+        local = tl.where((local >= 0) & (local < job.layer.routed.experts), local.to(tl.int32), -1)
+    return controls.mark_identities(job, ids, local)
 
 
 @triton.jit
@@ -91,13 +101,14 @@ def _logits(job: Job, wave: Wave, start: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _top_k(router: Router, logits: tl.tensor) -> tl.tuple:
+def _top_k(job: Job, router: Router, logits: tl.tensor) -> tl.tuple:
+    """The chosen experts, their logits, and the logarithm of a softmax's denominator."""
     ROWS: tl.constexpr = logits.shape[0]
     experts = tl.arange(0, logits.shape[1])[None, :]
     real = experts < router.experts
     log_total = tl.zeros((ROWS, 1), tl.float32)
     if router.score == "softmax":
-        log_total = _log_sum_exp(logits, real)
+        log_total = _log_sum_exp(job, logits, real)
     scores = tl.exp(
         log_score(router.score, logits) - log_total
     )  # deleted by the compiler where nothing reads them
@@ -121,20 +132,21 @@ def _top_k(router: Router, logits: tl.tensor) -> tl.tuple:
             key = tl.max(tl.where(experts == expert, _key(logits), TAKEN), 1, keep_dims=True)
         keys = tl.where(experts == expert, TAKEN, keys)
         ids, picked = tl.where(choices == choice, expert, ids), tl.where(choices == choice, key, picked)
-    return ids, _weigh(router, ids, _value(picked), log_total, choices < router.top_k)
+    return ids, _value(picked), log_total
 
 
 @triton.jit
 def _weigh(
-    router: Router, ids: tl.tensor, logits: tl.tensor, log_total: tl.tensor, real: tl.tensor
+    job: Job, router: Router, ids: tl.tensor, logits: tl.tensor, log_total: tl.tensor, real: tl.tensor
 ) -> tl.tensor:
+    real = controls.without_nulls(job, ids, real)
     log_scores = log_score(router.score, logits)
     if router.renormalize and router.epsilon == 0:
         weights, _ = _exp_from_peak(log_scores, real)
     else:
         weights = tl.where(real, tl.exp(log_scores - log_total), 0.0)
     if router.renormalize:
-        weights /= tl.sum(weights, 1, keep_dims=True) + router.epsilon
+        weights /= row_sums(job, weights) + router.epsilon
     if router.expert_scale is not None:
         weights *= load_vector(router.expert_scale, 0, ids, real)
     return weights * router.scale
@@ -187,6 +199,6 @@ def _exp_from_peak(x: tl.tensor, real: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _log_sum_exp(x: tl.tensor, real: tl.tensor) -> tl.tensor:
+def _log_sum_exp(job: Job, x: tl.tensor, real: tl.tensor) -> tl.tensor:
     terms, peak = _exp_from_peak(x, real)
-    return peak + tl.log(tl.sum(terms, 1, keep_dims=True))
+    return peak + tl.log(row_sums(job, terms))

@@ -1,6 +1,8 @@
 """A float64 MoE layer in NumPy, one token at a time. It shares no code with the package."""
 
 import math
+from collections import Counter
+from fractions import Fraction
 
 import numpy as np
 
@@ -36,8 +38,9 @@ def best(values, count, among):
 
 
 def route(
-    logits, top_k, score="softmax", renormalize=True, epsilon=0, select_bias=None, scale=1, groups=None
-):
+    logits, top_k, score="softmax", renormalize=True, epsilon=0, select_bias=None, scale=1, groups=None,
+    without=(),
+):  # fmt: skip
     scores = SCORES[score](logits)
     biased = scores if select_bias is None else scores + wide(select_bias)
     among = range(len(logits))
@@ -46,7 +49,9 @@ def route(
         merits = [sum(sorted(biased[group])[-groups.best :]) for group in members]
         among = [int(e) for group in best(merits, groups.keep, range(groups.count)) for e in members[group]]
     ids = best(logits if select_bias is None else biased, top_k, among)
-    weights = scores[ids] / (scores[ids].sum() + epsilon) if renormalize else scores[ids]
+    weights = np.array([0 if e in without else scores[e] for e in ids])
+    if renormalize and weights.any():
+        weights = weights / (weights.sum() + epsilon)
     return ids, weights * (wide(scale)[ids] if hasattr(scale, "shape") else scale)
 
 
@@ -70,7 +75,9 @@ def normalize(x, norm):
 
 def layer(
     x, router, gate, up, down, top_k, *, activation="silu", weight_on_input=False, biases=None, shared=None,
-    norm=None, residual=None, expert_map=None, logits=None, ids=None, weights=None, valid=None, **routing,
+    norm=None, residual=None, expert_map=None, logits=None, ids=None, weights=None, valid=None,
+    identity_experts=0, null_experts=0, prune_below=0, protect=None, capacity_factor=None,
+    batch_invariant=False, **routing,
 ):  # fmt: skip
     """Takes the arguments of `MoE` and of its call. Returns every output by name, one row a token."""
     dtype, rows = x.dtype, wide(x).reshape(-1, x.shape[-1])
@@ -78,6 +85,12 @@ def layer(
     given = {name: wide(t).reshape(len(rows), -1) for name, t in given.items() if t is not None}
     matrices = {"gate": gate, "up": up, "down": down}
     cache = {}
+    real = len(up if expert_map is None else expert_map)
+    count = real + identity_experts + null_experts
+    nulls = range(count - null_experts, count)
+    live = len(rows) if valid is None else min(max(int(valid), 0), len(rows))
+    room = math.ceil(Fraction(str(capacity_factor)) * live * top_k / count) if capacity_factor else math.inf
+    offered = Counter()
 
     def project(name, expert, vector):
         if matrices[name] is None:
@@ -93,22 +106,35 @@ def layer(
         h = raw if norm is None else wide(x.new_tensor(normalize(raw, norm), dtype=dtype))
         z = np.zeros(1)
         if ids is not None:
-            count = len(up if expert_map is None else expert_map)
             chosen = [int(e) if 0 <= e < count else -1 for e in given["ids"][token]]
-            factors = [w if e >= 0 else 0 for e, w in zip(chosen, given["weights"][token], strict=True)]
+            factors = [
+                w if 0 <= e < nulls.start else 0 for e, w in zip(chosen, given["weights"][token], strict=True)
+            ]
         else:
             z = given["logits"][token] if logits is not None else wide(router) @ h
             if logits is None and getattr(biases, "router", None) is not None:
                 z = z + wide(biases.router)
-            chosen, factors = route(z, top_k, **routing)
+            chosen, factors = route(z, top_k, **routing, without=nulls)
+        if prune_below and (protect is None or not protect.flatten()[token]):
+            least = prune_below * max(map(abs, factors))
+            kept = [-1 if e < real and abs(w) < least else e for e, w in zip(chosen, factors, strict=True)]
+            if ids is None:
+                factors = route(z, top_k, **routing, without={*nulls, *(set(chosen) - set(kept))})[1]
+            chosen, factors = kept, [w * (e >= 0) for e, w in zip(kept, factors, strict=True)]
         padding = valid is not None and token >= int(valid)
         if padding:
             chosen, factors = [-1] * top_k, [0] * top_k
 
         y, hidden = np.zeros_like(raw), np.zeros((top_k, up.shape[1]))
         for choice, (expert, factor) in enumerate(zip(chosen, factors, strict=True)):
+            if expert >= real:
+                y += factor * h
+                continue
             expert = int(expert_map[expert]) if expert_map is not None and expert >= 0 else expert
-            if expert >= 0:
+            offered[expert] += expert >= 0
+            if offered[expert] > room:
+                factors[choice] = 0
+            elif expert >= 0:
                 source = h * factor if weight_on_input else h
                 hidden[choice] = activate(
                     project("gate", expert, source), project("up", expert, source), activation
@@ -122,4 +148,5 @@ def layer(
         values = (np.zeros_like(y) if padding else y, z, chosen, factors, h, hidden)
         for name, value in zip(results, values, strict=True):
             results[name].append(value)
+    results["dropped"] = sum(max(pairs - room, 0) for pairs in offered.values())
     return {name: np.array(values, dtype=float) for name, values in results.items()}

@@ -145,7 +145,7 @@ class Race:
         self.seen.add(name)
         return name != self.removed
 
-    def access(self, kind, pointers, mask):
+    def access(self, kind, pointers, mask, releases=False):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].astype(
             np.int64
         )
@@ -163,7 +163,8 @@ class Race:
             self.fail(f"a read of unwritten {buffer.name}")
         if (epochs[CONFLICTS[kind]] > self.clocks[self.me][:, None]).any():
             self.fail(f"a race on {buffer.name}")
-        buffer.epochs[kind, self.me, places] = self.clocks[self.me, self.me] + 1
+        # A release is itself ordered before whatever acquires it.
+        buffer.epochs[kind, self.me, places] = self.clocks[self.me, self.me] + (not releases)
 
     def fail(self, what):
         raise Fault(f"{what}, at {' < '.join(map(site, kernel_frames()))}")
@@ -192,7 +193,7 @@ class Race:
         self.pass_turn()
         self.await_turn(me)
 
-        self.access(ATOMIC, pointers, mask)
+        self.access(ATOMIC, pointers, mask, semantic.name == "RELEASE")
         if semantic.name == "ACQUIRE":
             self.clocks[me] = np.maximum(self.clocks[me], self.released.get(address, 0))
         else:

@@ -35,6 +35,9 @@ SCENARIOS = {
     "waves, every option": (cases.MANY, 20, 10, True, None),
     "waves, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
     "waves, ids": (cases.MANY, 20, 10, False, 2),
+    "few, controls": (cases.FEW, 6, None, True, None),
+    "direct, controls": (DIRECT, 4, None, True, None),
+    "waves, controls": (cases.MANY, 27, 10, True, None),
 }
 
 
@@ -42,8 +45,10 @@ SCENARIOS = {
 def problem(name):
     config, tokens, _, optioned, id_bound = SCENARIOS[name]
     torch.manual_seed(1)
-    x, parameters = torch.randn(tokens, H), cases.weights(H, WIDTH, E)
-    options = cases.every_option(H, WIDTH, E) if optioned else {}
+    controls = cases.EVERY_CONTROL if name.endswith("controls") else {}
+    weightless = cases.weightless(controls)
+    x, parameters = torch.randn(tokens, H), cases.weights(H, WIDTH, E, weightless=weightless)
+    options = cases.every_option(H, WIDTH, E, weightless=weightless) | controls if optioned else {}
     call = {"valid": torch.tensor(tokens - 1)} if optioned else {}
     if id_bound is not None:
         call |= {"ids": torch.randint(-1, id_bound, (tokens, K)), "weights": torch.rand(tokens, K)}
@@ -128,6 +133,7 @@ def pieces():
         "many",
         "waves, every option",
         "waves, 8 bits",
+        "waves, controls",
     ):
         race = Race(0)
         run(name, race)
@@ -156,7 +162,7 @@ def caught(piece):
     return False
 
 
-@pytest.mark.parametrize(("kind", "count"), [("wait", 14), ("release", 12), ("barrier", 3)])
+@pytest.mark.parametrize(("kind", "count"), [("wait", 14), ("release", 12), ("barrier", 5)])
 def test_removing_any_piece_is_caught(kind, count):
     of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
     assert len(of_kind) == count

@@ -86,6 +86,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         matrix("shared_router"),
         adapter("shared_router"),
         bundles.Activation(*_constants(*astuple(options.activation))),
+        _controls(spec),
         *_constants(options.weight_on_input, options.residual, GROUP * bool(eight_bit), spec.has_holes),
     )
     gate_up_rows = config.gate_up.n * (2 if woven else 1)
@@ -106,6 +107,14 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
 
 def _constants(*values: object) -> list[Any]:
     return [None if value is None else tl.constexpr(value) for value in values]
+
+
+def _controls(spec: Spec) -> bundles.Controls:
+    options = spec.options
+    return bundles.Controls(
+        *_constants(spec.real, options.identity_experts, options.null_experts, options.prune_below),
+        *_constants(*spec.capacity.as_integer_ratio(), options.batch_invariant),
+    )
 
 
 def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:

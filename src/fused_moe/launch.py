@@ -44,9 +44,10 @@ class Launch:
             f"{self.tokens} tokens are too many for this layer",
         )
         self.timeline = override.timeline
-        # Empty pairs never write their activations.
+        # Empty pairs never write their activations, and only a capacity counts what it drops.
+        unwritten = {"activations": spec.has_holes, "dropped": not spec.capacity}
         self.allocations = [
-            (torch.zeros if name == "activations" and spec.has_holes else torch.empty, size, dtype)
+            (torch.zeros if unwritten.get(name) else torch.empty, size, dtype)
             for name, (size, dtype) in zip(spec.outputs, spec.output_types(lead), strict=True)
         ]
         places = {name: place for place, name in enumerate(spec.outputs)}
@@ -114,7 +115,7 @@ class Launch:
             num_warps=self.config.warps,
             maxnreg=register_limit(self.config),
             num_stages=1,  # each K loop names its own
-            enable_fp_fusion=True,
+            enable_fp_fusion=not self.spec.options.batch_invariant,  # what is fused varies with the tiles
             launch_pdl=self.config.pdl,
         )
 

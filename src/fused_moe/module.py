@@ -73,6 +73,13 @@ class MoE(nn.Module):
     expert_map       [routed experts] integers: each one's place in `up`, or -1 if it lives elsewhere
     dtype            of x, where every matrix is quantised; by default the router's, or bfloat16
     quantize_activations  with many tokens, round the inputs of FP8 or INT8 experts to 8 bits too
+
+    The routing controls, which docs/routing.md describes:
+
+    identity_experts, null_experts  so many further rows of the router, in this order, with no matrices
+    prune_below      skip an expert whose weight is below this ratio of the token's best
+    capacity_factor  an expert takes this many times an even share of the pairs, and drops later ones
+    batch_invariant  a token's output has the same bits whatever else is in the batch
     """
 
     def __init__(
@@ -98,6 +105,11 @@ class MoE(nn.Module):
         expert_map: Tensor | None = None,
         dtype: torch.dtype | None = None,
         quantize_activations: bool = False,
+        identity_experts: int = 0,
+        null_experts: int = 0,
+        prune_below: float = 0.0,
+        capacity_factor: float | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         for name, value, kind in (
             ("biases", biases, Biases),
@@ -122,6 +134,8 @@ class MoE(nn.Module):
         options = Options(
             top_k, score, renormalize, epsilon, scale, groups, activation, weight_on_input,
             residual=residual, quantize_activations=quantize_activations, **settings,
+            identity_experts=identity_experts, null_experts=null_experts, prune_below=prune_below,
+            capacity_factor=capacity_factor, batch_invariant=batch_invariant,
         )  # fmt: skip
         self._adopt(options, tensors, dtype)
 
@@ -204,17 +218,21 @@ class MoE(nn.Module):
         weights: Tensor | None = None,
         valid: Tensor | None = None,
         adapters: Tensor | None = None,
+        protect: Tensor | None = None,
         outputs: Sequence[str] = (),
     ) -> Any:
         """Run the layer on x [..., H], from its router, from `logits`, or from `ids` and `weights`.
 
         valid    one integer on the device; rows from that count on read no expert and return zeros
         adapters integers that broadcast to x [...]: each token's adapter slot, or -1; by default 0
-        outputs  any of "logits", "ids", "weights", "normed" and "activations"; returns `(y, *those)`
+        protect  booleans that broadcast likewise: true where a token's experts are not to be pruned
+        outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers}
         if adapters is not None:
-            tensors["adapters"] = _by_token(adapters, x)
+            tensors["adapters"] = by_token("adapters", adapters, x)
+        if protect is not None:
+            tensors["protect"] = by_token("protect", protect, x)
         if logits is None and ids is None and weights is None and valid is None and not outputs:
             return run_layer(tensors, self._options_json)[0]
         extras = {"logits": logits, "ids": ids, "weights": weights, "valid": valid}
@@ -258,17 +276,18 @@ class MoE(nn.Module):
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
 
 
-def _by_token(adapters: Tensor, x: Tensor) -> Tensor:
-    require(isinstance(adapters, Tensor), "adapters must be a tensor")
-    lead, given = x.shape[:-1], adapters.shape
+def by_token(name: str, values: Tensor, x: Tensor) -> Tensor:
+    """[..., 1]: a value for each of x's tokens."""
+    require(isinstance(values, Tensor), f"{name} must be a tensor")
+    lead, given = x.shape[:-1], values.shape
     fits = not given or (
         len(given) == len(lead) and all(a in (1, b) for a, b in zip(given, lead, strict=True))
     )
     if not fits:
         raise ValueError(
-            f"adapters must be one integer or {list(lead)}, where any size may be 1; got {list(given)}"
+            f"{name} must be one value or {list(lead)}, where any size may be 1; got {list(given)}"
         )
-    return adapters.expand(lead)[..., None]
+    return values.expand(lead)[..., None]
 
 
 def _is_trainable(tensor: Tensor | None) -> bool:
@@ -322,7 +341,8 @@ def example_inputs(
     hidden = tensors["up_lora_a"].shape[-1] if is_reduced(tensors, "up") else shape[-1]
     inputs = {"x": up.new_empty(tokens, hidden, dtype=dtype)}
     if "router" not in tensors:
-        inputs["logits"] = up.new_empty(tokens, len(tensors.get("expert_map", up)), dtype=torch.float32)
+        routed = len(tensors.get("expert_map", up)) + options.weightless
+        inputs["logits"] = up.new_empty(tokens, routed, dtype=torch.float32)
     return inputs
 
 

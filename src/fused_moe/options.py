@@ -13,6 +13,7 @@ SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 NORMS = ("rms", "layer")
 MAX_TOP_K = 16
+CONTROLS = ("identity_experts", "null_experts", "prune_below", "capacity_factor", "batch_invariant")
 
 
 def require(condition: object, message: str) -> None:
@@ -89,6 +90,11 @@ class Options:
     residual: float | None = None
     formats: "tuple[tuple[str, Format], ...]" = ()  # of each quantised matrix, by name
     quantize_activations: bool = False
+    identity_experts: int = 0
+    null_experts: int = 0
+    prune_below: float = 0.0
+    capacity_factor: float | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         require_count("top_k", self.top_k)
@@ -101,10 +107,32 @@ class Options:
         _require_numbers(scale=self.scale, epsilon=self.epsilon, residual=self.residual or 0)
         _require_numbers(norm_epsilon=self.norm_epsilon, norm_offset=self.norm_offset)
         require(min(self.epsilon, self.norm_epsilon) >= 0, "epsilon must not be negative")
+        self._check_controls()
+
+    def _check_controls(self) -> None:
+        for name in ("identity_experts", "null_experts"):
+            count = getattr(self, name)
+            require(
+                type(count) is int and count >= 0, f"{name} must be 0 or a positive integer; got {count!r}"
+            )
+            require(not (count and self.groups), f"{name} belong to no group, so they cannot go with groups")
+        _require_numbers(prune_below=self.prune_below)
+        require(0 <= self.prune_below <= 1, f"prune_below must be from 0 to 1; got {self.prune_below}")
+        require_choice("batch_invariant", self.batch_invariant, (True, False))
+        if (factor := self.capacity_factor) is not None:
+            _require_numbers(capacity_factor=factor)
+            require(factor > 0, f"capacity_factor must be positive, or None to drop nothing; got {factor}")
+            cause = "what it drops depends on the other tokens"
+            require(not self.batch_invariant, f"capacity_factor cannot go with batch_invariant: {cause}")
+
+    @property
+    def weightless(self) -> int:
+        """The router's last rows, whose experts have no matrices."""
+        return self.identity_experts + self.null_experts
 
     def to_json(self) -> str:
-        # Every call hashes this text, so a layer that is not quantised says nothing of quantisation.
-        unused = [name for name in ("formats", "quantize_activations") if not getattr(self, name)]
+        # Every call hashes this text, so a layer says nothing of quantisation or controls that it lacks.
+        unused = [name for name in ("formats", "quantize_activations", *CONTROLS) if not getattr(self, name)]
         fields = {name: value for name, value in asdict(self).items() if name not in unused}
         return json.dumps(fields, separators=(",", ":"))
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.options import Activation, Groups
+from fused_moe.reference_controls import Room, identity_weights, prune, weighed
 from fused_moe.reference_products import exact_linear, project
 from fused_moe.spec import FACTORS, INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
@@ -46,16 +47,27 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
     }
     outputs = [first.new_empty(size, dtype=dtype) for size, dtype in spec.output_types(lead)]
     wave = max(1, _WAVE_BYTES // (8 * (shape.hidden + shape.width + spec.routed)))
+    if alone := spec.options.batch_invariant:  # torch picks its kernels by size, stride and alignment
+        wave = 1
+    by_token = dict(zip(spec.outputs, outputs, strict=True))
+    dropped = by_token.pop("dropped", None)
     with torch.inference_mode(), torch.autocast(first.device.type, enabled=False):
+        room = (
+            Room(spec, shape.experts, tokens, tensors.get("valid"), first.device) if spec.capacity else None
+        )
         for start in range(0, tokens, wave):
             part = {name: tensor[start : start + wave] for name, tensor in inputs.items()}
-            results = _layer(spec, {**tensors, **part}, start)
-            for name, output in zip(spec.outputs, outputs, strict=True):
+            if alone:
+                part = {name: row.new_empty(row.shape).copy_(row) for name, row in part.items()}
+            results = _layer(spec, {**tensors, **part}, start, room)
+            for name, output in by_token.items():
                 output.view(tokens, -1)[start : start + wave] = results[name].flatten(1)
+        if dropped is not None:
+            dropped.fill_(room.dropped if room else 0)
     return outputs
 
 
-def _layer(spec: Spec, tensors: Tensors, start: int) -> dict[str, Tensor]:
+def _layer(spec: Spec, tensors: Tensors, start: int, room: Room | None) -> dict[str, Tensor]:
     options, x = spec.options, principal(tensors)
     results = {"normed": x if options.norm is None else normalize(spec, tensors)}
     if spec.source == "ids":
@@ -64,20 +76,29 @@ def _layer(spec: Spec, tensors: Tensors, start: int) -> dict[str, Tensor]:
         logits = results["logits"] = logits_of(spec, results["normed"], tensors)
         ids = _choose(spec, logits, tensors)
         weights = weigh(spec, logits, ids, tensors)
+    if options.prune_below:
+        ids = prune(spec, ids, weights, tensors.get("protect"))
+        if spec.source != "ids" and options.renormalize:
+            weights = weigh(spec, logits, ids, tensors)
     padding = None
     if "valid" in tensors:
         padding = is_padding(x, tensors["valid"], start)
         ids = ids.masked_fill(padding, -1)
     if spec.has_holes:
-        weights = weights.masked_fill(ids < 0, 0)
+        weights = weights.where(weighed(spec, ids), 0)
     results |= {"ids": ids, "weights": weights}
     if "up" not in tensors:
         return results
 
     ids = local_ids(spec, ids, tensors)
+    if room is not None:
+        over = room.overflow(ids)
+        ids, results["weights"] = ids.masked_fill(over, -1), weights.masked_fill(over, 0)
     if "activations" in spec.outputs:
         results["activations"] = x.new_zeros(ids.numel(), spec.shape.width).view(*ids.shape, -1)
     y = _experts(spec, results["normed"], ids, weights, tensors, results.get("activations"))
+    if options.identity_experts:
+        y += identity_weights(spec, results["ids"], weights) * results["normed"]
     if "shared_up" in tensors:
         y += _shared(spec, results["normed"], tensors)
     if options.residual is not None:
@@ -91,6 +112,8 @@ def given_ids(spec: Spec, ids: Tensor) -> Tensor:
 
 def local_ids(spec: Spec, ids: Tensor, tensors: Tensors) -> Tensor:
     """Each pair's place among the experts held here, or -1."""
+    if spec.options.weightless:
+        ids = ids.where(ids < spec.real, -1)
     if "expert_map" not in tensors:
         return ids
     local = tensors["expert_map"][ids]
@@ -164,15 +187,19 @@ def _choose(spec: Spec, logits: Tensor, tensors: Tensors) -> Tensor:
 
 
 def weigh(spec: Spec, logits: Tensor, ids: Tensor, tensors: Tensors) -> Tensor:
-    """The routing weights of the chosen experts."""
+    """The routing weights of the chosen experts. The caller zeroes those of pairs that are not `weighed`."""
     options = spec.options
     log_score = LOG_SCORES[options.score]
-    if options.renormalize and not options.epsilon:
-        weights = log_score(logits.gather(-1, ids)).softmax(-1)
-    else:
-        weights = log_score(logits).gather(-1, ids).exp()
-        if options.renormalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + options.epsilon)
+    absent = None
+    if options.null_experts or options.prune_below:
+        counted, ids = weighed(spec, ids), ids.clamp(min=0)
+        absent = ~counted & counted.any(-1, keepdim=True)  # with no pair left, 0 / 0 would reach a gradient
+    exact = options.renormalize and not options.epsilon
+    logs = log_score(logits.gather(-1, ids)) if exact else log_score(logits).gather(-1, ids)
+    logs = logs if absent is None else logs.masked_fill(absent, -math.inf)
+    weights = logs.softmax(-1) if exact else logs.exp()
+    if options.renormalize and not exact:
+        weights = weights / (weights.sum(-1, keepdim=True) + options.epsilon)
     if "expert_scale" in tensors:
         weights = weights * tensors["expert_scale"][ids]
     return weights if options.scale == 1 else weights * options.scale

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from fused_moe import tables
 from fused_moe.config import Card, Config, bucket, check, heuristic
+from fused_moe.invariance import pin
 from fused_moe.options import require, require_choice
 from fused_moe.spec import Shape
 
@@ -60,7 +61,7 @@ class Choice:
     origin: str | None = None  # "heuristic", "override" or a table's path
 
 
-def choose(shape: Shape, tokens: int, device: torch.device) -> Choice:
+def choose(shape: Shape, tokens: int, device: torch.device, invariant: bool = False) -> Choice:
     forced = OVERRIDE.get().backend or os.environ.get(BACKEND_VARIABLE) or None
     if forced is not None:
         require_choice(BACKEND_VARIABLE, forced, BACKENDS)
@@ -69,15 +70,20 @@ def choose(shape: Shape, tokens: int, device: torch.device) -> Choice:
     reason = _triton_declines(device, forced == "triton")
     if reason is None:
         card = INTERPRETER if interpreting() else card_of(device)
-        return Choice("triton", {}, card, *pick_config(card, shape, tokens))
+        return Choice("triton", {}, card, *pick_config(card, shape, tokens, invariant))
     require(forced is None, f"the triton backend is forced, but cannot run: {reason}")
     if device.type != "cpu":
         _warn_once(f"fused_moe runs on its slow torch reference: {reason}")
     return Choice("torch", {"triton": reason})
 
 
-def pick_config(card: Card, shape: Shape, tokens: int) -> tuple[Config, str]:
+def pick_config(card: Card, shape: Shape, tokens: int, invariant: bool = False) -> tuple[Config, str]:
     """The config for a call, and where it came from."""
+    if invariant:
+        free, origin = pick_config(card, shape, tokens)
+        if card is INTERPRETER:  # unlike tensor cores, NumPy adds in an order that follows the tiles' sizes
+            free = replace(heuristic(card, shape, 16), few=free.few)
+        return pin(free, card, shape), origin
     if (config := OVERRIDE.get().config) is not None:
         check(config, card, shape, bucket(tokens))
         return config, "override"

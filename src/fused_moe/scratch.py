@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_moe import adapter_tiles
-from fused_moe.config import GROUP, Config, hidden_group
+from fused_moe.config import GROUP, Config, hidden_group, power_of_two
 from fused_moe.kernels.sync import COUNTERS
 from fused_moe.spec import Spec
 
@@ -69,8 +69,9 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
     def scales(prefix: str, rows: int, width: int) -> tuple[bool, int, torch.dtype]:
         return prefix in codes, rows * math.ceil(width / hidden_group(config)), float32
 
+    carried = power_of_two(shape.experts) if spec.capacity else 0
     wanted = {
-        "counters": (not config.few, waves * COUNTERS.value, int32),
+        "counters": (not config.few, waves * (COUNTERS.value + carried), int32),
         "logits": (
             spec.source == "router",
             wave * adapter_tiles.router_parts(spec, config) * spec.routed,
@@ -78,7 +79,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         ),
         "shared_logits": ("shared_router" in names, wave, float32),
         "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),
-        "weights": (sorted_, pairs, float32),
+        "weights": (sorted_ or (experts and spec.options.identity_experts > 0), pairs, float32),
         "ranks": (sorted_, pairs, int32),
         "counts": (sorted_, min(wave, SPANS) * shape.experts, int32),
         "tile_experts": (sorted_, tiles, int32),

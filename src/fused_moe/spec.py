@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -18,8 +19,8 @@ INTEGERS = (torch.int32, torch.int64)
 
 # Axes: R routed experts, E experts held here, H hidden size, I expert width, S shared width,
 # K experts per token, A adapter slots; ranks are in lower case.
-# An input also has the call's leading dimensions.
-INPUTS = {"x": "H", "logits": "R", "ids": "K", "weights": "K", "adapters": "1"}
+# An input also has the call's leading dimensions. R counts null and identity experts, except in the map.
+INPUTS = {"x": "H", "logits": "R", "ids": "K", "weights": "K", "adapters": "1", "protect": "1"}
 PARAMETERS = {
     "up": "EIH",
     "gate": "EIH",
@@ -112,7 +113,7 @@ class Spec:
     """A validated call, whatever its token count."""
 
     shape: Shape
-    routed: int  # experts that the router chooses among; more than are held here under an expert map
+    routed: int  # experts that the router chooses among; an expert map or weightless ones make it the larger
     options: Options
     source: str  # where the routes come from: "router", "logits" or "ids"
     names: frozenset[str]  # the tensors present
@@ -131,13 +132,30 @@ class Spec:
     @property
     def has_holes(self) -> bool:
         """Whether a (token, choice) slot can be empty."""
-        return not self.names.isdisjoint(("ids", "expert_map", "valid"))
+        thinned = self.options.weightless or self.options.prune_below or self.options.capacity_factor
+        return bool(thinned) or not self.names.isdisjoint(("ids", "expert_map", "valid"))
+
+    @property
+    def real(self) -> int:
+        """The routed experts that have matrices, here or elsewhere."""
+        return self.routed - self.options.weightless
+
+    @property
+    def capacity(self) -> Fraction:
+        """The pairs that an expert takes for each token, or 0. Exact, so that all backends round alike."""
+        if (factor := self.options.capacity_factor) is None:
+            return Fraction(0)
+        return Fraction(
+            max(1, round(min(factor, self.routed) * 10**6)) * self.shape.top_k, 10**6 * self.routed
+        )
 
     def output_types(self, lead: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         sizes = {"H": self.shape.hidden, "I": self.shape.width, "K": self.shape.top_k, "R": self.routed}
         dtypes = {"logits": torch.float32, "ids": torch.int32, "weights": torch.float32}
         return [
             ((*lead, *(sizes[axis] for axis in OUTPUTS[name])), dtypes.get(name, self.dtype))
+            if name != "dropped"  # one count for the whole call
+            else ((), torch.int32)
             for name in self.outputs
         ]
 
@@ -160,8 +178,8 @@ def describe(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> Sp
     planes = _check_planes(options, tensors)
     _check_types(tensors, planes)
     sizes = _sizes(options, tensors)
-    routed = sizes.get("R", sizes.get("E", 0))
-    experts = sizes.get("E", routed)
+    real = sizes.get("R", sizes.get("E", 0))
+    routed, experts = real + options.weightless, sizes.get("E", real)
     for count in (routed, experts):
         require(count <= MAX_EXPERTS, f"a layer may have at most {MAX_EXPERTS} experts; got {count}")
     if source != "ids":
@@ -203,11 +221,12 @@ def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str
     require((options.norm is None) == ("norm_weight" not in tensors), "norm and norm_weight go together")
     available = ["ids", "weights"] + ["logits"] * (sources[0] != "ids")
     if "up" in tensors:
-        available += ["y", "activations"] + ["normed"] * (options.norm is not None)
+        available += ["y", "activations", "dropped"] + ["normed"] * (options.norm is not None)
     for name in outputs:
         require_choice("each output of this call", name, available)
     require(len(set(outputs)) == len(outputs), f"outputs may name each result once; got {list(outputs)}")
     require("y" in outputs or "up" not in tensors, "the outputs of a call with experts must include y")
+    require("up" in tensors or not options.capacity_factor, "capacity_factor needs a call with experts")
     return sources[0]
 
 
@@ -238,7 +257,7 @@ def _label(options: Options) -> str:
         suits = any(code in EIGHT_BIT for code in codes)
         require(suits, f"quantize_activations needs FP8 or INT8 experts; got {', '.join(codes) or 'floats'}")
     widest = max(codes, key=lambda code: (BITS[code], code), default="")
-    return widest + "-a8" * options.quantize_activations
+    return widest + "-a8" * (options.quantize_activations and not options.batch_invariant)
 
 
 def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:
@@ -249,6 +268,8 @@ def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:
         allowed: tuple[torch.dtype, ...] = INTEGERS if name in _COUNTS else FLOATS
         if name in planes:
             allowed = (planes[name],)
+        elif name == "protect":
+            allowed = (torch.bool,)
         elif first.dtype in FLOATS and name in MATRICES:
             allowed = (first.dtype,)
         elif first.dtype in FLOATS and name.endswith(("router", "_lora_a", "_lora_b")):
@@ -273,11 +294,19 @@ def _sizes(options: Options, tensors: Tensors) -> dict[str, int]:
         fits = len(shape) == len(lead) + len(axes) and shape[: len(lead)] == lead
         require(fits, f"{layout}; got {list(shape)}")
         for axis, size in zip(axes, shape[len(lead) :], strict=True):
+            beside = ""
+            if axis == "R" and name != "expert_map" and options.weightless:
+                size, beside = (
+                    size - options.weightless,
+                    f", plus {options.weightless} null and identity experts",
+                )
             if axis == "R" and "expert_map" not in tensors:
                 axis = "E"
-            require(size > 0, f"{layout} with no empty dimension; got {list(shape)}")
+            require(size > 0, f"{layout} with no empty dimension{beside}; got {list(shape)}")
             known, origin = sizes.setdefault(axis, size), origins.setdefault(axis, name)
-            require(size == known, f"{layout}, where {origin} sets {axis} = {known}; got {list(shape)}")
+            require(
+                size == known, f"{layout}, where {origin} sets {axis} = {known}{beside}; got {list(shape)}"
+            )
     if "valid" in tensors:
         require(tensors["valid"].numel() == 1, f"valid must hold one count; got {tensors['valid'].numel()}")
     return sizes

@@ -1,0 +1,48 @@
+"""Limits the pairs of each expert. Those beyond the limit, in the order of the call's tokens, are dropped.
+
+Behind each wave's counters lie the pairs that each expert was offered in the waves before it.
+"""
+
+import triton
+import triton.language as tl
+
+from . import sync
+from .bundles import Item, Job, Wave
+
+
+@triton.jit
+def carried(job: Job) -> tl.constexpr:
+    """The words that one wave hands to the next."""
+    return triton.next_power_of_2(job.layer.routed.experts) if job.layer.controls.capacity else 0
+
+
+@triton.jit
+def limit(job: Job, wave: Wave) -> tl.tensor:
+    shares = wave.all_live.to(tl.int64) * job.layer.controls.capacity
+    return tl.cdiv(shares, job.layer.controls.capacity_tokens).to(tl.int32)
+
+
+@triton.jit
+def admit(job: Job, wave: Wave, item: Item, offered: tl.tensor) -> tl.tensor:
+    """How many of the pairs that this wave offers each expert find room."""
+    places, most = sync.COUNTERS + tl.arange(0, offered.shape[0]), limit(job, wave)
+    before = tl.load(wave.counters + places, wave.first > 0, 0)
+    if item.index == 0:
+        tl.store(wave.next_counters + places, before + offered)
+        report(job, tl.maximum(before + offered - most, 0))
+    return tl.minimum(offered, tl.maximum(most - before, 0))
+
+
+@triton.jit
+def drop(job: Job, wave: Wave, pairs: tl.tensor, over: tl.tensor) -> None:
+    """Take back what `select` wrote for the pairs that found no room."""
+    tl.debug_barrier()  # their ids have just been read
+    tl.store(job.scratch.ids + pairs, -1, over)
+    if job.outputs.weights is not None:
+        tl.store(job.outputs.weights + wave.first * job.layer.routed.choices + pairs, 0.0, over)
+
+
+@triton.jit
+def report(job: Job, dropped: tl.tensor) -> None:
+    if job.outputs.dropped is not None:
+        tl.store(job.outputs.dropped, tl.sum(dropped.to(tl.int32)))
