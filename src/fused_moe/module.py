@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fused_moe.formats.packed import ORDER, Packed, pack
 from fused_moe.formats.plain import Quantized
 from fused_moe.ops import run_layer
-from fused_moe.options import Activation, Groups, Options, require, require_choice
+from fused_moe.options import CONTROLS, Activation, Groups, Options, require, require_choice
 from fused_moe.spec import (
     ADAPTERS,
     EXACT,
@@ -174,6 +174,15 @@ class MoE(nn.Module):
             else:
                 self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
 
+    def set_controls(self, **controls: Any) -> Self:
+        """Change some of the routing controls in place. They have the names of their keywords."""
+        for name in controls:
+            require_choice("a routing control", name, CONTROLS)
+        options = replace(self.options, **controls)
+        _describe(options, self.tensors, self.dtype)
+        self._options, self._options_json = options, options.to_json()
+        return self
+
     @property
     def options(self) -> Options:
         return self._options
@@ -230,9 +239,9 @@ class MoE(nn.Module):
         """
         tensors = {"x": x, **self._parameters, **self._buffers}
         if adapters is not None:
-            tensors["adapters"] = by_token("adapters", adapters, x)
+            tensors["adapters"] = by_token("adapters", "integer", adapters, x)
         if protect is not None:
-            tensors["protect"] = by_token("protect", protect, x)
+            tensors["protect"] = by_token("protect", "boolean", protect, x)
         if logits is None and ids is None and weights is None and valid is None and not outputs:
             return run_layer(tensors, self._options_json)[0]
         extras = {"logits": logits, "ids": ids, "weights": weights, "valid": valid}
@@ -276,7 +285,7 @@ class MoE(nn.Module):
         return f"{sizes}, parameters={self.num_parameters:,}, bytes={self.nbytes:,}"
 
 
-def by_token(name: str, values: Tensor, x: Tensor) -> Tensor:
+def by_token(name: str, kind: str, values: Tensor, x: Tensor) -> Tensor:
     """[..., 1]: a value for each of x's tokens."""
     require(isinstance(values, Tensor), f"{name} must be a tensor")
     lead, given = x.shape[:-1], values.shape
@@ -285,7 +294,7 @@ def by_token(name: str, values: Tensor, x: Tensor) -> Tensor:
     )
     if not fits:
         raise ValueError(
-            f"{name} must be one value or {list(lead)}, where any size may be 1; got {list(given)}"
+            f"{name} must be one {kind} or {list(lead)}, where any size may be 1; got {list(given)}"
         )
     return values.expand(lead)[..., None]
 

@@ -227,6 +227,9 @@ def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str
     require(len(set(outputs)) == len(outputs), f"outputs may name each result once; got {list(outputs)}")
     require("y" in outputs or "up" not in tensors, "the outputs of a call with experts must include y")
     require("up" in tensors or not options.capacity_factor, "capacity_factor needs a call with experts")
+    if options.batch_invariant:  # their narrow tiles follow the token count
+        factored = [matrix for matrix, names in FACTORS.items() if names[0] in tensors]
+        require(not factored, f"batch_invariant cannot go with the low-rank factors of {', '.join(factored)}")
     return sources[0]
 
 
