@@ -1,6 +1,8 @@
 """A whole Mixture-of-Experts layer in one Triton launch. Importing it registers `torch.ops.fused_moe`."""
 
 from fused_moe import timeline
+from fused_moe.adapters.reduction import reduce_rank
+from fused_moe.adapters.writing import save_lora
 from fused_moe.checkpoints import load, save
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.integrations.transformers import patch, unpatch
@@ -34,7 +36,9 @@ __all__ = [
     "load",
     "patch",
     "quantize",
+    "reduce_rank",
     "save",
+    "save_lora",
     "timeline",
     "unpatch",
     "warmup",

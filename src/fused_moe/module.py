@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fused_moe.adapters.methods import Adaptable, Origin
 from fused_moe.formats.packed import ORDER, Packed, pack
 from fused_moe.formats.plain import Quantized
 from fused_moe.ops import run_layer
@@ -57,7 +58,7 @@ class Norm:
     offset: float = 0.0
 
 
-class MoE(nn.Module):
+class MoE(Adaptable):
     """A Mixture-of-Experts layer that runs in one launch. It shares the tensors that it is given.
 
     router [E, H], or None when every call brings logits or ids; gate and up [E, I, H]; down [E, H, I].
@@ -141,11 +142,16 @@ class MoE(nn.Module):
 
     @classmethod
     def from_tensors(
-        cls, options: Options, tensors: Mapping[str, Matrix | None], dtype: torch.dtype | None = None
+        cls,
+        options: Options,
+        tensors: Mapping[str, Matrix | None],
+        dtype: torch.dtype | None = None,
+        origin: Origin | None = None,
     ) -> Self:
         """Build a layer from tensors under the names of its `state_dict`."""
         layer = cls.__new__(cls)
         layer._adopt(options, tensors, dtype)
+        layer.origin = origin or Origin()
         return layer
 
     def _adopt(
@@ -156,6 +162,7 @@ class MoE(nn.Module):
         options, present = flatten(options, tensors)
         self._options, self._options_json = options, options.to_json()
         self._dtype = _describe(options, present, dtype).dtype
+        self._slotted = not present.keys().isdisjoint(ADAPTERS)
         planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
         if planes:
             self.register_state_dict_post_hook(_note_packing)
@@ -238,6 +245,8 @@ class MoE(nn.Module):
         outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers}
+        if self._slotted:
+            self._note_capture(x)
         if adapters is not None:
             tensors["adapters"] = by_token("adapters", "integer", adapters, x)
         if protect is not None:

@@ -37,9 +37,10 @@ def quantize(layer: MoE, format: str, *, quantize_activations: bool = False) -> 
     suits = not quantize_activations or outline((1, 1), format).format.code in EIGHT_BIT
     require(suits, f"quantize_activations needs FP8 or INT8 experts; got {format}")
     require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
+    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
     options, tensors = replace(layer.options, quantize_activations=quantize_activations), layer.tensors
     matrices = {name: _quantized(name, tensors[name], format) for name in MATRICES if name in tensors}
-    return MoE.from_tensors(options, _copy_of_the_rest(layer) | matrices, layer.dtype)
+    return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, layer.dtype, layer.origin)
 
 
 @torch.no_grad()
@@ -48,7 +49,7 @@ def dequantize(layer: MoE) -> MoE:
     require(isinstance(layer, MoE), f"dequantize takes a fused_moe.MoE; got {type(layer).__name__}")
     options = replace(layer.options, formats=(), quantize_activations=False)
     matrices = {name: _floats(matrix, layer.dtype) for name, matrix in layer.matrices.items()}
-    return MoE.from_tensors(options, _copy_of_the_rest(layer) | matrices)
+    return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, origin=layer.origin)
 
 
 def outline(size: Sequence[int], format: str, dtype: torch.dtype = torch.bfloat16) -> Packed:
@@ -66,7 +67,7 @@ def blank(format: Format, lead: Sequence[int]) -> Packed:
     )
 
 
-def _copy_of_the_rest(layer: MoE) -> dict[str, Tensor]:
+def copy_of_the_rest(layer: MoE) -> dict[str, Tensor]:
     """Shared parameters would let `.to()` on one layer change the other."""
     names = PARAMETERS.keys() - MATRICES
     return {name: tensor.detach().clone() for name, tensor in layer.tensors.items() if name in names}

@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--routing", nargs="+", default=["uniform"], help="uniform (default), skewed, or a file of routes")
     add("--peers", nargs="*", choices=PEERS, help="default: all that can run here; give no name for none")
     add("--peer-configs", type=int, default=6, metavar="N", help="shipped configs to try (default: 6)")
+    add("--lora", type=int, metavar="RANK", help="also time adapters of this rank on every expert matrix")
+    add("--lora-slots", type=int, default=1, metavar="N", help="adapters in each call (default: 1)")
     add("--device", choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--no-dram", action="store_true", help="do not count DRAM bytes with Nsight Compute")
     add("--json", type=Path, metavar="FILE", help="write every figure here, after each line")
@@ -48,6 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     require(device.type == "cpu" or torch.cuda.is_available(), "--device is cuda, but torch sees no GPU")
     require(arguments.peer_configs >= 0, "--peer-configs must be 0 or more")
+    lora = None if arguments.lora is None else (arguments.lora, arguments.lora_slots)
+    require(
+        min(lora) >= 1 if lora else arguments.lora_slots == 1,
+        "--lora-slots needs --lora; both must be positive",
+    )
     _check_outputs(arguments)
     quick = not arguments.models and arguments.hidden is None
     tokens = arguments.tokens or (
@@ -72,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         outcome.ceilings[floor.operands(shape)] = asdict(floor.ceilings(device, floor.operands(shape)))
         cases, peers = [], [peer for peer in ready if peer.name in entrants(shape)]
         for case in Race(
-            label, shape, tokens, routings[label], peers, arguments.peer_configs, device
+            label, shape, tokens, routings[label], peers, arguments.peer_configs, device, lora
         ).cases():
             cases.append(case)
             outcome.cases.append(case)
@@ -93,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         chart.save(arguments.chart, [outcome])
     missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
-    return int(missed or any(case.ours is None for case in outcome.cases))
+    return int(missed or any(case.ours is None or (lora and not case.lora) for case in outcome.cases))
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from pathlib import PurePath
 import torch
 
 from fused_moe import registry
-from fused_moe.bench import costs, floor, timing
+from fused_moe.bench import adapters, costs, floor, timing
 from fused_moe.bench.peers import OURS, Contender, Setting
 from fused_moe.bench.rehearsal import Entry, rehearse
 from fused_moe.bench.results import Case, Result
@@ -50,6 +50,7 @@ class Race:
     peers: Sequence[Contender]
     limit: int  # shipped configs to try for each peer
     device: torch.device
+    lora: tuple[int, int] | None = None  # the rank and the slots of adapters to time too
 
     def cases(self) -> Iterator[Case]:
         settings, absent = self._entrants()
@@ -59,6 +60,9 @@ class Race:
         def layers(who: Contender) -> list[Layer]:
             return [who.build(weights, self.shape) for weights in workload.weights]
 
+        adapted = (
+            [adapters.with_adapters(layer, *self.lora) for layer in workload.layers] if self.lora else []
+        )
         for name, routing in self.routings.items():
             for tokens in self.tokens:
                 batch = workload.batch(tokens, routing, 1 if self.interpreted else MAX_LAYERS)
@@ -72,6 +76,9 @@ class Race:
                 for who, (setting, tried) in finalists.items():
                     with self._excused(who, case), who.using(setting):
                         case.results[who.name] = self._measure(who, setting, tried, batch, layers(who), case)
+                if self.lora and case.ours:
+                    with self._excused(adapters.LORA, case):
+                        case.lora = adapters.measure(workload.layers, adapted, *self.lora, batch)
                 yield case
 
     @property

@@ -60,6 +60,11 @@ def line(case: Case) -> str:
 
 def footnotes(cases: Sequence[Case]) -> Iterator[str]:
     """What qualifies the lines of one shape and routing."""
+    for case in cases:
+        if lora := case.lora:
+            times = f"{lora.adapted:.1f} us against {lora.plain:.1f}, {lora.adapted / lora.plain - 1:+.1%}"
+            what = f"{lora.slots} x LoRA of rank {lora.rank} at {case.tokens} tokens"
+            yield f"{what}: {times}, error {lora.error:.1e}"
     if warm := [case.tokens for case in cases if not case.cold]:
         yield f"the weights stay in the cache at {_counts(warm)} tokens, so the floor does not bind there"
     absences: dict[tuple[str, str], list[int]] = {}

@@ -31,6 +31,17 @@ class Result:
 
 
 @dataclass
+class Adapted:
+    """This package with adapters on every expert matrix, and timed beside it without."""
+
+    rank: int
+    slots: int  # that the tokens of each call share out
+    error: float
+    plain: float
+    adapted: float
+
+
+@dataclass
 class Case:
     label: str
     shape: Shape
@@ -46,6 +57,7 @@ class Case:
     origin: str | None  # of the config
     results: dict[str, Result] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # contender -> why it has no result
+    lora: Adapted | None = None
 
     @property
     def ours(self) -> Result | None:
@@ -104,4 +116,5 @@ def _case(case: dict[str, Any]) -> Case:
         for name, result in case["results"].items()
     }
     parsed: dict[str, Any] = {"shape": Shape(**case["shape"]), "results": results}
+    parsed["lora"] = Adapted(**case["lora"]) if case.get("lora") else None
     return Case(**case | parsed)

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_moe.adapters.factors import Factors
 from fused_moe.formats.packed import Packed, pack, unpack
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.formats.rounding import FORMATS
@@ -29,21 +31,29 @@ class Weights:
         options = Options(top_k, quantize_activations=self.quantize_activations)
         return MoE.from_tensors(options, {"router": self.router, **self.matrices})
 
-    def exact(self, x: Tensor, top_k: int) -> Tensor:
+    def exact(self, x: Tensor, top_k: int, adapter: Mapping[str, Factors] | None = None) -> Tensor:
         """The layer in float64. Beyond dequantising, it shares no code with the backends that it judges."""
 
-        def expert(rows: Tensor, gate: Tensor | Packed, up: Tensor | Packed, down: Tensor | Packed) -> Tensor:
-            return F.linear(F.silu(F.linear(rows, _wide(gate))) * F.linear(rows, _wide(up)), _wide(down))
+        def matrix(name: str, index: int | None) -> Tensor:
+            whole = self.matrices[name]
+            wide = _wide(whole if index is None else whole[index])
+            if not adapter:
+                return wide
+            a, b = (_wide(each if index is None else each[index]) for each in adapter[name][:2])
+            return wide + adapter[name].scale * b @ a
 
-        x, names = x.double(), ("gate", "up", "down")
+        def expert(rows: Tensor, prefix: str, index: int | None) -> Tensor:
+            gate, up, down = (matrix(prefix + name, index) for name in ("gate", "up", "down"))
+            return F.linear(F.silu(F.linear(rows, gate)) * F.linear(rows, up), down)
+
+        x = x.double()
         logits, ids = F.linear(x, self.router.double()).topk(top_k)
         shares, y = logits.softmax(1), torch.zeros_like(x)
         if "shared_up" in self.matrices:
-            y += expert(x, *(self.matrices[f"shared_{name}"] for name in names))
+            y += expert(x, "shared_", None)
         for index in ids.unique().tolist():
             rows, slots = torch.where(ids == index)
-            matrices = (self.matrices[name][index] for name in names)
-            y[rows] += shares[rows, slots, None] * expert(x[rows], *matrices)
+            y[rows] += shares[rows, slots, None] * expert(x[rows], "", index)
         return y
 
 

@@ -76,11 +76,13 @@ class Batch:
         """
         return self.judge([call() for call in self.calls(layers)[:2]], coarse)
 
-    def judge(self, outputs: Sequence[Tensor], coarse: bool = False) -> float:
+    def judge(
+        self, outputs: Sequence[Tensor], coarse: bool = False, expected: Sequence[Tensor] = ()
+    ) -> float:
         """As `check`, for outputs that the calls already gave. It overwrites them."""
         errors = []
-        for y, expected in zip(outputs, self._expected, strict=False):
-            errors.append(((y - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        for y, right in zip(outputs, expected or self._expected, strict=False):
+            errors.append(((y - right).norm(dim=1) / right.norm(dim=1)).max())
             y.fill_(math.nan)  # or the allocator would hand a right answer to a layer that writes nothing
         error, tolerance = torch.stack(errors).max().item(), TOLERANCE[self.inputs[0].dtype]
         if coarse or self.weights.quantize_activations:

@@ -108,6 +108,7 @@ class Family:
     router: str = "gate"  # the router's module in the block
     returns: tuple[str, ...] = ("y",)  # what the block's `forward` returns
     flattens: bool = False  # it returns [tokens, H], whatever the input's shape
+    declares_transposed: bool = False  # its experts have `is_transposed`, which PEFT reads
 
     def shape(self, settings: Settings) -> Shape:
         experts = settings.count("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -268,6 +269,7 @@ FAMILIES = {
         assumes={"swiglu_limit": 7.0},
         router="router",
         returns=("y", "weights"),
+        declares_transposed=True,
     ),
     "llama4_text": Family(
         "Llama4TextMoe",

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints import gguf
 from fused_moe.checkpoints.families import Family, identify
 from fused_moe.checkpoints.layouts import Layout
@@ -26,7 +27,7 @@ Contents = Mapping[str, Sequence[Mapping[str, str]]]
 
 _QUANTIZABLE = (*MATRICES, "gate_up", "shared_gate_up", "router", "shared_router")
 # A decoder layer of the language model, and so not of a vision tower or a draft head.
-_LAYER = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*(?:layers|blocks)\.(\d+)\.")
+LAYER = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*(?:layers|blocks)\.(\d+)\.")
 
 
 def load(
@@ -67,7 +68,7 @@ def load(
     if quantize_activations is None:
         return moe
     options = replace(moe.options, quantize_activations=quantize_activations)
-    return MoE.from_tensors(options, moe.tensors, moe.dtype)
+    return MoE.from_tensors(options, moe.tensors, moe.dtype, moe.origin)
 
 
 def read_shape(source: Source) -> Shape:
@@ -111,7 +112,9 @@ def _load_model(
         tensors |= Matrices(reader, layout, role, shape, contents[role]).read(scheme, subset.places, device)
     routed = (scheme for role, scheme in quantized.items() if role in ("gate_up", "gate", "up", "down"))
     options = replace(options, quantize_activations=any(scheme.quantizes_activations for scheme in routed))
-    return MoE.from_tensors(options, tensors, dtype or stored_dtype)
+    stem = prefix.rsplit(".", 2)[0].replace("backbone", "model")  # as transformers renames it
+    origin = Origin(layer, settings["model_type"], stem)
+    return MoE.from_tensors(options, tensors, dtype or stored_dtype, origin)
 
 
 def _model_dtype(settings: Settings) -> str:
@@ -137,7 +140,7 @@ def _find_layer(source: str, family: Family, names: Collection[str], layer: int 
         for role in ("router", "down")
     )
     stems = tuple(mark.removesuffix("weight") for mark in marks)  # quantised tensors have other suffixes
-    matches = filter(None, map(_LAYER.match, names))
+    matches = filter(None, map(LAYER.match, names))
     found = {(int(match[1]), match[0]) for match in matches if match.string.startswith(stems, match.end())}
     require(found, f"{source} has no MoE layer: no tensor is named like model.layers.N.{marks[0]}")
     prefixes = sorted(prefix for index, prefix in found if index == layer)

@@ -106,6 +106,6 @@ class Reader:
 def _dtype_of(name: str, own: torch.dtype, experts: torch.dtype, wanted: torch.dtype) -> torch.dtype:
     if name in EXACT or own not in FLOATS:
         return own
-    # A router, bias or norm that is stored wider than the experts was meant to be exact.
-    small = name.endswith(("router", "bias", "weight"))
+    # A router, bias, norm or adapter that is stored wider than the experts was meant to be exact.
+    small = name.endswith(("router", "bias", "weight", "_lora_a", "_lora_b"))
     return own if small and own == torch.float32 != experts else wanted

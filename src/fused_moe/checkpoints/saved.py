@@ -6,13 +6,14 @@ is stored once for the run.
 """
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
 from fused_moe.checkpoints.sources import Source, local_path
@@ -54,6 +55,8 @@ def save(layer: MoE, path: Source) -> None:
         storages.add(storage)
     options = replace(layer.options, formats=())  # those describe the device's order
     metadata = {"format": "pt", "fused_moe_version": "1", "fused_moe_options": options.to_json()}
+    if layer.origin != Origin():
+        metadata["fused_moe_origin"] = json.dumps(asdict(layer.origin))
     if quantized:
         metadata["fused_moe_version"], metadata["fused_moe_dtype"] = "2", str(layer.dtype)
         metadata["fused_moe_quantized"] = json.dumps(quantized)
@@ -90,6 +93,7 @@ def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None, expe
     reader = Reader(dict.fromkeys(names, path))
     try:
         options = Options.from_json(metadata["fused_moe_options"])
+        origin = Origin(**json.loads(metadata.get("fused_moe_origin", "{}")))
         quantized = json.loads(metadata.get("fused_moe_quantized", "{}"))
         outline: dict[str, Any] = {
             name: torch.empty(reader.shapes[name], dtype=reader.dtypes[name], device="meta") for name in names
@@ -106,7 +110,7 @@ def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None, expe
     layout = Layout("", {name: name for name in PARAMETERS if name in outline and name not in quantized})
     tensors: dict[str, Any] = reader.read(layout, subset, device, dtype, stored)
     tensors |= {name: _read(reader, name, entry, subset, device) for name, entry in quantized.items()}
-    return MoE.from_tensors(options, tensors, dtype or stored)
+    return MoE.from_tensors(options, tensors, dtype or stored, origin)
 
 
 def _runs(name: str, entry: dict[str, Any]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.gguf.architectures import Architecture, identify
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from fused_moe.checkpoints.gguf.parts import read_model
@@ -91,7 +92,7 @@ def load(
                 tensors[name] = entry.read(rows, choose(None, 1), device, dtype)[0]
             else:
                 tensors[name] = entry.read(rows, subset, device, dtype)
-    return MoE.from_tensors(options, tensors, dtype)
+    return MoE.from_tensors(options, tensors, dtype, Origin(layer))
 
 
 def read_shape(source: Source) -> Shape:

@@ -1,0 +1,1 @@
+"""Low-rank adapters, and layers of reduced rank."""

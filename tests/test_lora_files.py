@@ -1,0 +1,289 @@
+"""`load_lora` and `save_lora`, against PEFT's own merged models."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import cases
+import fused_moe
+import tiny_models as tiny
+from lora_models import STACKS, block_output, peft, wrap
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+LINEARS = ["gate_proj", "up_proj", "down_proj"]
+SHARED = [f"shared_expert.{name}" for name in LINEARS]
+# name: model_type, PEFT's settings
+ADAPTERS = {
+    "stacks": ("qwen3_moe", {"target_parameters": [*STACKS, "gate.weight"]}),
+    "down alone": ("qwen3_moe", {"target_parameters": STACKS[1:], "use_rslora": True}),
+    "converted": ("qwen3_moe", {"target_modules": ["q_proj", *LINEARS]}),
+    "patterns": (
+        "qwen2_moe",
+        {
+            "target_parameters": STACKS,
+            "target_modules": [*SHARED[::2], "shared_expert_gate"],
+            "rank_pattern": {"experts.down_proj": 9, "gate_proj": 2},
+            "alpha_pattern": {"gate_up_proj": 3, r"layers\.1\..*down_proj": 5},
+        },
+    ),
+    "square": ("granitemoe", {"target_parameters": STACKS[:1]}),
+    "fused shared": ("granitemoeshared", {"target_modules": ["input_linear", "output_linear"]}),
+    "interleaved": ("gpt_oss", {"target_parameters": [*STACKS, "router.weight"]}),
+    "transposed": ("llama4_text", {"target_parameters": STACKS[:1], "target_modules": SHARED}),
+    "flat": (
+        "dbrx",
+        {"target_parameters": ["mlp.w1", "mlp.v1", "mlp.w2"], "target_modules": ["router.layer"]},
+    ),
+    "ungated": ("nemotron_h", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+}
+
+
+def prepare(folder, model_type, settings):
+    """A layer, the folder of an adapter for it, and the model with that adapter merged."""
+    model = tiny.tiny_model(model_type)
+    model.save_pretrained(folder / "model")
+    wrapped = wrap(model, **settings)
+    wrapped.save_pretrained(folder / "adapter")
+    return fused_moe.load(folder / "model", 1), folder / "adapter", wrapped.merge_and_unload()
+
+
+def tokens():
+    return torch.randn(2, 5, tiny.HIDDEN)
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return prepare(tmp_path, *ADAPTERS["stacks"])
+
+
+def unknown(layer):
+    return fused_moe.MoE.from_tensors(layer.options, layer.tensors)
+
+
+def edit(adapter, **changes):
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_gives_the_merged_model(tmp_path, name):
+    (layer, adapter, merged), x = prepare(tmp_path, *ADAPTERS[name]), tokens()
+    expected = block_output(merged, x)
+    assert tiny.error(layer(x), expected) > 0.02
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), expected) < 1e-5
+
+
+def test_the_kernel_gives_the_merged_model(qwen, kernel):
+    layer, adapter, merged = qwen
+    x = tokens()
+    layer.to(x.device).load_lora(adapter)
+    assert tiny.error(layer(x), block_output(merged.to(x.device), x)) < 1e-5
+
+
+@pytest.mark.parametrize("name", [name for name in ADAPTERS if name != "flat"])
+def test_peft_reads_what_was_trained(tmp_path, name):
+    model, x = tiny.tiny_model(ADAPTERS[name][0]), tokens()
+    model.save_pretrained(tmp_path / "model")
+    layer, fresh = (fused_moe.load(tmp_path / "model", 1) for _ in range(2))
+    plain, targets = (
+        layer(x),
+        [name for name in layer.tensors if name.endswith(("gate", "up", "down", "router"))],
+    )
+    for parameter in layer.add_lora(3, 6, targets):
+        parameter.data.normal_(std=0.2)
+    fused_moe.save_lora(layer, tmp_path / "trained")
+    merged = peft.PeftModel.from_pretrained(model, tmp_path / "trained").merge_and_unload()
+    fresh.load_lora(tmp_path / "trained")
+    assert tiny.error(plain, layer(x)) > 0.02
+    assert tiny.error(block_output(merged, x), layer(x)) < 1e-5
+    assert tiny.error(fresh(x), layer(x)) < 1e-5
+
+
+@pytest.mark.parametrize("names", [("mlp", *LINEARS), ("block_sparse_moe", "w1", "w3", "w2")])
+def test_a_linear_for_each_expert(tmp_path, names):
+    """As PEFT wrapped the models of transformers 4. Experts differ in rank, and one has no adapter."""
+    block, *linears = names
+    router, *stacks = cases.weights(32, 16, 4)
+    layer, model = fused_moe.MoE(router.clone(), *(each.clone() for each in stacks), 2), torch.nn.Module()
+    places = {f"model.layers.3.{block}.gate": router}
+    for name, stack in zip(linears, stacks, strict=True):
+        places |= {f"model.layers.3.{block}.experts.{expert}.{name}": stack[expert] for expert in range(4)}
+    for path, weight in places.items():
+        owner = model
+        for part in path.split(".")[:-1]:
+            owner = owner._modules.setdefault(part, torch.nn.Module())
+        owner.add_module(path.rpartition(".")[2], linear := torch.nn.Linear(*weight.shape[::-1], bias=False))
+        linear.weight.data = weight
+    patterns = {"rank_pattern": {rf"1\.{linears[0]}": 11}, "alpha_pattern": {rf"2\.{linears[2]}": 1}}
+    wrapped = wrap(model, target_modules=r".*(\.gate|experts\.[0-2]\.\w+)", **patterns)
+    wrapped.save_pretrained(tmp_path)
+    wrapped.merge_and_unload()  # into `router` and `stacks`
+    x = tokens()
+    assert tiny.error(layer(x), fused_moe.MoE(router, *stacks, 2)(x)) > 0.02
+    layer.load_lora(tmp_path, layer=3)
+    assert tiny.error(layer(x), fused_moe.MoE(router, *stacks, 2)(x)) < 1e-5
+
+
+def test_older_versions_of_peft_turned_a_stack_the_other_way(tmp_path):
+    (layer, adapter, merged), x = prepare(tmp_path, *ADAPTERS["square"]), tokens()
+    old, file = {}, adapter / "adapter_model.safetensors"
+    for key, a in (tensors := load_file(file)).items():
+        if "lora_A" in key:
+            b = tensors[key.replace("lora_A", "lora_B")]
+            old[key] = b.unflatten(1, (-1, tiny.EXPERTS)).permute(2, 1, 0).flatten(0, 1).contiguous()
+            old[key.replace("lora_A", "lora_B")] = (
+                a.unflatten(0, (tiny.EXPERTS, -1)).permute(2, 1, 0).flatten(1).contiguous()
+            )
+    save_file(old, file)
+    edit(adapter, peft_version="0.18.1")
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+
+
+def test_a_layer_built_by_hand_is_told_its_place(qwen, tmp_path):
+    layer, adapter, merged = qwen
+    layer, x = unknown(layer), tokens()
+    with pytest.raises(ValueError, match="pass layer=N"):
+        layer.load_lora(adapter)
+    with pytest.raises(ValueError, match="adapts no MoE block in layer 7"):
+        layer.load_lora(adapter, layer=7)
+    layer.load_lora(adapter, layer=1)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+    with pytest.raises(ValueError, match="family must be"):
+        fused_moe.save_lora({1: layer}, tmp_path / "out")
+
+
+def test_names_that_two_families_share_need_the_family(tmp_path):
+    (layer, adapter, merged), x = prepare(tmp_path, "gpt_oss", {"target_parameters": STACKS}), tokens()
+    layer = unknown(layer)
+    with pytest.raises(ValueError, match="pass family="):
+        layer.load_lora(adapter, layer=1)
+    layer.load_lora(adapter, layer=1, family="gpt_oss")
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+
+
+def test_a_layer_that_the_adapter_skips_gets_none(tmp_path):
+    layer, adapter, _ = prepare(tmp_path, "qwen3_moe", {"target_parameters": [f"0.mlp.{STACKS[0]}"]})
+    x = tokens()
+    before = layer(x)
+    layer.load_lora(adapter)
+    assert torch.equal(layer(x), before)
+
+
+def test_a_subset_of_experts_takes_its_part(qwen, tmp_path):
+    _, adapter, merged = qwen
+    parts, x = (
+        [fused_moe.load(tmp_path / "model", 1, experts=held) for held in ([6, 1, 3], [0, 7, 2, 5, 4])],
+        tokens(),
+    )
+    for part in parts:
+        part.load_lora(adapter)
+    assert tiny.error(sum(part(x) for part in parts), block_output(merged, x)) < 1e-5
+
+
+def test_slots_are_swapped_in_place(qwen, tmp_path):
+    layer, adapter, merged = qwen
+    other = wrap(type(merged).from_pretrained(tmp_path / "model"), r=7, target_parameters=STACKS[1:])
+    other.save_pretrained(tmp_path / "other")
+    x, slots = torch.randn(3, 5, tiny.HIDDEN), torch.tensor([[0], [1], [-1]])
+    plain, first, second = layer(x), block_output(merged, x), block_output(other.merge_and_unload(), x)
+    layer.reserve_lora(2, 8, ["gate", "up", "down", "router"])
+    before = layer.spec, [tensor.data_ptr() for tensor in layer.tensors.values()]
+
+    def check(*expected):
+        assert (
+            tiny.error(layer(x, adapters=slots), torch.stack([y[i] for i, y in enumerate(expected)])) < 1e-5
+        )
+        assert before == (layer.spec, [tensor.data_ptr() for tensor in layer.tensors.values()])
+
+    check(plain, plain, plain)
+    layer.load_lora(adapter)
+    layer.load_lora(tmp_path / "other", 1)
+    check(first, second, plain)
+    layer.load_lora(tmp_path / "other", 0)
+    with torch.inference_mode():
+        layer.load_lora(adapter, 1)
+    check(second, first, plain)
+    layer.unload_lora(0)
+    check(plain, first, plain)
+    layer.unload_lora()
+    assert not layer.spec.ranks
+    assert torch.equal(layer(x), plain)
+
+
+def test_slots_grow_and_keep_their_adapters(qwen):
+    (layer, adapter, merged), x = qwen, tokens()
+    layer.load_lora(adapter)
+    layer.add_lora(20, slot=2)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+    assert layer.lora(0)["down"].rank == 4
+
+
+def _poison(adapter):
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    tensors["base_model.model.model.layers.1.mlp.experts.lora_B.weight"][0, 0] = torch.nan
+    save_file(tensors, adapter / "adapter_model.safetensors")
+
+
+def _replace(**sizes):
+    return lambda adapter: wrap(
+        tiny.tiny_model("qwen3_moe", **sizes), target_parameters=STACKS
+    ).save_pretrained(adapter)
+
+
+def _wrap(model_type="qwen3_moe", **settings):
+    return lambda adapter: wrap(tiny.tiny_model(model_type), **settings).save_pretrained(adapter)
+
+
+FAULTS = {
+    r"is for a (gate|down) of \[8, ": _replace(moe_intermediate_size=24),
+    "do not fit rank 4 and 8 experts": _replace(num_experts=4),
+    "sets use_dora": lambda adapter: edit(adapter, use_dora=True),
+    "peft_type": lambda adapter: edit(adapter, peft_type="IA3"),
+    "needs other base weights": lambda adapter: edit(adapter, init_lora_weights="pissa"),
+    "rank_pattern": lambda adapter: edit(adapter, rank_pattern={"(": 4}),
+    "holds NaN": _poison,
+    "adapts no MoE block": _wrap(target_modules=["q_proj"]),
+    "is no LoRA factor": _wrap(target_parameters=STACKS, modules_to_save=["gate"]),
+    "shared_expert.up_proj is no matrix": _wrap("qwen2_moe", target_modules=SHARED[1:2]),
+    "truncated": lambda adapter: (adapter / "adapter_model.safetensors").write_bytes(b"\0" * 4),
+    "pickled": lambda adapter: (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin"),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_adapter_leaves_the_layer_as_it_was(qwen, message):
+    layer, adapter, _ = qwen
+    layer.load_lora(adapter)
+    before = copy.deepcopy(layer.tensors)
+    FAULTS[message](adapter)
+    for slot in (0, 3):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            layer.load_lora(adapter, slot)
+    torch.testing.assert_close(layer.tensors, before, rtol=0, atol=0)
+
+
+def test_saving_does_not_destroy_a_larger_adapter(qwen):
+    layer, adapter, _ = qwen
+    layer.load_lora(adapter)
+    with pytest.raises(ValueError, match=r"layers\.0.* would be lost"):
+        fused_moe.save_lora([layer], adapter)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_a_saved_layer_keeps_its_adapters_and_its_place(qwen, tmp_path, format):
+    (layer, adapter, _), x = qwen, tokens().bfloat16()
+    layer.bfloat16().load_lora(adapter, 1)
+    layer = fused_moe.quantize(layer, format) if format else layer
+    layer.add_lora(4, targets=["down"])[1].data[:, 0].normal_()
+    fused_moe.save(layer, tmp_path / "layer.safetensors")
+    loaded, slots = fused_moe.load(tmp_path / "layer.safetensors"), torch.tensor([[0], [1]])
+    torch.testing.assert_close(loaded.tensors, layer.tensors, rtol=0, atol=0)
+    assert torch.equal(loaded(x, adapters=slots), layer(x, adapters=slots))
+    loaded.load_lora(adapter, 0)
+    assert tiny.error(loaded(x)[1], layer(x, adapters=slots)[1]) < 0.02
