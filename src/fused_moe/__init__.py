@@ -9,7 +9,7 @@ from fused_moe.integrations.transformers import patch, unpatch
 from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.module import Biases, MoE, Norm, Shared
 from fused_moe.options import Activation, Groups
-from fused_moe.parallel import ExpertParallel, Placement, TensorParallel
+from fused_moe.parallel import ExpertParallel, Placement, Recorder, Recording, TensorParallel
 from fused_moe.quantization import dequantize, quantize
 from fused_moe.registry import backend
 from fused_moe.training.balance import GlobalBalance, balance_loss
@@ -28,6 +28,8 @@ __all__ = [
     "Norm",
     "Placement",
     "Quantized",
+    "Recorder",
+    "Recording",
     "Shared",
     "TensorParallel",
     "backend",
