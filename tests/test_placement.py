@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import subprocess
 import sys
 import time
 
@@ -314,3 +315,8 @@ def test_the_command_says_what_to_install(routes, monkeypatch, capsys, library):
     picture = ["--heatmap", "map.png"] * (library == "matplotlib")
     assert main(["place", "routes", "--gpus", "2", *picture]) == 2
     assert f"pip install {library}" in capsys.readouterr().err
+
+
+def test_importing_the_package_loads_neither_library():
+    code = "import sys, fused_moe; assert not {'scipy', 'matplotlib'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
