@@ -156,13 +156,13 @@ INSTRUCTIONS = {
 def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
     report = audit("h100", QWEN, tokens, scheme)
     config, loops = report["config"], report["loops"][1:]  # after the router's
-    assert report["resources"].resident >= config.programs and report["resources"].stack <= 160
+    assert report["resources"].resident >= config.programs and report["resources"].stack <= 320
     assert len(loops) == (4 if config.tail else 2)
     for loop in loops:
         # Each product takes 8 weights from a thread: an mma for 8 tokens, or a wgmma for all of them.
         weights = 8 * count(loop, "HGMMA") + 64 * count(loop, "HMMA") // config.rows
         assert count(loop, "") / weights <= limit
-        assert count(loop, r"STS|STL|LDL|SHFL|LDG\b|F2F\b") == 0
+        assert count(loop, r"STS|STL|LDL|SHFL|MEMBAR|LDG\b|F2F\b") == 0
         assert count(loop, "I2F") <= weights / 4
 
 

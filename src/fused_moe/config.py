@@ -279,9 +279,10 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
         return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
     if not config.few and per_expert > 8 and _has_eight_bit(card, shape):
         return _eight_bit(config, card, per_expert)
+    config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
     if config.rows > 64:
         return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
-    config = replace(config, tail=0, warps=4, programs=2, tma=False)
+    config = replace(config, tail=0, warps=4, programs=2)
     if config.rows > 16:
         k = 128 if card.capability == 90 and (narrow or config.rows < 64) else 64
         return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3))
