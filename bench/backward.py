@@ -9,7 +9,8 @@ worst of the gradients', relative to the norm of transformers'. In 16 bits a few
 import argparse
 import copy
 import json
-import statistics
+import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -27,7 +28,7 @@ from fused_moe.shapes import add_shape_arguments, shapes_from
 from fused_moe.spec import Shape
 
 PEER = "grouped_mm"
-_TURNS = 3  # the contenders take turns, so that a drifting clock or a busy neighbour hits them alike
+_TURNS = 3  # the contenders take turns, and each keeps its best, in case a neighbour is busy
 
 
 def contenders(shape: Shape, device: torch.device) -> dict[str, nn.Module]:
@@ -57,6 +58,13 @@ def step(module: nn.Module, x: Tensor, seed: Tensor) -> list[Tensor]:
     return gradients
 
 
+def milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda" or torch.get_num_threads() > 1:
+        return timing.eager([call], device).median / 1e3
+    # One thread's own time does not count what else the machine is running.
+    return 1e3 * min(timeit.repeat(call, timer=time.process_time, repeat=3, number=1))
+
+
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -78,12 +86,9 @@ def race(modules: dict[str, nn.Module], x: Tensor) -> dict[str, Any]:
     seed = torch.randn_like(x)
     calls = {name: partial(step, module, x, seed) for name, module in modules.items()}
     error = worst_error(calls["patched"](), calls[PEER]())
-    turns = [
-        {name: timing.eager([call], x.device).median / 1e3 for name, call in calls.items()}
-        for _ in range(_TURNS)
-    ]
+    turns = [{name: milliseconds(call, x.device) for name, call in calls.items()} for _ in range(_TURNS)]
     return {
-        "ms": {name: statistics.median(turn[name] for turn in turns) for name in calls},
+        "ms": {name: min(turn[name] for turn in turns) for name in calls},
         "peak_mib": {name: peak_bytes(call, x.device) / 2**20 for name, call in calls.items()},
         "error": error,
     }

@@ -7,7 +7,8 @@ import torch
 
 import fused_moe
 from fused_moe.checkpoints.families import FAMILIES
-from tiny_models import HIDDEN, block_of, error, first, tiny_model
+from test_granite import GRANITE, TEXT
+from tiny_models import HIDDEN, block_of, error, first, tiny_model, transformers
 
 IDS = torch.arange(3, 19).view(2, 8)
 
@@ -75,3 +76,15 @@ def test_autocast_with_master_weights():
         block_of(one).gate.weight.data.copy_(bias * torch.eye(HIDDEN)[0])
     compare_blocks(model, stock, torch.autocast("cpu", torch.bfloat16), 3e-2)
     assert error(block_of(model).experts.down_proj.grad, block_of(stock).experts.down_proj.grad) > 1e-4
+
+
+@pytest.mark.slow
+def test_granite():
+    """The first block's gradients have come through the other 23."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(TEXT, return_tensors="pt").input_ids[:, :48]
+    leaves = list(block_of(model.requires_grad_(False), 0).requires_grad_().parameters())
+    expected = torch.autograd.grad(model(ids, labels=ids).loss, leaves)
+    assert fused_moe.patch(model) == 24
+    errors = list(map(error, torch.autograd.grad(model(ids, labels=ids).loss, leaves), expected))
+    assert max(errors) < 1e-4

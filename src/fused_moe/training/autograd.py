@@ -110,7 +110,8 @@ def _own(gradient: Tensor, tensor: Tensor, seeds: list[Tensor]) -> Tensor:
         gradient.stride() == torch.empty_like(tensor, device="meta").stride()
         and not gradient.storage_offset()
     )
-    if fits and not any(torch._C._is_alias_of(gradient, seed) for seed in seeds):
+    own, *others = (each.untyped_storage().data_ptr() for each in (gradient, *seeds))
+    if fits and own not in others:
         return gradient
     return torch.empty_like(tensor).copy_(gradient)
 
