@@ -79,6 +79,18 @@ def test_empty_slots_do_not_count_and_outputs_stay_as_asked():
     assert_counts(recorder.recording(), torch.tensor([[[1, -1], [-1, 2], [3, 3]]]))
 
 
+def test_null_experts_have_no_place_and_do_not_count():
+    router, *matrices = cases.weights()
+    layer, x = (
+        fused_moe.MoE(torch.cat([router, -router[:2]]), *matrices, 3, null_experts=2),
+        torch.randn(30, 64),
+    )
+    with Recorder(layer) as recorder:
+        layer(x)
+    chosen = (x @ layer.router.T).topk(3).indices.flatten().bincount()
+    assert chosen[EXPERTS:].any() and recorder.recording().counts.tolist() == [chosen[:EXPERTS].tolist()]
+
+
 def test_it_leaves_nothing_behind_and_draws_no_random_number():
     model, x = Stack(), torch.randn(9, 64)
     before, state = [set(vars(module)) for module in model.modules()], torch.get_rng_state()

@@ -172,7 +172,7 @@ def _experts_of(layer: Any) -> int:
     if isinstance(layer, FusedBlock):
         plan = layer._fused_plan
         return len(plan.tensors(layer._family, plan.modules(layer))["router"])
-    return getattr(layer, "local", layer).spec.routed if _is_ours(layer) else layer.num_experts
+    return getattr(layer, "local", layer).spec.real if _is_ours(layer) else layer.num_experts
 
 
 def _top_k_of(layer: Any) -> int:
