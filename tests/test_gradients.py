@@ -426,6 +426,12 @@ def test_double_backward_is_refused():
         torch.autograd.grad(everything()(x).sum(), x, create_graph=True)
 
 
+def test_forward_mode_is_refused():
+    layer, x = MoE(*weights(H, I, E), K), torch.randn(T, H)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(torch.autograd.forward_ad.make_dual(x, x))
+
+
 @pytest.mark.parametrize(
     ("table", "name"), [("_TENSORS", "up_bias"), ("_OPTIONS", "residual"), ("_OUTPUTS", "y")]
 )

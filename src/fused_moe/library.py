@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fused_moe.plans import Recipe, execute
 from fused_moe.spec import principal
@@ -26,6 +27,12 @@ def _is_plain(raw_keys: int) -> bool:
     return below.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
 
+def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
+    """Left to itself, torch would drop them in silence."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
+
+
 def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]], Any]) -> None:
     """Register an op: `bind` turns its arguments into a call, and `pack` the outputs into its result."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -43,6 +50,8 @@ def define(schema: str, bind: Callable[..., Call], pack: Callable[[list[Tensor]]
 
     def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
         recipe, tensors = bind(*args)
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(tensors)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
             return pack(differentiable(recipe, tensors))
         # With nothing below but the device, a second trip through the dispatcher would only cost time.
