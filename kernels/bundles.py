@@ -167,8 +167,8 @@ class Controls(NamedTuple):
     """Each is 0 when it is off, except `real`."""
 
     real: tl.constexpr  # experts that have weights, here or elsewhere
-    identities: tl.constexpr
-    nulls: tl.constexpr
+    identities: tl.constexpr  # there are some, and this launch adds their outputs
+    nulls: tl.constexpr  # how many
     prune_below: tl.constexpr
     capacity: tl.constexpr  # pairs that an expert takes for every `capacity_tokens` tokens
     capacity_tokens: tl.constexpr

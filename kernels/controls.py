@@ -16,7 +16,7 @@ IDENTITY = tl.constexpr(-2)  # among local ids, where it is one more kind of emp
 @triton.jit
 def without_nulls(job: Job, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if job.layer.controls.nulls:
-        mask &= ids < job.layer.controls.real + job.layer.controls.identities
+        mask &= ids < job.layer.router.experts - job.layer.controls.nulls
     return mask
 
 

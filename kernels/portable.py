@@ -53,8 +53,9 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        return tl.dot(widen(a), widen(b), acc, input_precision="ieee")
+    if INTERPRETED:  # in fp32, NumPy's sums would depend on a row's place in its tile
+        a, b = widen(a).to(tl.float64), widen(b).to(tl.float64)
+        return tl.dot(a, b, acc.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
     elif a.dtype == tl.float32:
         return tl.dot(a, b, acc, input_precision="ieee")
     else:

@@ -63,6 +63,10 @@ def shared(gated=True):
     return Shared(gate, up, down, randn(1, H)) if gated else Shared(None, up, down)
 
 
+def controls():
+    return cases.EVERY_CONTROL | {"router": randn(E + 3, H), "capacity_factor": 0.5, "prune_below": 0.7}
+
+
 # Keywords of `MoE`, and of its call.
 CASES = {
     "plain": lambda: ({}, {}),
@@ -77,6 +81,9 @@ CASES = {
     "ids": lambda: ({"biases": biases(), "scale": torch.rand(E)}, routes()),
     "expert map": lambda: ({"expert_map": torch.tensor([2, -1, 0, -1])}, {}),
     "valid": lambda: (cases.every_option(H, I, E), {"valid": torch.tensor(4)}),
+    "controls": lambda: (controls(), {"protect": torch.arange(T) == 1}),
+    "controls, everything": lambda: (controls() | cases.every_option(H, I, E, weightless=3), {}),
+    "controls, ids": lambda: (controls(), routes() | {"valid": torch.tensor(5)}),
 }
 
 

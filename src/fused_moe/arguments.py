@@ -112,7 +112,7 @@ def _constants(*values: object) -> list[Any]:
 def _controls(spec: Spec) -> bundles.Controls:
     options = spec.options
     return bundles.Controls(
-        *_constants(spec.real, options.identity_experts, options.null_experts, options.prune_below),
+        *_constants(spec.real, spec.identities, options.null_experts, options.prune_below),
         *_constants(*spec.capacity.as_integer_ratio(), options.batch_invariant),
     )
 

@@ -298,7 +298,7 @@ def by_token(name: str, kind: str, values: Tensor, x: Tensor) -> Tensor:
     """[..., 1]: a value for each of x's tokens."""
     require(isinstance(values, Tensor), f"{name} must be a tensor")
     lead, given = x.shape[:-1], values.shape
-    fits = not given or (
+    fits = values.ndim == 0 or (
         len(given) == len(lead) and all(a in (1, b) for a, b in zip(given, lead, strict=True))
     )
     if not fits:

@@ -95,6 +95,7 @@ class Options:
     prune_below: float = 0.0
     capacity_factor: float | None = None
     batch_invariant: bool = False
+    identities_elsewhere: bool = False  # another rank adds the identity experts' outputs
 
     def __post_init__(self) -> None:
         require_count("top_k", self.top_k)
@@ -132,7 +133,8 @@ class Options:
 
     def to_json(self) -> str:
         # Every call hashes this text, so a layer says nothing of quantisation or controls that it lacks.
-        unused = [name for name in ("formats", "quantize_activations", *CONTROLS) if not getattr(self, name)]
+        optional = ("formats", "quantize_activations", *CONTROLS, "identities_elsewhere")
+        unused = [name for name in optional if not getattr(self, name)]
         fields = {name: value for name, value in asdict(self).items() if name not in unused}
         return json.dumps(fields, separators=(",", ":"))
 

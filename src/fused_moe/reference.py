@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.options import Activation, Groups
-from fused_moe.reference_controls import Room, identity_weights, prune, weighed
+from fused_moe.reference_controls import Room, identity_weights, prune, room_for, weighed
 from fused_moe.reference_products import exact_linear, project
 from fused_moe.spec import FACTORS, INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
@@ -52,9 +52,7 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
     by_token = dict(zip(spec.outputs, outputs, strict=True))
     dropped = by_token.pop("dropped", None)
     with torch.inference_mode(), torch.autocast(first.device.type, enabled=False):
-        room = (
-            Room(spec, shape.experts, tokens, tensors.get("valid"), first.device) if spec.capacity else None
-        )
+        room = room_for(spec, tensors, shape.experts)
         for start in range(0, tokens, wave):
             part = {name: tensor[start : start + wave] for name, tensor in inputs.items()}
             if alone:
@@ -97,7 +95,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: Room | None) -> dict[
     if "activations" in spec.outputs:
         results["activations"] = x.new_zeros(ids.numel(), spec.shape.width).view(*ids.shape, -1)
     y = _experts(spec, results["normed"], ids, weights, tensors, results.get("activations"))
-    if options.identity_experts:
+    if spec.identities:
         y += identity_weights(spec, results["ids"], weights) * results["normed"]
     if "shared_up" in tensors:
         y += _shared(spec, results["normed"], tensors)
@@ -192,8 +190,9 @@ def weigh(spec: Spec, logits: Tensor, ids: Tensor, tensors: Tensors) -> Tensor:
     log_score = LOG_SCORES[options.score]
     absent = None
     if options.null_experts or options.prune_below:
-        counted, ids = weighed(spec, ids), ids.clamp(min=0)
+        counted = weighed(spec, ids)
         absent = ~counted & counted.any(-1, keepdim=True)  # with no pair left, 0 / 0 would reach a gradient
+    ids = ids.clamp(min=0) if spec.has_holes else ids
     exact = options.renormalize and not options.epsilon
     logs = log_score(logits.gather(-1, ids)) if exact else log_score(logits).gather(-1, ids)
     logs = logs if absent is None else logs.masked_fill(absent, -math.inf)

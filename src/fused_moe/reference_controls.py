@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_moe.spec import Spec
+from fused_moe.spec import Spec, Tensors, principal
 
 
 def weighed(spec: Spec, ids: Tensor) -> Tensor:
@@ -24,15 +24,10 @@ def identity_weights(spec: Spec, ids: Tensor, weights: Tensor) -> Tensor:
 
 
 class Room:
-    """What is left of the capacity of `experts` experts, in a call of `tokens` tokens."""
+    """What is left of each expert's capacity, as a call's tokens go by."""
 
-    def __init__(
-        self, spec: Spec, experts: int, tokens: int, valid: Tensor | None, device: torch.device
-    ) -> None:
-        live = tokens if valid is None else valid.view(()).long().clamp(0, tokens)
-        share = spec.capacity
-        self._left = torch.zeros(experts + 1, dtype=torch.int64, device=device)
-        self._left += -(-live * share.numerator // share.denominator)
+    def __init__(self, left: Tensor) -> None:
+        self._left = left  # one more entry takes the pairs that need no room
 
     def overflow(self, ids: Tensor) -> Tensor:
         """Which pairs of the next tokens find no room. An id that is no expert's needs none."""
@@ -47,3 +42,14 @@ class Room:
     @property
     def dropped(self) -> Tensor:
         return -self._left[:-1].clamp(max=0).sum(dtype=torch.int32)
+
+
+def room_for(spec: Spec, tensors: Tensors, experts: int) -> Room | None:
+    """The room of so many experts in a call with these inputs, if it has a limit."""
+    if not (share := spec.capacity):
+        return None
+    first = principal(tensors)
+    tokens = first.shape[:-1].numel()
+    live = tensors["valid"].view(()).long().clamp(0, tokens) if "valid" in tensors else tokens
+    limit = -(-live * share.numerator // share.denominator)
+    return Room(first.new_zeros(experts + 1, dtype=torch.int64) + limit)

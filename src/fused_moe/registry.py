@@ -81,7 +81,7 @@ def pick_config(card: Card, shape: Shape, tokens: int, invariant: bool = False) 
     """The config for a call, and where it came from."""
     if invariant:
         free, origin = pick_config(card, shape, tokens)
-        if card is INTERPRETER:  # unlike tensor cores, NumPy adds in an order that follows the tiles' sizes
+        if card is INTERPRETER:  # it rounds after each K step, not after every 16 columns
             free = replace(heuristic(card, shape, 16), few=free.few)
         return pin(free, card, shape), origin
     if (config := OVERRIDE.get().config) is not None:

@@ -79,7 +79,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         ),
         "shared_logits": ("shared_router" in names, wave, float32),
         "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),
-        "weights": (sorted_ or (experts and spec.options.identity_experts > 0), pairs, float32),
+        "weights": (sorted_ or (experts and spec.identities), pairs, float32),
         "ranks": (sorted_, pairs, int32),
         "counts": (sorted_, min(wave, SPANS) * shape.experts, int32),
         "tile_experts": (sorted_, tiles, int32),

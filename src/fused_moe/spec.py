@@ -141,6 +141,11 @@ class Spec:
         return self.routed - self.options.weightless
 
     @property
+    def identities(self) -> bool:
+        """Whether this call adds the outputs of identity experts."""
+        return self.options.identity_experts > 0 and not self.options.identities_elsewhere
+
+    @property
     def capacity(self) -> Fraction:
         """The pairs that an expert takes for each token, or 0. Exact, so that all backends round alike."""
         if (factor := self.options.capacity_factor) is None:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -22,8 +23,8 @@ _BY_CLASS = {family.block: family for family in FAMILIES.values()}
 _OTHER_WAY = '; try model.set_experts_implementation("fused_moe"), which fuses the experts alone'
 
 
-def patch(model: nn.Module) -> int:
-    """Make each MoE block one launch, and return how many there are.
+def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool = False) -> int:
+    """Make each MoE block one launch, and return how many there are. The keywords are those of `MoE`.
 
     If a block cannot be reproduced, raise a ValueError that says why, and change nothing.
     """
@@ -38,8 +39,9 @@ def patch(model: nn.Module) -> int:
             pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
             raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
     for block, plan in plans.items():
+        options = replace(plan.options, prune_below=prune_below, batch_invariant=batch_invariant)
         _become(block, _fused_class(_stock_class(block)))
-        vars(block)["_fused_plan"] = plan
+        vars(block)["_fused_plan"] = replace(plan, options=options, options_json=options.to_json())
     return len(plans)
 
 

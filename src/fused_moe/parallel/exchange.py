@@ -1,5 +1,6 @@
 """Moves rows between ranks, and their gradients back. `spread` and `collect` are each other's transpose."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -119,8 +120,9 @@ class Exchange(ABC):
 class Fixed(Exchange):
     """Every rank sends every rank `size` rows: its tokens, then padding. So no routing can overflow it."""
 
-    def __init__(self, tokens: int, size: int, group: Group) -> None:
-        self.group, self.tokens, self.size = group, tokens, size
+    def __init__(self, tokens: int, size: int, group: Group, ordered: bool = False) -> None:
+        """`ordered` adds the ranks' results one by one. The order of torch's own sum follows the sizes."""
+        self.group, self.tokens, self.size, self.ordered = group, tokens, size, ordered
         self.sent = self.received = [size] * dist.get_world_size(group)
 
     def _copy(self, rows: Tensor) -> Tensor:
@@ -129,7 +131,8 @@ class Fixed(Exchange):
         return rows.expand(len(self.sent), -1, -1).flatten(0, 1)
 
     def _add(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (len(self.sent), self.size))[:, : self.tokens].sum(0)
+        parts = rows.unflatten(0, (len(self.sent), self.size))[:, : self.tokens]
+        return functools.reduce(torch.add, parts.float()).to(rows.dtype) if self.ordered else parts.sum(0)
 
 
 class Exact(Exchange):

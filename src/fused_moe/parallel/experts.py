@@ -18,6 +18,7 @@ from fused_moe.options import Options, require, require_count
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
 from fused_moe.parallel.placement import Placement, load_placements
+from fused_moe.reference_controls import room_for
 from fused_moe.warming import Call
 
 PlacementLike = Placement | str | os.PathLike[str] | None
@@ -71,7 +72,7 @@ class ExpertParallel(shards.Shard):
 
         def prepare() -> shards.Facts:
             shards.require_known(layer := get(), self)
-            self.placement = _placement(placement, index, layer.spec.routed, group)
+            self.placement = _placement(placement, index, layer.spec.real, group)
             self._stride = max(map(len, self.placement.ranks))
             self._has_replicas = len(self.placement.physical_to_logical) > self.placement.experts
             mine = self.placement.ranks[dist.get_rank(group)]
@@ -82,7 +83,8 @@ class ExpertParallel(shards.Shard):
         shards.agree(group, prepare)
 
     def _plan(self) -> None:
-        layer, options = self.local, self.local.options
+        layer, self._spec = self.local, self.local.spec
+        options = replace(layer.options, capacity_factor=None)  # no launch sees all of this rank's pairs
         plain = Options(**{name: getattr(options, name) for name in shards.EXPERT_OPTIONS})
         formats = tuple(pair for pair in options.formats if pair[0] in shards.EXPERT_TENSORS)
         self._experts_json = replace(plain, formats=formats).to_json()
@@ -99,6 +101,7 @@ class ExpertParallel(shards.Shard):
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         valid: Tensor | None = None,
+        protect: Tensor | None = None,
         outputs: Sequence[str] = (),
         max_tokens: int | None = None,
     ) -> Any:
@@ -107,7 +110,14 @@ class ExpertParallel(shards.Shard):
         max_tokens  the most tokens of any rank, stated alike on all. Buffers then have a fixed size and the
                     host waits for nothing, so a CUDA graph can capture the call.
         """
-        inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
+        inputs = {
+            "x": x,
+            "logits": logits,
+            "ids": ids,
+            "weights": weights,
+            "valid": valid,
+            "protect": protect,
+        }
         try:
             common, experts = self._tensors()
             tensors, options, names = self._home_call(
@@ -118,7 +128,13 @@ class ExpertParallel(shards.Shard):
             if max_tokens is None:
                 Exact.refuse(self.local.tensors["up"].device, self.group)
             raise
-        rows, weights, ids = (_rows(each) for each in (home.get("normed", x), home["weights"], home["ids"]))
+        ids = home["ids"]
+        if room := room_for(self._spec, tensors, self.placement.experts):
+            over = room.overflow(ids)
+            ids, home["weights"] = ids.masked_fill(over, -1), home["weights"].masked_fill(over, 0)
+        if "dropped" in outputs:
+            home["dropped"] = room.dropped if room else ids.new_zeros(())
+        rows, weights, ids = (_rows(each) for each in (home.get("normed", x), home["weights"], ids))
         if self._has_replicas or max_tokens is None:
             ranks, slots = self.placement.dispatch(ids, self.rank)
         if self._has_replicas:  # one number for a rank and a slot, so that a row is the same wherever it goes
@@ -132,6 +148,8 @@ class ExpertParallel(shards.Shard):
         self.traffic = Traffic(tuple(trip.sent), tuple(trip.received), *sizes)
         if "y" in home:
             residual = self.local.options.residual
+            if residual is not None and self.local.options.batch_invariant:
+                y, residual = y * residual, None  # with alpha, a CPU rounds the last elements another way
             y = torch.add(home["y"], y, alpha=1 if residual is None else residual)
         return (y, *(home[name] for name in outputs)) if outputs else y
 
@@ -163,7 +181,7 @@ class ExpertParallel(shards.Shard):
         self, tensors: dict[str, Tensor], experts: dict[str, Tensor], outputs: Sequence[str]
     ) -> tuple[dict[str, Tensor], str, tuple[str, ...]]:
         """The tensors, options and outputs of one launch for the whole layer but its routed experts."""
-        names, x = ["ids", "weights", *outputs], tensors["x"]
+        names, x = ["ids", "weights", *(name for name in outputs if name != "dropped")], tensors["x"]
         autocasts = torch.is_autocast_enabled(x.device.type)
         if self._only_routes and "router" in tensors and tensors.keys().isdisjoint(("ids", "logits")):
             options, dtype = self._router_json, self.local.dtype
@@ -193,7 +211,7 @@ class ExpertParallel(shards.Shard):
     def _fixed(self, tokens: int, size: int) -> Exchange:
         require_count("max_tokens", size)
         require(tokens <= size, f"x has {tokens} tokens, but max_tokens is {size}")
-        return Fixed(tokens, size, self.group)
+        return Fixed(tokens, size, self.group, self.local.options.batch_invariant)
 
     def _sum_replicas(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each copy of an expert adds all the copies' gradients in one order, so they keep equal bits."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fused_moe.formats.packed import Packed
-from fused_moe.module import MoE
+from fused_moe.module import MoE, by_token
 from fused_moe.options import require
 from fused_moe.parallel.exchange import Group
 from fused_moe.spec import PLANE_NAMES
@@ -24,15 +24,23 @@ def _with_planes(*matrices: str) -> tuple[str, ...]:
 ROUTING = (
     "top_k", "score", "renormalize", "epsilon", "scale", "groups",
     "router", "router_bias", "select_bias", "expert_scale",
+    "null_experts", "prune_below", "capacity_factor",
 )  # fmt: skip
-EXPERT_OPTIONS = ("top_k", "activation", "weight_on_input", "formats", "quantize_activations")
+EXPERT_OPTIONS = (
+    "top_k",
+    "activation",
+    "weight_on_input",
+    "formats",
+    "quantize_activations",
+    "batch_invariant",
+)
 EXPERT_TENSORS = (*_with_planes("gate", "up", "down"), "gate_bias", "up_bias", "down_bias")
 ONCE_A_TOKEN = (
-    "norm", "norm_epsilon", "norm_offset", "norm_weight", "norm_bias", "residual",
+    "norm", "norm_epsilon", "norm_offset", "norm_weight", "norm_bias", "residual", "identity_experts",
     *_with_planes("shared_gate", "shared_up", "shared_down"), "shared_router",
 )  # fmt: skip
 KNOWN = frozenset((*ROUTING, *EXPERT_OPTIONS, *EXPERT_TENSORS, *ONCE_A_TOKEN, "expert_map"))
-OUTPUTS = ("logits", "ids", "weights", "normed")
+OUTPUTS = ("logits", "ids", "weights", "normed", "dropped")
 
 Facts = dict[str, Any]  # what must be equal on all the ranks that state it
 
@@ -100,6 +108,8 @@ def check_call(inputs: dict[str, Any], outputs: Collection[str]) -> dict[str, Te
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None or name == "x"}
     for name, tensor in given.items():
         require(isinstance(tensor, Tensor), f"{name} must be a tensor; got {type(tensor).__name__}")
+    if "protect" in given:
+        given["protect"] = by_token("protect", "boolean", given["protect"], given["x"])
     return given
 
 

@@ -51,7 +51,11 @@ class TensorParallel(shards.Shard):
         shards.agree(group, prepare)
 
     def _plan(self) -> None:
-        self._options_json = replace(self.local.options, residual=None).to_json()
+        options = self.local.options
+        cause = "an all-reduce adds in an order that depends on its size"
+        require(not options.batch_invariant, f"TensorParallel cannot be batch_invariant: {cause}")
+        elsewhere = options.identity_experts > 0 and self.rank > 0
+        self._options_json = replace(options, residual=None, identities_elsewhere=elsewhere).to_json()
 
     def forward(
         self,
@@ -61,10 +65,18 @@ class TensorParallel(shards.Shard):
         ids: Tensor | None = None,
         weights: Tensor | None = None,
         valid: Tensor | None = None,
+        protect: Tensor | None = None,
         outputs: Sequence[str] = (),
     ) -> Any:
         """As `MoE.forward`: one launch and one all-reduce."""
-        inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid}
+        inputs = {
+            "x": x,
+            "logits": logits,
+            "ids": ids,
+            "weights": weights,
+            "valid": valid,
+            "protect": protect,
+        }
         tensors = self._tensors(shards.check_call(inputs, outputs))
         partial, *others = run_layer({**tensors}, self._options_json, " ".join(("y", *outputs)))
         (y,) = exchange.linear(self._add, tuple, partial)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fused_moe import reference
-from fused_moe.options import Options
+from fused_moe.options import CONTROLS, Options
+from fused_moe.reference_controls import Room, identity_weights, prune, room_for, weighed
 from fused_moe.reference_products import exact_linear
 from fused_moe.spec import INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, principal
 from fused_moe.training import experts
@@ -19,12 +20,13 @@ _HEAD = (
     "norm_bias",
 )  # fmt: skip
 _TENSORS = {
-    *_HEAD, "ids", "valid", "select_bias", "expert_map", "gate_bias", "up_bias", "down_bias",
+    *_HEAD, "ids", "valid", "protect", "select_bias", "expert_map", "gate_bias", "up_bias", "down_bias",
     *(name for planes in PLANE_NAMES.values() for name in planes.values()),
 }  # fmt: skip
 _OPTIONS = {
     "top_k", "score", "renormalize", "epsilon", "scale", "groups", "activation", "weight_on_input", "norm",
-    "norm_epsilon", "norm_offset", "residual", "formats", "quantize_activations",
+    "norm_epsilon", "norm_offset", "residual", "formats", "quantize_activations", *CONTROLS,
+    "identities_elsewhere",
 }  # fmt: skip
 _OUTPUTS = {"y", "logits", "weights", "normed", "activations"}
 
@@ -41,13 +43,14 @@ def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: C
     ids = _by_token(ids, 1)
     elements = shape.top_k * (shape.hidden + shape.width) + shape.shared_width + spec.routed
     wave = max(1, _WAVE_ELEMENTS // elements)
+    room = room_for(spec, tensors, spec.shape.experts)
     totals: Named = {}
     pieces: dict[str, list[Tensor]] = {name: [] for name in inputs if name in wanted}
     for start in range(0, tokens, wave):
         span = slice(start, start + wave)
         part = {**tensors, **{name: tensor[span] for name, tensor in inputs.items()}}
         part_seeds = {name: seed[span] for name, seed in seeds.items()}
-        found = _wave(spec, part, ids[span], part_seeds, wanted, start)
+        found = _wave(spec, part, ids[span], part_seeds, wanted, start, room)
         for name, piece in pieces.items():
             piece.append(found.pop(name) if name in found else torch.zeros_like(part[name]))
         while found:
@@ -73,21 +76,33 @@ def _refuse_unknown(spec: Spec, seeds: Named) -> None:
 
 
 def _wave(
-    spec: Spec, tensors: Named, ids: Tensor, seeds: Named, wanted: Collection[str], start: int
+    spec: Spec,
+    tensors: Named,
+    ids: Tensor,
+    seeds: Named,
+    wanted: Collection[str],
+    start: int,
+    room: Room | None,
 ) -> Named:
     ids = reference.given_ids(spec, ids.long()) if spec.source == "ids" else ids.long()
+    if spec.source == "ids" and spec.options.prune_below:
+        ids = prune(spec, ids, tensors["weights"].float(), tensors.get("protect"))
     if "valid" in tensors:
         padding = reference.is_padding(ids, tensors["valid"], start)
         ids = ids.masked_fill(padding, -1)
         tensors, seeds = _without_padding(tensors, seeds, padding)
-    head = Tape(lambda inputs: _head(spec, inputs, ids), tensors, [n for n in _HEAD if n in wanted])
+    kept = (
+        ids if room is None else ids.masked_fill(room.overflow(reference.local_ids(spec, ids, tensors)), -1)
+    )
+    head = Tape(lambda inputs: _head(spec, inputs, ids, kept), tensors, [n for n in _HEAD if n in wanted])
     d_head = {name: seeds[name] for name in seeds if head.needs(name)}
     found: Named = {}
     if "y" in seeds or "activations" in seeds:
         d_sum = seeds["y"] if "y" in seeds else torch.zeros_like(tensors["x"])
         d_sum = d_sum if spec.options.residual is None else d_sum * spec.options.residual
-        found, d_inputs = experts.backward(spec, tensors, ids, head, seeds | {"y": d_sum}, wanted)
+        found, d_inputs = experts.backward(spec, tensors, kept, head, seeds | {"y": d_sum}, wanted)
         d_head |= {name: d.add_(d_head[name]) if name in d_head else d for name, d in d_inputs.items()}
+        d_head["identities"] = d_sum
     if spec.options.residual is not None and "y" in seeds:
         d_head["x"] = seeds["y"]
     return found | head.pull(d_head)
@@ -102,8 +117,8 @@ def _without_padding(tensors: Named, seeds: Named, padding: Tensor) -> tuple[Nam
     return tensors | zeroed, seeds | ({"y": seeds["y"].masked_fill(padding, 0)} if "y" in seeds else {})
 
 
-def _head(spec: Spec, tensors: Named, ids: Tensor) -> Named:
-    """All that comes before the experts, with the routes fixed."""
+def _head(spec: Spec, tensors: Named, ids: Tensor, kept: Tensor) -> Named:
+    """All that needs no expert's matrices, with the routes fixed. `kept` is `ids` less the dropped pairs."""
     x = principal(tensors)
     normed = x if spec.options.norm is None else reference.normalize(spec, tensors)
     results = {"x": x, "normed": normed}
@@ -111,8 +126,10 @@ def _head(spec: Spec, tensors: Named, ids: Tensor) -> Named:
         weights = tensors["weights"].float()
     else:
         results["logits"] = reference.logits_of(spec, normed, tensors)
-        weights = reference.weigh(spec, results["logits"], ids.clamp(min=0), tensors)
-    results["weights"] = weights.masked_fill(ids < 0, 0) if spec.has_holes else weights
+        weights = reference.weigh(spec, results["logits"], ids, tensors)
+    results["weights"] = weights.where(weighed(spec, kept), 0) if spec.has_holes else weights
+    if spec.identities and "up" in tensors:
+        results["identities"] = (identity_weights(spec, ids, weights) * normed).to(normed.dtype)
     if "shared_router" in tensors:
         results["shared_weights"] = exact_linear(normed, tensors["shared_router"]).sigmoid()
     return results
