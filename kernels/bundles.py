@@ -170,6 +170,7 @@ class Controls(NamedTuple):
     identities: tl.constexpr  # there are some, and this launch adds their outputs
     nulls: tl.constexpr  # how many
     prune_below: tl.constexpr
+    prune_renormalize: tl.constexpr
     capacity: tl.constexpr  # pairs that an expert takes for every `capacity_tokens` tokens
     capacity_tokens: tl.constexpr
     invariant: tl.constexpr  # a token's bits must not depend on the tiling

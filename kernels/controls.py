@@ -21,10 +21,8 @@ def without_nulls(job: Job, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pruned(
-    job: Job, wave: Wave, tokens: tl.tensor, ids: tl.tensor, weights: tl.tensor, filled: tl.tensor
-) -> tl.tensor:
-    sizes = tl.where(without_nulls(job, ids, filled), tl.abs(weights), 0.0)
+def pruned(job: Job, wave: Wave, tokens: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    sizes = tl.abs(weights)
     weak = sizes < tl.max(sizes, 1, keep_dims=True) * job.layer.controls.prune_below
     if job.inputs.protect is not None:
         weak &= load_tokens(job.inputs.protect, wave, tokens, tl.zeros_like(tokens), tokens < wave.live) == 0

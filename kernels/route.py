@@ -28,11 +28,13 @@ def choose(job: Job, wave: Wave, start: tl.tensor) -> tl.tuple:
     else:
         ids, logits, log_total = _top_k(job, job.layer.router, _logits(job, wave, start))
         weights = _weigh(job, job.layer.router, ids, logits, log_total, choices < K)
-    if job.layer.controls.prune_below > 0:
-        filled &= ~controls.pruned(job, wave, tokens, ids, weights, filled)
-        if job.inputs.ids is None and job.layer.router.renormalize:
-            weights = _weigh(job, job.layer.router, ids, logits, log_total, filled)
     weighed = controls.without_nulls(job, ids, filled)
+    if job.layer.controls.prune_below > 0:
+        pruned = controls.pruned(job, wave, tokens, ids, tl.where(weighed, weights, 0.0))
+        weighed &= ~pruned
+        if job.inputs.ids is None and job.layer.controls.prune_renormalize:
+            weights = _weigh(job, job.layer.router, ids, logits, log_total, weighed)
+        ids = tl.where(pruned, -2 - ids, ids)  # negative, but the backward pass can still tell the expert
     return tl.where(filled, ids.to(tl.int32), -1), tl.where(weighed, weights, 0.0)
 
 
@@ -41,7 +43,7 @@ def localize(job: Job, ids: tl.tensor) -> tl.tensor:
     """Each id's place among the experts held here, or a negative number."""
     local = ids
     if job.layer.controls.real < job.layer.router.experts:
-        local = tl.where(ids < job.layer.controls.real, ids, -1)
+        local = tl.where((ids >= 0) & (ids < job.layer.controls.real), ids, -1)
     if job.layer.router.expert_map is not None:
         offsets = local.to(tl.int64) * job.layer.router.expert_map.row
         local = tl.load(job.layer.router.expert_map.ptr + offsets, local >= 0, -1)

@@ -77,7 +77,7 @@ def layer(
     x, router, gate, up, down, top_k, *, activation="silu", weight_on_input=False, biases=None, shared=None,
     norm=None, residual=None, expert_map=None, logits=None, ids=None, weights=None, valid=None,
     identity_experts=0, null_experts=0, prune_below=0, protect=None, capacity_factor=None,
-    batch_invariant=False, **routing,
+    prune_renormalize=False, batch_invariant=False, **routing,
 ):  # fmt: skip
     """Takes the arguments of `MoE` and of its call. Returns every output by name, one row a token."""
     dtype, rows = x.dtype, wide(x).reshape(-1, x.shape[-1])
@@ -117,8 +117,9 @@ def layer(
             chosen, factors = route(z, top_k, **routing, without=nulls)
         if prune_below and (protect is None or not protect.flatten()[token]):
             least = prune_below * max(map(abs, factors))
-            kept = [-1 if e < real and abs(w) < least else e for e, w in zip(chosen, factors, strict=True)]
-            if ids is None:
+            pairs = zip(chosen, factors, strict=True)
+            kept = [-2 - e if 0 <= e < real and abs(w) < least else e for e, w in pairs]
+            if ids is None and prune_renormalize:
                 factors = route(z, top_k, **routing, without={*nulls, *(set(chosen) - set(kept))})[1]
             chosen, factors = kept, [w * (e >= 0) for e, w in zip(kept, factors, strict=True)]
         padding = valid is not None and token >= int(valid)

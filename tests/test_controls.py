@@ -29,6 +29,7 @@ CONTROLS = {
     "null": {"null_experts": 4},
     "identity": {"identity_experts": 3},
     "prune": {"prune_below": 0.6},
+    "prune and renormalise": {"prune_below": 0.6, "prune_renormalize": True},
 }
 
 
@@ -56,7 +57,7 @@ def test_each_control_alone(backend, name, schedule):
     with registry.override(config=config, wave=wave):
         expected = compare(torch.randn(tokens, H), parameters_for(CONTROLS[name]), **CONTROLS[name])
     acted = {"capacity": expected["dropped"], "prune": (expected["ids"] < 0).any()}
-    assert tokens == 1 or acted.get(name, (expected["ids"] >= E).any())
+    assert tokens == 1 or acted.get(name.split()[0], (expected["ids"] >= E).any())
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -70,6 +71,7 @@ def test_controls_among_other_options(backend, seed, monkeypatch):
     options = cases.every_option(H, WIDTH, E, weightless=cases.weightless(controls))
     options |= {"expert_map": torch.randint(-1, E, (E,)), "weight_on_input": True, "renormalize": False}
     options = {name: value for name, value in options.items() if name != "groups" and draw.random() < 0.5}
+    options["prune_renormalize"] = options.get("renormalize", True) and draw.random() < 0.7
     routes = {"ids": torch.randint(-1, routed + 1, (tokens, K)), "weights": torch.randn(tokens, K)}
     call = draw.choice([{}, {"logits": torch.randn(tokens, routed)}, routes])
     call |= draw.choice([{}, {"valid": torch.tensor(draw.randint(tokens // 2, tokens))}])
@@ -85,7 +87,7 @@ def crowded(tokens):
 
 @pytest.mark.parametrize(
     ("tokens", "valid", "factor", "kept"),
-    # An even share of 50 tokens is 30 pairs, and in floats 30 * 1.1 is above 33.
+    # An even share of 50 tokens is 30 pairs, and in floats 1.1 * 50 * 3 / 5 is above 33.
     [(50, 50, 1.1, 33), (50, 10, 1, 6), (5, 5, 1, 3), (5, 4, 0.01, 1), (5, 0, 1, 0), (5, 99, 1e30, 5)],
 )
 def test_overflow_is_the_last_tokens_before_the_padding(backend, tokens, valid, factor, kept):
@@ -124,10 +126,10 @@ def lopsided(tokens):
 def test_protected_tokens_keep_their_experts(backend):
     layer, x = MoE(*parameters_for({}), K), torch.randn(2, 3, H)
     logits, protect = lopsided(6).view(2, 3, E), torch.tensor([[True, False, True]])
-    whole = layer(x, logits=logits)
+    whole, before = layer(x, logits=logits, outputs=["weights"])
     y, weights = layer.set_controls(prune_below=0.5)(x, logits=logits, protect=protect, outputs=["weights"])
     assert torch.allclose(y[:, ::2], whole[:, ::2], atol=1e-6)
-    assert weights[:, 1].tolist() == [[1, 0, 0]] * 2
+    assert torch.equal(weights[:, 1], before[:, 1] * torch.tensor([1, 0, 0]))
 
 
 @pytest.mark.interpreter

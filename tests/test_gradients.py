@@ -83,6 +83,7 @@ CASES = {
     "valid": lambda: (cases.every_option(H, I, E), {"valid": torch.tensor(4)}),
     "controls": lambda: (controls(), {"protect": torch.arange(T) == 1}),
     "controls, everything": lambda: (controls() | cases.every_option(H, I, E, weightless=3), {}),
+    "controls, renormalised": lambda: (controls() | {"prune_renormalize": True}, {}),
     "controls, ids": lambda: (controls(), routes() | {"valid": torch.tensor(5)}),
 }
 

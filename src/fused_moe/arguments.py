@@ -113,7 +113,7 @@ def _controls(spec: Spec) -> bundles.Controls:
     options = spec.options
     return bundles.Controls(
         *_constants(spec.real, spec.identities, options.null_experts, options.prune_below),
-        *_constants(*spec.capacity.as_integer_ratio(), options.batch_invariant),
+        *_constants(options.prune_renormalize, *spec.capacity.as_integer_ratio(), options.batch_invariant),
     )
 
 

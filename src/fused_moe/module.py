@@ -79,6 +79,7 @@ class MoE(Adaptable):
 
     identity_experts, null_experts  so many further rows of the router, in this order, with no matrices
     prune_below      skip an expert whose weight is below this ratio of the token's best
+    prune_renormalize  the remaining experts take over the skipped ones' weight
     capacity_factor  an expert takes this many times an even share of the pairs, and drops later ones
     batch_invariant  a token's output has the same bits whatever else is in the batch
     """
@@ -109,6 +110,7 @@ class MoE(Adaptable):
         identity_experts: int = 0,
         null_experts: int = 0,
         prune_below: float = 0.0,
+        prune_renormalize: bool = False,
         capacity_factor: float | None = None,
         batch_invariant: bool = False,
     ) -> None:
@@ -136,7 +138,8 @@ class MoE(Adaptable):
             top_k, score, renormalize, epsilon, scale, groups, activation, weight_on_input,
             residual=residual, quantize_activations=quantize_activations, **settings,
             identity_experts=identity_experts, null_experts=null_experts, prune_below=prune_below,
-            capacity_factor=capacity_factor, batch_invariant=batch_invariant,
+            prune_renormalize=prune_renormalize, capacity_factor=capacity_factor,
+            batch_invariant=batch_invariant,
         )  # fmt: skip
         self._adopt(options, tensors, dtype)
 

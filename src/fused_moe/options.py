@@ -13,7 +13,10 @@ SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 NORMS = ("rms", "layer")
 MAX_TOP_K = 16
-CONTROLS = ("identity_experts", "null_experts", "prune_below", "capacity_factor", "batch_invariant")
+CONTROLS = (
+    "identity_experts", "null_experts", "prune_below", "prune_renormalize", "capacity_factor",
+    "batch_invariant",
+)  # fmt: skip
 
 
 def require(condition: object, message: str) -> None:
@@ -93,6 +96,7 @@ class Options:
     identity_experts: int = 0
     null_experts: int = 0
     prune_below: float = 0.0
+    prune_renormalize: bool = False
     capacity_factor: float | None = None
     batch_invariant: bool = False
     identities_elsewhere: bool = False  # another rank adds the identity experts' outputs
@@ -119,7 +123,9 @@ class Options:
             require(not (count and self.groups), f"{name} belong to no group, so they cannot go with groups")
         _require_numbers(prune_below=self.prune_below)
         require(0 <= self.prune_below <= 1, f"prune_below must be from 0 to 1; got {self.prune_below}")
-        require_choice("batch_invariant", self.batch_invariant, (True, False))
+        for name in ("prune_renormalize", "batch_invariant"):
+            require_choice(name, getattr(self, name), (True, False))
+        require(self.renormalize or not self.prune_renormalize, "prune_renormalize needs renormalize")
         if (factor := self.capacity_factor) is not None:
             _require_numbers(capacity_factor=factor)
             require(factor > 0, f"capacity_factor must be positive, or None to drop nothing; got {factor}")

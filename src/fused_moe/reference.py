@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.options import Activation, Groups
-from fused_moe.reference_controls import Room, identity_weights, prune, room_for, weighed
+from fused_moe.reference_controls import Room, identity_weights, prune, room_for, unpruned, weighed
 from fused_moe.reference_products import exact_linear, project
 from fused_moe.spec import FACTORS, INPUTS, Spec, Tensors, matrix_of, principal
 from fused_moe.views import join
@@ -76,7 +76,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: Room | None) -> dict[
         weights = weigh(spec, logits, ids, tensors)
     if options.prune_below:
         ids = prune(spec, ids, weights, tensors.get("protect"))
-        if spec.source != "ids" and options.renormalize:
+        if spec.source != "ids" and options.prune_renormalize:
             weights = weigh(spec, logits, ids, tensors)
     padding = None
     if "valid" in tensors:
@@ -110,8 +110,8 @@ def given_ids(spec: Spec, ids: Tensor) -> Tensor:
 
 def local_ids(spec: Spec, ids: Tensor, tensors: Tensors) -> Tensor:
     """Each pair's place among the experts held here, or -1."""
-    if spec.options.weightless:
-        ids = ids.where(ids < spec.real, -1)
+    if spec.options.weightless or spec.options.prune_below:
+        ids = ids.where((ids >= 0) & (ids < spec.real), -1)
     if "expert_map" not in tensors:
         return ids
     local = tensors["expert_map"][ids]
@@ -189,7 +189,9 @@ def weigh(spec: Spec, logits: Tensor, ids: Tensor, tensors: Tensors) -> Tensor:
     options = spec.options
     log_score = LOG_SCORES[options.score]
     absent = None
-    if options.null_experts or options.prune_below:
+    if options.prune_below and not options.prune_renormalize:
+        ids = unpruned(ids)
+    if options.null_experts or options.prune_renormalize:
         counted = weighed(spec, ids)
         absent = ~counted & counted.any(-1, keepdim=True)  # with no pair left, 0 / 0 would reach a gradient
     ids = ids.clamp(min=0) if spec.has_holes else ids

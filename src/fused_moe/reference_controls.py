@@ -12,10 +12,15 @@ def weighed(spec: Spec, ids: Tensor) -> Tensor:
 
 
 def prune(spec: Spec, ids: Tensor, weights: Tensor, protect: Tensor | None) -> Tensor:
-    """`ids`, with -1 for each real expert whose weight is too far below its token's best."""
+    """`ids`, with `-2 - id` for each real expert whose weight is too far below its token's best."""
     sizes = weights.abs().where(weighed(spec, ids), 0)
-    weak = (sizes < sizes.amax(-1, keepdim=True) * spec.options.prune_below) & (ids < spec.real)
-    return ids.masked_fill(weak if protect is None else weak & ~protect, -1)
+    weak = sizes < sizes.amax(-1, keepdim=True) * spec.options.prune_below
+    weak &= (ids >= 0) & (ids < spec.real)
+    return torch.where(weak if protect is None else weak & ~protect, -2 - ids, ids)
+
+
+def unpruned(ids: Tensor) -> Tensor:
+    return torch.where(ids < 0, -2 - ids, ids)
 
 
 def identity_weights(spec: Spec, ids: Tensor, weights: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def _with_planes(*matrices: str) -> tuple[str, ...]:
 ROUTING = (
     "top_k", "score", "renormalize", "epsilon", "scale", "groups",
     "router", "router_bias", "select_bias", "expert_scale",
-    "null_experts", "prune_below", "capacity_factor",
+    "null_experts", "prune_below", "prune_renormalize", "capacity_factor",
 )  # fmt: skip
 EXPERT_OPTIONS = (
     "top_k",

@@ -29,10 +29,17 @@ class NoisyTopK(nn.Module):
         self.layer, self.std, self._spec = layer, std, layer.spec
         self.noise_router = nn.Parameter(torch.zeros_like(layer.tensors["router"])) if learned else None
 
-    def forward(self, x: Tensor, *, valid: Tensor | None = None, outputs: Sequence[str] = ()) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        valid: Tensor | None = None,
+        protect: Tensor | None = None,
+        outputs: Sequence[str] = (),
+    ) -> Any:
         """As the layer's own. The "logits" among the outputs include the noise."""
         logits = self._logits(x, valid) if self.training else None
-        return self.layer(x, logits=logits, valid=valid, outputs=outputs)
+        return self.layer(x, logits=logits, valid=valid, protect=protect, outputs=outputs)
 
     def _logits(self, x: Tensor, valid: Tensor | None) -> Tensor:
         spec, tensors = self._spec, self.layer.tensors
