@@ -12,6 +12,7 @@ import schemes
 from fused_moe import compiled, registry, timeline
 from fused_moe.config import CARDS, heuristic
 from fused_moe.formats.packed import Packed, format_of, planes_of
+from fused_moe.invariance import pin
 from fused_moe.module import flatten
 from fused_moe.options import Options
 from fused_moe.spec import describe, matrix_of
@@ -60,6 +61,13 @@ def variant(name, shape, tokens):
             }
             options, flat = flatten(options, {role: Packed(format, planes)})
             tensors |= flat
+    elif name == "controls":
+        options, outputs = replace(options, **cases.EVERY_CONTROL), ("y", "weights", "dropped")
+        tensors["router"] = x.new_empty(shape.experts + options.weightless, shape.hidden)
+        tensors["protect"] = x.new_empty(tokens, 1, dtype=torch.bool)
+    elif name == "invariant":
+        options = replace(options, batch_invariant=True, norm="rms")
+        tensors["norm_weight"] = x.new_empty(shape.hidden)
     elif name == "unused settings":
         options = replace(options, norm_epsilon=0.5, norm_offset=1.0)
     else:
@@ -86,6 +94,7 @@ def audit(card, shape, tokens, name="plain"):
     card = CARDS[card] if isinstance(card, str) else card
     options, tensors, outputs = variant(name, shape, tokens)
     config = heuristic(card, describe(options, tensors, outputs).shape, tokens)
+    config = pin(config, card, shape) if options.batch_invariant else config
     config = replace(config, prefetch=name == "prefetch" and card.capability >= 90)
     with registry.override(timeline=timeline.Timeline() if name == "traced" else None):
         kernel = compiled.compile_call(card, config, options, tensors, outputs)

@@ -74,7 +74,7 @@ def test_a_card_with_little_shared_memory(audit, tokens):
 
 
 VARIANTS = ["every option", "fp32 router", "ids", "logits and map", "route", "route logits", "interleaved"]
-VARIANTS += ["ungated, strided x", "prefetch"]
+VARIANTS += ["ungated, strided x", "prefetch", "controls"]
 ODD_SHAPES = [
     Shape(1025, 33, 6, 6, "float16"),
     Shape(1, 1, 1, 1),
@@ -107,6 +107,14 @@ def test_each_kind_of_call_compiles_and_fits(audit, name, card, tokens):
 @pytest.mark.parametrize(("shape", "card", "tokens"), list(matrix(ODD_SHAPES, (4,))), ids=str)
 def test_each_kind_of_shape_compiles_and_fits(audit, shape, card, tokens):
     assert audit(card, shape, tokens)["resources"].shared <= CARDS[card].shared
+
+
+@pytest.mark.parametrize(("format", "tokens"), [("", 1), ("", 8192), ("uint4", 4)])
+def test_a_batch_invariant_kernel_leaves_the_compiler_no_choice_of_rounding(audit, format, tokens):
+    report = audit("h100", replace(SMALL, format=format), tokens, "invariant")
+    assert count(report, "HMMA") == 0 < count(report, "HGMMA")
+    # ptxas may fuse only those that name no rounding.
+    assert not re.search(r"\b(add|sub|mul|fma\.rn)\.f32", report["ptx"])
 
 
 @pytest.mark.parametrize("tokens", [4, 8192])

@@ -88,7 +88,7 @@ def crowded(tokens):
 @pytest.mark.parametrize(
     ("tokens", "valid", "factor", "kept"),
     # An even share of 50 tokens is 30 pairs, and in floats 1.1 * 50 * 3 / 5 is above 33.
-    [(50, 50, 1.1, 33), (50, 10, 1, 6), (5, 5, 1, 3), (5, 4, 0.01, 1), (5, 0, 1, 0), (5, 99, 1e30, 5)],
+    [(50, 50, 1.1, 33), (50, 10, 2 / 3, 4), (5, 5, 1, 3), (5, 4, 0.01, 1), (5, 0, 1, 0), (5, 99, 1e30, 5)],
 )
 def test_overflow_is_the_last_tokens_before_the_padding(backend, tokens, valid, factor, kept):
     layer = MoE(*parameters_for({}), K, capacity_factor=factor)
@@ -176,6 +176,26 @@ def test_eight_bit_activations(kernel):
     assert 0 < oracle.error(layer(x), expected) < 0.05
 
 
+@pytest.mark.parametrize("tokens", [3, 24])
+def test_identity_experts_are_longcats(backend, tokens):
+    from tiny_models import randomized, transformers
+
+    config = transformers.LongcatFlashConfig(
+        hidden_size=H, expert_ffn_hidden_size=WIDTH, n_routed_experts=E, zero_expert_num=4, moe_topk=K
+    )
+    block = randomized(transformers.models.longcat_flash.modeling_longcat_flash.LongcatFlashMoE(config))
+    gate, up = block.experts.gate_up_proj[: config.n_routed_experts].chunk(2, 1)
+    layer = MoE(
+        block.router.classifier.weight, gate, up, block.experts.down_proj, config.moe_topk,
+        renormalize=False, select_bias=block.router.e_score_correction_bias,
+        scale=config.routed_scaling_factor, identity_experts=config.zero_expert_num,
+    )  # fmt: skip
+    x = torch.randn(tokens, H)
+    y, ids = layer(x, outputs=["ids"])
+    cases.assert_close(y, oracle.wide(block(x)))
+    assert ids.min() < E <= ids.max()
+
+
 def controlled(**changes):
     return MoE(*parameters_for(cases.EVERY_CONTROL), K, **cases.EVERY_CONTROL | changes)
 
@@ -199,6 +219,15 @@ def test_torch_compile(backend):
     for tokens in (4, 11):
         inputs = torch.randn(tokens, H), torch.rand(tokens) < 0.5
         assert all(map(torch.equal, compiled(*inputs), call(*inputs)))
+
+
+def test_the_balancing_loss_pools_null_experts_and_sees_dropped_pairs():
+    layer = MoE(*parameters_for(CONTROLS["null"]), K, null_experts=4, capacity_factor=0.2)
+    _, logits, ids = layer(torch.randn(30, H), outputs=["logits", "ids"])
+    shares = logits.topk(K).indices.flatten().bincount(minlength=E + 4) / 30
+    shares[E:] = shares[E:].mean()
+    expected = (E + 4) * shares @ logits.softmax(-1).mean(0)
+    assert torch.allclose(fused_moe.balance_loss(logits, ids, null_experts=4), expected)
 
 
 def test_the_recorder_counts_what_real_experts_are_offered():

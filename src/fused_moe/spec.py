@@ -150,9 +150,8 @@ class Spec:
         """The pairs that an expert takes for each token, or 0. Exact, so that all backends round alike."""
         if (factor := self.options.capacity_factor) is None:
             return Fraction(0)
-        return Fraction(
-            max(1, round(min(factor, self.routed) * 10**6)) * self.shape.top_k, 10**6 * self.routed
-        )
+        factor = min(max(factor, 1e-6), self.routed)
+        return Fraction(factor).limit_denominator(10**6) * self.shape.top_k / self.routed
 
     def output_types(self, lead: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         sizes = {"H": self.shape.hidden, "I": self.shape.width, "K": self.shape.top_k, "R": self.routed}
