@@ -90,3 +90,12 @@ def test_recorded_routes_are_the_models_own():
     tokens = torch.randint(50, (1, 9))
     expected = torch.stack(model(tokens, output_router_logits=True).router_logits).topk(2).indices
     assert torch.equal(script("record_routes").record(model, tokens).long(), expected)
+
+
+def test_the_whole_model_benchmark_times_stock_and_patched(tmp_path, monkeypatch):
+    arguments = ["--tiny", "--layers", "1", "--batches", "2", "--json", str(file := tmp_path / "model.json")]
+    monkeypatch.setattr(sys, "argv", ["whole_model.py", *arguments])
+    script("whole_model").main()
+    speeds = json.loads(file.read_bytes())["tokens/s"]
+    assert list(speeds) == ["grouped_mm", "batched_mm", "fused_moe"]
+    assert all(by_batch["2"] > 0 for by_batch in speeds.values())
