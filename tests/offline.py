@@ -15,7 +15,7 @@ from fused_moe.formats.packed import Packed, format_of, planes_of
 from fused_moe.invariance import pin
 from fused_moe.module import flatten
 from fused_moe.options import Options
-from fused_moe.spec import describe, matrix_of
+from fused_moe.spec import FACTORS, MATRICES, RANKS, describe, matrix_of
 
 
 def variant(name, shape, tokens):
@@ -68,6 +68,20 @@ def variant(name, shape, tokens):
     elif name == "invariant":
         options = replace(options, batch_invariant=True, norm="rms")
         tensors["norm_weight"] = x.new_empty(shape.hidden)
+    elif name.startswith(("adapters", "reduced")):
+        rank, slots = (256, 1) if name == "reduced" else (16, 4 if "mixed" in name else 1)
+        for role in tensors.keys() & (RANKS if "mixed" in name else MATRICES):
+            *lead, n, k = matrix_of(options, tensors, role).shape
+            sizes = (*lead, slots, rank, k), (*lead, slots, n, rank), (slots,)
+            dtypes = [torch.float32 if "fp32" in name else x.dtype] * 2 + [torch.float32]
+            tensors |= {
+                key: x.new_empty(size, dtype=dtype)
+                for key, size, dtype in zip(FACTORS[role], sizes, dtypes, strict=True)
+            }
+            if name == "reduced":
+                tensors[role] = x.new_empty(*lead, n, 0)
+        if "mixed" in name:
+            tensors["adapters"] = x.new_empty(tokens, 1, dtype=torch.int64)
     elif name == "unused settings":
         options = replace(options, norm_epsilon=0.5, norm_offset=1.0)
     else:

@@ -10,7 +10,7 @@ import adapted
 import cases
 import fused_moe
 import oracle
-from fused_moe import registry
+from fused_moe import launch, registry
 from fused_moe.config import Tile
 
 H, WIDTH, E, K = 48, 24, 4, 2
@@ -79,6 +79,21 @@ def test_over_eight_bit_activations(kernel):
     layer = fused_moe.quantize(build(torch.float16, 128, 64), "int8", quantize_activations=True)
     layer, x, slots = adapted.with_factors(layer), torch.randn(40, 128).half(), torch.arange(40) % 3 - 1
     assert 1e-3 < oracle.error(layer(x, adapters=slots), adapted.expected(layer, x, adapters=slots)) < 0.04
+
+
+def test_the_launch_allows_for_the_shrink_items_tickets(kernel, monkeypatch):
+    bounds, most = [], launch.Launch._most_tickets
+    monkeypatch.setattr(launch.Launch, "_most_tickets", lambda self: bounds.append(most(self)) or 1000)
+    layer = adapted.with_factors(build(), rank=150, slots=1, targets=adapted.EXPERTS)
+    with registry.override(config=cases.FEW), fused_moe.timeline.record() as timeline:
+        layer(torch.randn(1, H))
+    assert [span.phase for span in timeline.spans].count("shrink") == K * 2 * 10
+    assert len(timeline.spans) <= bounds[0]
+
+
+def test_noisy_gating_routes_with_each_tokens_adapter():
+    layer, x, slots = adapted.with_factors(build()), torch.randn(2, 3, H), torch.tensor([[2], [-1]])
+    torch.testing.assert_close(fused_moe.NoisyTopK(layer, 0.0)(x, adapters=slots), layer(x, adapters=slots))
 
 
 def test_slots_broadcast_over_a_sequence(backend):

@@ -73,6 +73,32 @@ def test_a_card_with_little_shared_memory(audit, tokens):
     assert audit(replace(CARDS["l40s"], shared=65536), QWEN, tokens)["resources"].shared <= 65536
 
 
+@pytest.mark.parametrize("tokens", [1, pytest.param(64, marks=slow), 8192])
+@pytest.mark.parametrize(
+    "name", ["adapters", *(pytest.param(n, marks=slow) for n in ("adapters, mixed", "reduced"))]
+)
+def test_adapters_keep_the_k_loops_whole(audit, name, tokens):
+    report = audit("h100", QWEN, tokens, name)
+    assert report["resources"].resident >= report["config"].programs
+    assert not any(count(loop, "STL|LDL") for loop in report["loops"] if count(loop, "LDGSTS"))
+    assert (
+        sum(count(loop, "LDGSTS") > 0 for loop in report["loops"]) >= 5
+    )  # the shrink loops are pipelined too
+    assert count(report, r"LDG\.E\.[US](8|16)") == 0
+
+
+@slow
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+@pytest.mark.parametrize("card", ["a100", "l40s", "b200"])
+@pytest.mark.parametrize(
+    ("format", "name"), [("uint4", "adapters, mixed"), ("", "adapters, fp32"), ("", "reduced")]
+)
+def test_adapters_fit_other_cards(audit, card, tokens, format, name):
+    report = audit(card, replace(QWEN, format=format), tokens, name)
+    assert report["resources"].shared <= CARDS[card].shared
+    assert report["tensor memory"] * report["config"].programs <= 512
+
+
 VARIANTS = ["every option", "fp32 router", "ids", "logits and map", "route", "route logits", "interleaved"]
 VARIANTS += ["ungated, strided x", "prefetch", "controls"]
 ODD_SHAPES = [

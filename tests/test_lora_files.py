@@ -10,36 +10,9 @@ from safetensors.torch import load_file, save_file
 import cases
 import fused_moe
 import tiny_models as tiny
-from lora_models import STACKS, block_output, peft, wrap
+from lora_models import ADAPTERS, LINEARS, SHARED, STACKS, block_output, peft, wrap
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-LINEARS = ["gate_proj", "up_proj", "down_proj"]
-SHARED = [f"shared_expert.{name}" for name in LINEARS]
-# name: model_type, PEFT's settings
-ADAPTERS = {
-    "stacks": ("qwen3_moe", {"target_parameters": [*STACKS, "gate.weight"]}),
-    "down alone": ("qwen3_moe", {"target_parameters": STACKS[1:], "use_rslora": True}),
-    "converted": ("qwen3_moe", {"target_modules": ["q_proj", *LINEARS]}),
-    "patterns": (
-        "qwen2_moe",
-        {
-            "target_parameters": STACKS,
-            "target_modules": [*SHARED[::2], "shared_expert_gate"],
-            "rank_pattern": {"experts.down_proj": 9, "gate_proj": 2},
-            "alpha_pattern": {"gate_up_proj": 3, r"layers\.1\..*down_proj": 5},
-        },
-    ),
-    "square": ("granitemoe", {"target_parameters": STACKS[:1]}),
-    "fused shared": ("granitemoeshared", {"target_modules": ["input_linear", "output_linear"]}),
-    "interleaved": ("gpt_oss", {"target_parameters": [*STACKS, "router.weight"]}),
-    "transposed": ("llama4_text", {"target_parameters": STACKS[:1], "target_modules": SHARED}),
-    "flat": (
-        "dbrx",
-        {"target_parameters": ["mlp.w1", "mlp.v1", "mlp.w2"], "target_modules": ["router.layer"]},
-    ),
-    "ungated": ("nemotron_h", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
-}
 
 
 def prepare(folder, model_type, settings):

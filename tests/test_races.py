@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import adapted
 import cases
 import fused_moe
 import oracle
@@ -38,6 +39,11 @@ SCENARIOS = {
     "few, controls": (cases.FEW, 6, None, True, None),
     "direct, controls": (DIRECT, 4, None, True, None),
     "waves, controls": (cases.MANY, 27, 10, True, None),
+    "few, adapters": (cases.FEW, 3, None, True, None),
+    "direct, adapters": (DIRECT, 4, None, False, None),
+    "waves, adapters": (replace(cases.MANY, ahead=True), 20, 10, True, None),
+    "few, reduced": (cases.FEW, 2, None, False, None),
+    "waves, reduced": (cases.MANY, 20, 10, True, None),
 }
 
 
@@ -53,6 +59,12 @@ def problem(name):
     if id_bound is not None:
         call |= {"ids": torch.randint(-1, id_bound, (tokens, K)), "weights": torch.rand(tokens, K)}
     layer = fused_moe.MoE(*parameters, K, **options)
+    if name.endswith("adapters"):  # the later tokens have none, so some tiles' shrink items write nothing
+        layer, call["adapters"] = adapted.with_factors(layer, 19, 2), torch.arange(tokens) * 3 // tokens
+    if name.endswith("reduced"):
+        layer = fused_moe.reduce_rank(layer, 8)[0]
+    if layer.spec.ranks:
+        return functools.partial(layer, x, **call), adapted.expected(layer, x, options, **call)
     if config.eight_bit:  # the same launch by one program stands for the oracle
         layer = fused_moe.quantize(layer, "int8", quantize_activations=True)
         with registry.override(backend="triton", config=config, grid=1):
@@ -115,6 +127,46 @@ def test_random_configs_and_options(seed):
         cases.check(torch.randn(tokens, hidden), parameters, top_k, call, **options)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_configs_with_adapters(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    few, hidden, width, rows = (
+        seed % 2 == 0,
+        draw.randint(40, 90),
+        draw.randint(40, 70),
+        draw.choice([32, 64]),
+    )
+    tokens = draw.randint(1, 4 if few else 60)
+    tiles = [Tile(draw.choice([32, 64]), draw.choice([16, 64]), 2) for _ in range(3)]
+    choices = {
+        "router_split": [1, 4],
+        "tail": [0, rows // 2],
+        "group": [1, 3],
+        "direct": [few and seed % 4 == 0],
+    }
+    choices |= dict.fromkeys(("woven", "ahead"), (False, True))
+    config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
+    options = cases.every_option(hidden, width, E, weightless=cases.weightless(cases.EVERY_CONTROL))
+    router, *halves, down = cases.weights(hidden, width, E, weightless=cases.weightless(cases.EVERY_CONTROL))
+    options |= cases.EVERY_CONTROL
+    layer, call = fused_moe.MoE(router, *torch.cat(halves, 1).chunk(2, 1), down, K, **options), {}
+    if seed < 6:
+        layer = adapted.with_factors(layer, draw.randint(1, 80))
+    else:
+        layer = fused_moe.reduce_rank(layer, 16)[0]
+    if seed < 4:  # a capacity would couple the tokens of different slots, which the oracle takes apart
+        options["capacity_factor"], call["adapters"] = None, torch.randint(-1, 3, (tokens,))
+        layer.set_controls(capacity_factor=None)
+    with (
+        registry.override(
+            backend="triton", config=config, grid=draw.randint(2, 9), wave=24
+        ),
+        Race(seed, draw.choice([None, 2])).installed(),
+    ):
+        adapted.check(layer, torch.randn(tokens, hidden), options, **call)
+
+
 def test_routing_alone_in_waves():
     x, router = torch.randn(40, H), cases.randn(E, H)
     with registry.override(backend="triton", config=cases.MANY, wave=14, grid=5), Race(0).installed():
@@ -134,6 +186,8 @@ def pieces():
         "waves, every option",
         "waves, 8 bits",
         "waves, controls",
+        "direct, adapters",
+        "few, reduced",
     ):
         race = Race(0)
         run(name, race)
@@ -162,7 +216,7 @@ def caught(piece):
     return False
 
 
-@pytest.mark.parametrize(("kind", "count"), [("wait", 14), ("release", 12), ("barrier", 5)])
+@pytest.mark.parametrize(("kind", "count"), [("wait", 18), ("release", 14), ("barrier", 5)])
 def test_removing_any_piece_is_caught(kind, count):
     of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
     assert len(of_kind) == count

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from fused_moe.config import Config, Tile, power_of_two, shared_bytes
+from fused_moe.config import Config, Tile, power_of_two, shared_bytes, step
 from fused_moe.spec import PARAMETERS, Spec
 
 _ALIGNMENT = 16  # columns
@@ -45,7 +45,9 @@ def shrink_tile(spec: Spec, config: Config, name: str, size: int) -> Tile:
 def expand_step(spec: Spec, config: Config, name: str) -> int:
     """The columns of B in a step."""
     tile = _tile(config, name)
-    most = tile.k if name in spec.reduced else 16 if spec.dtype.itemsize == 4 else 4096 // tile.n
+    most = 16 if spec.dtype.itemsize == 4 else 4096 // tile.n
+    if name in spec.reduced:  # B takes the matrix's place in the K loop
+        most = step(config, tile, spec.shape, [""]).columns
     return max(16, min(most, 256, power_of_two(dict(spec.ranks)[name])))
 
 

@@ -57,7 +57,9 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         return _packed(plain, held) if isinstance(held, Packed) else plain
 
     def adapter(name: str) -> Any:
-        return _adapter(spec, tensors, config, name, eight_bit) if name in dict(spec.ranks) else None
+        if name not in dict(spec.ranks) or (name == "router" and name not in parameters):
+            return None
+        return _adapter(spec, tensors, config, name, eight_bit)
 
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
@@ -72,7 +74,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
     norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
     router = bundles.Router(
         *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
-        adapter("router") if spec.source == "router" else None,
+        *map(adapter, ["router"]),
         *_constants(spec.routed, options.top_k, options.score),
         *_constants(options.renormalize, options.epsilon, options.scale),
         *_constants(*((groups.count, groups.keep, groups.best) if groups else (None, None, None))),
@@ -183,8 +185,8 @@ def _adapter(spec: Spec, tensors: Tensors, config: Config, name: str, eight_bit:
     size = max(tensors[FACTORS[each][0]].element_size() for each in product if each in tensors)
     step = adapter_tiles.expand_step(spec, config, name)
     return bundles.Adapter(
-        _matrix(a.select(-3, 0), axes, Step(0, 1)),
-        _matrix(b.select(-3, 0), axes, Step(step, 1)),
+        _matrix(a.select(-3, 0), axes, Step(0, 1))._replace(ptr=a),
+        _matrix(b.select(-3, 0), axes, Step(step, 1))._replace(ptr=b),
         _matrix(scales, "A", Step(0, 1)),
         bundles.Tile(*_constants(*astuple(adapter_tiles.shrink_tile(spec, config, name, size)))),
         *_constants(*(each.stride(-3) * (len(scales) > 1) for each in (a, b)), len(scales), b.shape[-1]),

@@ -146,9 +146,9 @@ def router_product(x: Tensor, tensors: Tensors, name: str) -> Tensor:
     if FACTORS[name][0] not in tensors:
         return logits
     a, b, scales = (tensors[key] for key in FACTORS[name])
-    low = exact_linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
+    low = exact_linear(x, a.flatten(0, 1)).unflatten(-1, a.shape[:2])
     low = low.where(slot_mask(tensors.get("adapters"), scales)[..., None], 0) * scales[:, None]
-    return logits + exact_linear(low.flatten(1), b.transpose(0, 1).flatten(1))
+    return logits + exact_linear(low.flatten(-2), b.transpose(0, 1).flatten(1))
 
 
 def slot_mask(slots: Tensor | None, scales: Tensor) -> Tensor:

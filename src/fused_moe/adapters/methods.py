@@ -62,7 +62,7 @@ class Adaptable(nn.Module):
 
     def add_lora(
         self, rank: int, alpha: float | None = None, targets: Collection[str] | None = None, slot: int = 0
-    ) -> list[nn.Parameter]:
+    ) -> list[Tensor]:
         """Start an adapter to train, in fp32, and return the parameters that hold it. It changes nothing yet.
 
         alpha    the update is scaled by alpha / rank; by default 1
@@ -122,6 +122,7 @@ class Adaptable(nn.Module):
     def _adaptable_spec(self) -> Spec:
         spec = self.spec
         require(not spec.reduced, "a layer of reduced rank takes no adapters")
+        require(not spec.options.batch_invariant, "a batch_invariant layer takes no adapters")
         return spec
 
     def _targets(self, targets: Collection[str] | None) -> dict[str, tuple[int, ...]]:

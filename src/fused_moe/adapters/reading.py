@@ -72,11 +72,10 @@ def read(
     if index not in layers:
         return {}
     whole = {
-        name: (spec.routed, *size[1:]) if len(size) == 3 else size
-        for name, size in matrix_sizes(spec).items()
+        name: (spec.real, *size[1:]) if len(size) == 3 else size for name, size in matrix_sizes(spec).items()
     }
     try:
-        adapter = Adapter(file, settings, layers[index], whole, spec.routed).factors(families)
+        adapter = Adapter(file, settings, layers[index], whole, spec.real).factors(families)
     except ValueError as error:
         raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
     if expert_map is None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.integrations.transformers_fp8 import is_fp8
 from fused_moe.integrations.transformers_import import register
+from fused_moe.integrations.transformers_peft import Wrapped, adapter_tensors, unwrapped
 from fused_moe.integrations.transformers_plan import Plan, make_plan
 from fused_moe.module import example_inputs
 from fused_moe.ops import run_layer
@@ -34,7 +35,8 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
         stock = _stock_class(block)
         try:
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
-            plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock.__module__)
+            with unwrapped(block):
+                plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock.__module__)
         except ValueError as error:
             pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
             raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
@@ -64,14 +66,18 @@ class FusedBlock(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Any:
         family, plan = self._family, self._fused_plan
-        modules = plan.modules(self)
+        wrapped: Wrapped = []
+        modules = plan.modules(self, wrapped)
+        if (adapters := self._adapters(modules, wrapped) if wrapped else {}) is None:
+            require("_launch" not in vars(self), "a Recorder cannot see the routes of a block that PEFT runs")
+            return super().forward(hidden_states)
         outputs, recording = self._outputs(modules)
         x = hidden_states.flatten(0, -2) if family.flattens else hidden_states
         if placed := [module for module in modules[1:] if "_hf_hook" in module.__dict__]:
             with _on_device(placed, x) as x:
-                results = self._launch(x, modules, outputs)
+                results = self._launch(x, modules, outputs, adapters)
         else:
-            results = self._launch(x, modules, outputs)
+            results = self._launch(x, modules, outputs, adapters)
         for module in recording:
             for hook in module._forward_hooks.values():
                 hook(module, (x,), results["logits"])
@@ -83,24 +89,37 @@ class FusedBlock(nn.Module):
         returns = self._family.returns
         return (*returns, "logits") if recording and "logits" not in returns else returns, recording
 
-    def _launch(self, x: Tensor, modules: list[nn.Module], outputs: tuple[str, ...]) -> dict[str, Tensor]:
+    def _adapters(self, modules: list[nn.Module], wrapped: Wrapped) -> dict[str, Tensor] | None:
+        return adapter_tensors(
+            wrapped,
+            self._family.memory,
+            self._fused_plan.tensors(self._family, modules),
+            self._fused_plan.dtype,
+        )
+
+    def _launch(
+        self, x: Tensor, modules: list[nn.Module], outputs: tuple[str, ...], adapters: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         plan = self._fused_plan
         tensors = plan.tensors(self._family, modules)
         # Under autocast a norm can hand over fp32.
         y, *others = run_layer(
-            {"x": x.to(plan.dtype or tensors["up"].dtype), **tensors}, plan.options_json, " ".join(outputs)
+            {"x": x.to(plan.dtype or tensors["up"].dtype), **tensors, **adapters},
+            plan.options_json,
+            " ".join(outputs),
         )
         return dict(zip(outputs, [y.to(x.dtype), *(other.flatten(0, -2) for other in others)], strict=True))
 
     def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:
         """The call that `forward` makes, for `warmup`. An offloaded block has no tensors to show."""
         plan = self._fused_plan
-        modules = plan.modules(self)
-        tensors = plan.tensors(self._family, modules)
-        if any(tensor.is_meta for tensor in tensors.values()):
+        wrapped: Wrapped = []
+        modules = plan.modules(self, wrapped)
+        tensors, adapters = plan.tensors(self._family, modules), self._adapters(modules, wrapped)
+        if adapters is None or any(tensor.is_meta for tensor in tensors.values()):
             return []
         inputs = example_inputs(plan.options, tensors, tokens, plan.dtype)
-        return [(plan.options, inputs | tensors, self._outputs(modules)[0])]
+        return [(plan.options, inputs | tensors | adapters, self._outputs(modules)[0])]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self._stock,), self.__getstate__()

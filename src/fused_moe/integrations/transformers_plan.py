@@ -12,6 +12,7 @@ from fused_moe.checkpoints.settings import Settings
 from fused_moe.integrations.fp8 import BlockFp8
 from fused_moe.integrations.transformers_activation import ALPHAS, FUNCTIONS, LIMITS, function_of, identify
 from fused_moe.integrations.transformers_fp8 import SCALES, blocks_of, is_fp8
+from fused_moe.integrations.transformers_peft import Wrapped, inside
 from fused_moe.module import example_inputs
 from fused_moe.options import Activation, Options, require
 from fused_moe.spec import describe
@@ -36,6 +37,7 @@ class Part:
     """One module of the block, as `patch` found it."""
 
     path: tuple[str, ...]
+    owner: int  # the place of its parent among the parts
     kind: type | None  # None for the block itself
     settings: tuple[tuple[str, Any], ...]
     tensors: tuple[tuple[str, str], ...]  # role, attribute
@@ -52,13 +54,17 @@ class Plan:
     fp8: BlockFp8 | None = None
     dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
 
-    def modules(self, block: nn.Module) -> list[nn.Module]:
-        """The module of each part. The launch skips them, so it checks on each call that it still may."""
-        modules = []
+    def modules(self, block: nn.Module, wrapped: Wrapped) -> list[nn.Module]:
+        """The module of each part. The launch skips them, so it checks on each call that it still may.
+
+        PEFT's wrappers are looked through, and added to `wrapped`.
+        """
+        modules: list[nn.Module] = []
         for part in self.parts:
-            module: Any = block
-            for name in part.path:
-                module = module._modules.get(name) if module is not None else None
+            module: Any = modules[part.owner]._modules.get(part.path[-1]) if part.path else block
+            while type(module) is not part.kind and part.path and (inner := inside(module)) is not None:
+                wrapped.append((module, part.tensors))
+                module = inner
             if problem := _problem(module, part):
                 name = ".".join((type(block).__name__, *part.path))
                 raise ValueError(f"{name} {problem}")
@@ -107,11 +113,13 @@ def make_plan(block: nn.Module, family: Family, home: str) -> Plan:
     """`home` is the Python module that defines the block's stock class."""
     tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
     roles = _roles(family, block, tensors)
-    parts = tuple(_part(name, module, roles, home) for name, module in block.named_modules())
+    named = dict(block.named_modules())
+    owners = {name: list(named).index(name.rpartition(".")[0]) for name in named}
+    parts = tuple(_part(name, owners[name], module, roles, home) for name, module in named.items())
     options = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
     jitters = any(getattr(module, name, None) for module in block.modules() for name in _JITTERS)
     plan = Plan(options, options.to_json(), parts, jitters)
-    modules = replace(plan, jitters=False).modules(block)
+    modules = replace(plan, jitters=False).modules(block, [])
     # Offloaded tensors are on the meta device until they are called, so only the others must share one.
     devices = sorted({str(tensor.device) for tensor in tensors.values()} - {"meta"})
     require(len(devices) <= 1, f"its tensors are split over {' and '.join(devices)}")
@@ -159,7 +167,7 @@ def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict
     return roles
 
 
-def _part(name: str, module: nn.Module, roles: dict[str, str], home: str) -> Part:
+def _part(name: str, parent: int, module: nn.Module, roles: dict[str, str], home: str) -> Part:
     path, kind = tuple(name.split(".")) if name else (), type(module)
     if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
         stock = kind in (nn.Linear, nn.Identity) or kind.__module__ == home or is_fp8(module)
@@ -168,7 +176,7 @@ def _part(name: str, module: nn.Module, roles: dict[str, str], home: str) -> Par
     settings = tuple((key, value) for key, value in vars(module).items() if key in _WATCHED)
     places = ((role, *full.rpartition(".")[::2]) for full, role in roles.items())
     tensors = tuple((role, attribute) for role, owner, attribute in places if owner == name)
-    return Part(path, kind if path else None, settings, tensors)
+    return Part(path, parent, kind if path else None, settings, tensors)
 
 
 def _settings(block: nn.Module, family: Family) -> Settings:

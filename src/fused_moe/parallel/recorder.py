@@ -104,8 +104,10 @@ class Recorder:
         self._count(index, results[1 + outputs.index("ids") if asked else -1])
         return results if asked else results[:-1] if outputs else results[0]
 
-    def _block(self, launch: Method, index: int, x: Tensor, modules: Any, outputs: tuple[str, ...]) -> Any:
-        results = launch(x, modules, (*outputs, "ids"))
+    def _block(
+        self, launch: Method, index: int, x: Tensor, modules: Any, outputs: tuple[str, ...], *more: Any
+    ) -> Any:
+        results = launch(x, modules, (*outputs, "ids"), *more)
         self._count(index, results["ids"])
         return results
 
@@ -171,7 +173,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
 def _experts_of(layer: Any) -> int:
     if isinstance(layer, FusedBlock):
         plan = layer._fused_plan
-        return len(plan.tensors(layer._family, plan.modules(layer))["router"])
+        return len(plan.tensors(layer._family, plan.modules(layer, []))["router"])
     return getattr(layer, "local", layer).spec.real if _is_ours(layer) else layer.num_experts
 
 

@@ -97,6 +97,7 @@ def require_known(layer: MoE, owner: nn.Module) -> None:
     kind = type(owner).__name__
     require(isinstance(layer, MoE), f"{kind} takes a fused_moe.MoE; got {type(layer).__name__}")
     require(type(layer).forward is MoE.forward, f"{kind} would skip the forward of {type(layer).__name__}")
+    require(not layer.spec.ranks, f"{kind} cannot split a layer that has adapters or a reduced rank")
     unknown = [name for name in in_use(layer) if name not in KNOWN]
     require(not unknown, f"{kind} cannot split a layer that uses {', '.join(unknown)}")
 

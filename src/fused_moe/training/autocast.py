@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_moe import reference
 from fused_moe.plans import Recipe
-from fused_moe.spec import FLOATS, MATRICES
+from fused_moe.spec import FACTORS, FLOATS, MATRICES, is_reduced
 
 _ROUTERS = ("router", "shared_router")
 
@@ -20,7 +20,7 @@ def cast_call(recipe: Recipe, tensors: Sequence[Tensor], device: str) -> list[Te
     with torch.autocast(device, enabled=False):
         if x is None or dtype is None:
             return recipe.call(tensors)
-        for name in named.keys() & ("x", *MATRICES):
+        for name in named.keys() & ("x", *_experts(named)):
             if named[name].dtype in (torch.float32, x.dtype):
                 named[name] = named[name].to(dtype)
         residual = None if x.dtype == dtype else recipe.options.residual
@@ -34,6 +34,12 @@ def cast_call(recipe: Recipe, tensors: Sequence[Tensor], device: str) -> list[Te
         return list(results.values())
 
 
+def _experts(named: dict[str, Tensor]) -> list[str]:
+    """The experts' matrices, and the factors that stand for any of them."""
+    names = [name for name in MATRICES if name in named]
+    return names + [key for name in names if is_reduced(named, name) for key in FACTORS[name][:2]]
+
+
 def _working_dtype(named: dict[str, Tensor], lower: torch.dtype) -> torch.dtype | None:
     """None where nothing is cast."""
     x = named.get("x")
@@ -45,4 +51,4 @@ def _working_dtype(named: dict[str, Tensor], lower: torch.dtype) -> torch.dtype 
     if x.dtype != torch.float32:
         return x.dtype
     # Frozen fp32 experts are no master weights, and casting them all would cost a short call far more time.
-    return lower if any(named[name].requires_grad for name in MATRICES if name in named) else None
+    return lower if any(named[name].requires_grad for name in _experts(named)) else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_moe.plans import Recipe, recipe_of
+from fused_moe.spec import FACTORS
 from fused_moe.training.backward import gradients
 from fused_moe.training.projection import BOTH
 from fused_moe.views import join
@@ -70,7 +71,7 @@ def _split_by_autograd(named: dict[str, Tensor], wanted: list[str]) -> tuple[Ten
 
 def _idle(named: dict[str, Tensor]) -> tuple[str, ...]:
     """What has no gradient and is not needed for one. A training loop may then update it at any time."""
-    router = ("router", "router_bias") if "ids" in named or "logits" in named else ()
+    router = ("router", "router_bias", *FACTORS["router"]) if "ids" in named or "logits" in named else ()
     return ("select_bias", *router, *(("expert_scale",) if "ids" in named else ()))
 
 

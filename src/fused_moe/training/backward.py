@@ -9,19 +9,18 @@ from torch import Tensor
 from fused_moe import reference
 from fused_moe.options import CONTROLS, Options
 from fused_moe.reference_controls import Room, identity_weights, prune, room_for, weighed
-from fused_moe.reference_products import exact_linear
-from fused_moe.spec import INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, principal
+from fused_moe.spec import ADAPTERS, FACTORS, INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, principal
 from fused_moe.training import experts
 from fused_moe.training.tape import Named, Tape
 
 # What this pass accounts for. Spelled out, so that whatever the forward pass learns next is refused here.
 _HEAD = (
     "x", "logits", "weights", "router", "router_bias", "expert_scale", "shared_router", "norm_weight",
-    "norm_bias",
+    "norm_bias", *FACTORS["router"], *FACTORS["shared_router"],
 )  # fmt: skip
 _TENSORS = {
     *_HEAD, "ids", "valid", "protect", "select_bias", "expert_map", "gate_bias", "up_bias", "down_bias",
-    *(name for planes in PLANE_NAMES.values() for name in planes.values()),
+    "adapters", *ADAPTERS, *(name for planes in PLANE_NAMES.values() for name in planes.values()),
 }  # fmt: skip
 _OPTIONS = {
     "top_k", "score", "renormalize", "epsilon", "scale", "groups", "activation", "weight_on_input", "norm",
@@ -36,6 +35,8 @@ _WAVE_ELEMENTS = 1 << 29  # of T * k * (H + I); longer inputs go in waves, whose
 def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: Collection[str]) -> Named:
     """The gradient of each wanted tensor, given `seeds`, those of some outputs."""
     _refuse_unknown(spec, seeds)
+    if scales := [name for name in wanted if name.endswith("_lora_scale")]:
+        raise NotImplementedError(f"{scales[0]} is a constant, and has no gradient")
     first, shape = principal(tensors), spec.shape
     tokens = first.shape[:-1].numel()
     inputs = {name: _by_token(tensors[name], 1) for name in INPUTS if name in tensors}
@@ -131,5 +132,5 @@ def _head(spec: Spec, tensors: Named, ids: Tensor, kept: Tensor) -> Named:
     if spec.identities and "up" in tensors:
         results["identities"] = (identity_weights(spec, ids, weights) * normed).to(normed.dtype)
     if "shared_router" in tensors:
-        results["shared_weights"] = exact_linear(normed, tensors["shared_router"]).sigmoid()
+        results["shared_weights"] = reference.router_product(normed, tensors, "shared_router").sigmoid()
     return results

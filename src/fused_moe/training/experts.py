@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fused_moe import reference
 from fused_moe.spec import Spec, Tensors
+from fused_moe.training.adapters import by_slot
 from fused_moe.training.projection import Job, Projection, Stack
 from fused_moe.training.runs import Runs, Whole, sort_pairs
 from fused_moe.training.tape import Named, Tape
@@ -35,6 +36,8 @@ def backward(
         runs, stacks = Whole(len(normed), normed.device), job.stacks("shared_")
         _batch(job, runs, stacks, _as_shared(inputs), {"y": seeds["y"]}, _as_shared(totals), False)
     biases = {name: d[..., 0].to(tensors[name].dtype) for name, d in job.found.items() if "_bias" in name}
+    for name in job.adapters:
+        job.found |= by_slot(tensors, name, job.found)
     return job.found | biases, totals
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_moe import reference
-from fused_moe.module import MoE
+from fused_moe.module import MoE, by_token
 from fused_moe.options import require
 from fused_moe.reference_products import exact_linear
 
@@ -34,16 +34,19 @@ class NoisyTopK(nn.Module):
         x: Tensor,
         *,
         valid: Tensor | None = None,
+        adapters: Tensor | None = None,
         protect: Tensor | None = None,
         outputs: Sequence[str] = (),
     ) -> Any:
         """As the layer's own. The "logits" among the outputs include the noise."""
-        logits = self._logits(x, valid) if self.training else None
-        return self.layer(x, logits=logits, valid=valid, protect=protect, outputs=outputs)
+        logits = self._logits(x, valid, adapters) if self.training else None
+        return self.layer(x, logits=logits, valid=valid, adapters=adapters, protect=protect, outputs=outputs)
 
-    def _logits(self, x: Tensor, valid: Tensor | None) -> Tensor:
+    def _logits(self, x: Tensor, valid: Tensor | None, adapters: Tensor | None) -> Tensor:
         spec, tensors = self._spec, self.layer.tensors
         require(x.shape[-1:] == (spec.shape.hidden,), f"x must be [..., {spec.shape.hidden}]")
+        if adapters is not None:
+            tensors["adapters"] = by_token("adapters", "integer", adapters, x)
         if valid is not None:  # NaN in the padding would reach the router's gradient
             x = x.masked_fill(reference.is_padding(x, valid), 0)
         with torch.autocast(x.device.type, enabled=False):

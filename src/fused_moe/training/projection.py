@@ -1,12 +1,14 @@
 """One of the experts' linear maps, and its derivatives."""
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from fused_moe.formats.packed import Packed
-from fused_moe.spec import Spec, Tensors, matrix_of
+from fused_moe.spec import FACTORS, Spec, Tensors, matrix_of
+from fused_moe.training.adapters import Adapter, Wide
 from fused_moe.training.runs import ALIGNMENT, Runs
 from fused_moe.training.tape import Named
 from fused_moe.views import join
@@ -30,6 +32,11 @@ class Job:
     wanted: Collection[str]
     found: Named = field(default_factory=dict)  # the gradients of the experts' own tensors
 
+    @functools.cached_property
+    def adapters(self) -> dict[str, Wide]:
+        names = (name for name, _ in self.spec.ranks if "router" not in name)
+        return {name: Wide.of(self.tensors, name, self.spec.dtype) for name in names}
+
     def stacks(self, prefix: str = "") -> list[Stack]:
         """Of the routed experts, or of the "shared_" one. Down is the last."""
         names = [prefix + name for name in ("gate", "up", "down") if prefix + name in self.tensors]
@@ -46,6 +53,12 @@ class Projection:
     def __init__(self, job: Job, runs: Runs, stack: Stack) -> None:
         self.job, self.runs, self.stack = job, runs, stack
         self.matrices = runs.read(stack.matrices, job.spec.dtype)
+        self.reduced = stack.name in job.spec.reduced
+        self.adapters = {
+            name: Adapter(name, job.adapters[name], runs, job.tensors.get("adapters"))
+            for name in stack.parts
+            if name in job.adapters
+        }
 
     def bias(self, name: str) -> Tensor | None:
         """Of each row."""
@@ -53,9 +66,12 @@ class Projection:
         return None if bias is None else bias.index_select(0, self.runs.experts)
 
     def forward(self, rows: Tensor) -> Named:
-        whole = self.runs.times(rows, self.matrices.mT)
+        size = len(rows), self.matrices.shape[-2]
+        whole = rows.new_zeros(size) if self.reduced else self.runs.times(rows, self.matrices.mT)
         products = {name: whole[:, part] for name, part in self.stack.parts.items()}
         for name, product in products.items():
+            if name in self.adapters:
+                product += self.adapters[name].forward(rows)
             if (bias := self.bias(name)) is not None:
                 product += bias
         return products
@@ -71,14 +87,21 @@ class Projection:
         return whole
 
     def to_rows(self, gradient: Tensor) -> Tensor:
-        return self.runs.times(gradient, self.matrices)
+        if self.reduced:
+            return self.adapters[self.stack.name].to_rows(gradient)
+        total = self.runs.times(gradient, self.matrices)
+        for name, adapter in self.adapters.items():
+            total += adapter.to_rows(gradient[:, self.stack.parts[name]].contiguous())
+        return total
 
     def to_parameters(self, gradient: Tensor, rows: Tensor, bias_factors: Tensor | None = None) -> None:
         wanted = self.job.wanted
         if self.stack.name == BOTH and BOTH in wanted:
             self._to_matrices(BOTH, gradient, rows)
         for name, part in self.stack.parts.items():
-            if name in wanted:
+            if any(key in wanted for key in FACTORS[name]):
+                self.adapters[name].to_parameters(gradient[:, part].contiguous(), rows, self.job.found)
+            if name in wanted and not self.reduced:
                 self._to_matrices(name, gradient[:, part].contiguous(), rows)
             if f"{name}_bias" in wanted:
                 self._to_bias(f"{name}_bias", gradient[:, part].contiguous(), bias_factors)
