@@ -87,8 +87,8 @@ def test_the_launch_allows_for_the_shrink_items_tickets(kernel, monkeypatch):
     layer = adapted.with_factors(build(), rank=150, slots=1, targets=adapted.EXPERTS)
     with registry.override(config=cases.FEW), fused_moe.timeline.record() as timeline:
         layer(torch.randn(1, H))
-    assert [span.phase for span in timeline.spans].count("shrink") == K * 2 * 10
-    assert len(timeline.spans) <= bounds[0]
+    assert [span.phase for span in timeline.spans()].count("shrink") == K * 2 * 10
+    assert len(timeline.spans()) <= bounds[0]
 
 
 def test_noisy_gating_routes_with_each_tokens_adapter():

@@ -159,9 +159,7 @@ def test_random_configs_with_adapters(seed):
         options["capacity_factor"], call["adapters"] = None, torch.randint(-1, 3, (tokens,))
         layer.set_controls(capacity_factor=None)
     with (
-        registry.override(
-            backend="triton", config=config, grid=draw.randint(2, 9), wave=24
-        ),
+        registry.override(backend="triton", config=config, grid=draw.randint(2, 9), wave=24),
         Race(seed, draw.choice([None, 2])).installed(),
     ):
         adapted.check(layer, torch.randn(tokens, hidden), options, **call)
