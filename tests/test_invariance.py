@@ -45,7 +45,7 @@ def as_on_an_h100(kernel, monkeypatch):
         total = sums.data
         for k in range(0, b.data.shape[-2], 16):
             total = total + a.data[..., k : k + 16] @ b.data[..., k : k + 16, :]
-            total = total.astype(np.float32).astype(np.float64)
+            total = total.astype(np.float32).astype(sums.data.dtype)
         return interpreter.TensorHandle(total, sums.dtype.scalar)
 
     def pick(_, shape, tokens, invariant):
