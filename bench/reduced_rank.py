@@ -15,14 +15,9 @@ def main() -> None:
     parser.add_argument("--layer", type=int, default=12)
     parser.add_argument("--ranks", type=int, nargs="+", default=[64, 128, 256, 320])
     arguments = parser.parse_args()
-    layer, model, inputs = (
-        fused_moe.load(GRANITE, arguments.layer),
-        AutoModelForCausalLM.from_pretrained(GRANITE),
-        [],
-    )
-    model.model.layers[arguments.layer].block_sparse_moe.register_forward_pre_hook(
-        lambda _, x: inputs.extend(x)
-    )
+    layer, model = fused_moe.load(GRANITE, arguments.layer), AutoModelForCausalLM.from_pretrained(GRANITE)
+    block, inputs = model.model.layers[arguments.layer].block_sparse_moe, []
+    block.register_forward_pre_hook(lambda _, given: inputs.extend(given))
     model(passages(2, 512), use_cache=False)
     y = layer(inputs[0]).float()
 

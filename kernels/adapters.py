@@ -68,7 +68,8 @@ def expand(
     It waits even if no token has an adapter, so that no shrink item outlives its wave.
     """
     if first.alone:
-        sync.wait(*shrunk)
+        if not first.early:
+            sync.wait(*shrunk)
         one, _ = multiply((low + first.column, 1), slots == 0, block, tile, first.b)
         if second is not None:
             two, _ = multiply((low + second.column, 1), slots == 0, block, tile, second.b)
@@ -103,7 +104,7 @@ def _add(
         b_one = _load_b(first, block.expert, slot, rows, block.rows, inner)
         if second is not None:
             b_two = _load_b(second, block.expert, slot, rows, block.rows, inner)
-        if step == 0:
+        if not first.early and step == 0:
             sync.wait(*shrunk)
         mask = ((slots == slot) & (slot < first.slots))[:, None] & (inner < first.rank)
         low_one = tl.load(low[:, None] + first.column + inner, mask, 0)

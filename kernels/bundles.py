@@ -98,6 +98,7 @@ class Block(NamedTuple):
     inner: tl.constexpr
     halves: tl.constexpr = False  # type: ignore[assignment]  # as `Bank.halves`
     strip: tl.constexpr = 0  # type: ignore[assignment]  # if not 0, so many rows each of experts [n, 1], or -1
+    rounded: tl.constexpr = False  # type: ignore[assignment]  # fp32 weights are rounded to the tokens' type
 
 
 class Tile(NamedTuple):
@@ -120,6 +121,7 @@ class Adapter(NamedTuple):
     column: tl.constexpr  # its first in `Scratch.low`
     decoded: tl.constexpr  # its product decodes quantised weights
     alone: tl.constexpr  # the matrix itself is None
+    early: tl.constexpr  # down's items wait for its shrink items before their K loop, in place of gate/up
 
 
 class Bank(NamedTuple):

@@ -203,15 +203,17 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.down.n
     BLOCKS: tl.constexpr = bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
+    EARLY: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.early
+    NEEDED: tl.constexpr = BLOCKS + bank.down_shrinks if EARLY else BLOCKS
     SHARED: tl.constexpr = routes is None
     if job.tiling.prefetch:
         prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), 1 << 17)
     slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
     if SHARED:
-        sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * BLOCKS, item.record)
+        sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * NEEDED, item.record)
         hidden, partial = job.scratch.shared_hidden, job.scratch.shared_partial
     else:
-        sync.wait(routes.ready + task.tile, BLOCKS, item.record)
+        sync.wait(routes.ready + task.tile, NEEDED, item.record)
         hidden, partial = job.scratch.hidden, job.scratch.partial
     out, _ = multiply(
         _down_input(job, bank, hidden, task.pairs, SHARED),
@@ -246,7 +248,14 @@ def _shrink_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes
         layer_input(job, wave, tokens),
         adapters.choose(job, wave, bank.up_adapter, tokens, task.live),
         low_rows(job, bank, task.pairs, routes is None),
-        Block(task.expert, task.row, bank.up_adapter.tile.n, bank.up_adapter.rank, job.layer.hidden),
+        Block(
+            task.expert,
+            task.row,
+            bank.up_adapter.tile.n,
+            bank.up_adapter.rank,
+            job.layer.hidden,
+            rounded=True,
+        ),
         bank.up_adapter,
         bank.gate_adapter,
     )
@@ -265,7 +274,9 @@ def _shrink_down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Rout
         (low, 1) if bank.group else _down_input(job, bank, hidden, task.pairs, SHARED),
         slots,
         low,
-        Block(task.expert, task.row, bank.down_adapter.tile.n, bank.down_adapter.rank, bank.width),
+        Block(
+            task.expert, task.row, bank.down_adapter.tile.n, bank.down_adapter.rank, bank.width, rounded=True
+        ),
         bank.down_adapter,
         None,
     )

@@ -151,7 +151,9 @@ def _load_weights(
     gains: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    if matrix.code == 0 or DTYPE.primitive_bitwidth == 8:
+    if block.rounded and matrix.ptr.dtype.element_ty != DTYPE:
+        return narrow(_load_rows(matrix, tma, block, k, K, RAGGED), DTYPE)
+    elif matrix.code == 0 or DTYPE.primitive_bitwidth == 8:
         return _load_rows(matrix, tma, block, k, K, RAGGED)
     elif matrix.ptr.dtype.element_ty == tl.uint8:
         return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, gains, DTYPE)

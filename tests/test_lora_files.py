@@ -192,7 +192,8 @@ def test_slots_are_swapped_in_place(qwen, tmp_path):
 def test_slots_grow_and_keep_their_adapters(qwen):
     (layer, adapter, merged), x = qwen, tokens()
     layer.load_lora(adapter)
-    layer.add_lora(20, slot=2)
+    first = layer.add_lora(2, slot=1)
+    assert all(one is other for one, other in zip(first, layer.add_lora(20, slot=2), strict=True))
     assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
     assert layer.lora(0)["down"].rank == 4
 
@@ -239,6 +240,13 @@ def test_a_bad_adapter_leaves_the_layer_as_it_was(qwen, message):
         with pytest.raises((ValueError, FileNotFoundError), match=message):
             layer.load_lora(adapter, slot)
     torch.testing.assert_close(layer.tensors, before, rtol=0, atol=0)
+
+
+def test_another_file_in_the_folder_is_not_taken_for_the_adapter(qwen):
+    layer, adapter, _ = qwen
+    (adapter / "best.safetensors").touch()
+    with pytest.raises(ValueError, match="is not named adapter_model"):
+        layer.load_lora(adapter / "best.safetensors")
 
 
 def test_saving_does_not_destroy_a_larger_adapter(qwen):

@@ -42,6 +42,7 @@ SCENARIOS = {
     "few, adapters": (cases.FEW, 3, None, True, None),
     "direct, adapters": (DIRECT, 4, None, False, None),
     "waves, adapters": (replace(cases.MANY, ahead=True), 20, 10, True, None),
+    "two programs, adapters": (replace(cases.MANY, programs=2), 20, 10, False, None),
     "few, reduced": (cases.FEW, 2, None, False, None),
     "waves, reduced": (cases.MANY, 20, 10, True, None),
 }

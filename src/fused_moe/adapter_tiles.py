@@ -34,9 +34,10 @@ def shrink_tile(spec: Spec, config: Config, name: str, size: int) -> Tile:
     tokens = config.rows
     if name.endswith("router"):
         tokens, inner = config.router_rows, math.ceil(inner / config.router_split)
-    column = rows * size * (2 if name.endswith(("gate", "up")) else 1) + tokens * spec.dtype.itemsize
+    held = size if size == spec.dtype.itemsize else size + 1  # a rounded step passes through memory again
+    column = rows * held * (2 if name.endswith(("gate", "up")) else 1) + tokens * spec.dtype.itemsize
     columns = shared_bytes(config, shape) // column
-    # fp32 operands pass through registers: on the FMA units, or to be split into three parts.
+    # fp32 operands pass through registers: on the FMA units, or to be turned into 16 bits.
     deepest = 16 if spec.dtype.itemsize == 4 else 256 if size == 2 else 32 * config.warps * 16 // rows
     k = max(16, min(power_of_two(columns // 3 + 1) // 2, power_of_two(inner), deepest))
     return Tile(rows, k, max(1, min(columns // k, math.ceil(inner / k) + 1, 6)))
@@ -49,6 +50,16 @@ def expand_step(spec: Spec, config: Config, name: str) -> int:
     if name in spec.reduced:  # B takes the matrix's place in the K loop
         most = step(config, tile, spec.shape, [""]).columns
     return max(16, min(most, 256, power_of_two(dict(spec.ranks)[name])))
+
+
+def is_early(spec: Spec, config: Config, name: str) -> bool:
+    """Whether down's items should wait once, and not again after their K loop.
+
+    That pays where they are short, and no other program fills the SM meanwhile.
+    """
+    width = spec.shape.shared_width if name.startswith("shared_") else spec.shape.width
+    short = not config.few and config.programs == 1 and width <= 2048
+    return name.endswith("down") and (short or name in spec.reduced)
 
 
 def low_columns(spec: Spec, prefix: str, eight_bit: bool) -> tuple[dict[str, int], int]:

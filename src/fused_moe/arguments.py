@@ -194,6 +194,7 @@ def _adapter(spec: Spec, tensors: Tensors, config: Config, name: str, eight_bit:
         *_constants(
             prefix not in eight_bit and not spec.formats.keys().isdisjoint(product), name in spec.reduced
         ),
+        *_constants(adapter_tiles.is_early(spec, config, name)),
     )
 
 

@@ -174,8 +174,10 @@ class Adaptable(nn.Module):
                     grown[key] = _enlarged(old, shape, kind, self.tensors["up"].device)
         for key, tensor in grown.items():
             self._slotted = True
-            if isinstance(tensor, nn.Parameter):
-                self.register_parameter(key, tensor)
+            if (old := self._parameters.get(key)) is not None and old.requires_grad:
+                old.data, old.grad = tensor, None  # an optimiser must not be left with a stale parameter
+            elif tensor.ndim > 1:
+                self.register_parameter(key, nn.Parameter(tensor, requires_grad=False))
             else:
                 self.register_buffer(key, tensor)
 
@@ -209,4 +211,4 @@ def _enlarged(old: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, de
         new = torch.zeros(shape, dtype=dtype, device=device)
         if old is not None:
             new[tuple(map(slice, old.shape))] = old
-        return new if len(shape) == 1 else nn.Parameter(new, old is not None and old.requires_grad)
+        return new

@@ -16,7 +16,7 @@ from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checkpoints.loading import LAYER
 from fused_moe.checkpoints.reader import open_file, stored_names
 from fused_moe.checkpoints.settings import read_json
-from fused_moe.checkpoints.sources import Checkpoint, Source
+from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
 from fused_moe.options import require, require_choice
 from fused_moe.spec import RANKS, Spec
 
@@ -56,6 +56,8 @@ def read(
     index, family = origin.index if layer is None else layer, family or origin.family
     require(type(index) is int, f"pass layer=N, the index of this layer in its model; got {index!r}")
     require_choice("family", family, (None, *FAMILIES))
+    other = (path := local_path(source)).is_file() and path.name not in (CONFIG, WEIGHTS)
+    require(not other, f"{source} is not named {WEIGHTS}; pass the folder that holds that and {CONFIG}")
     checkpoint = Checkpoint(source, revision)
     settings = LoraSettings(read_json(checkpoint.path(CONFIG)))
     try:
