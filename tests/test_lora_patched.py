@@ -101,6 +101,13 @@ def test_what_the_launch_cannot_do_is_left_to_peft(settings, reason, patch_first
         assert difference(ours, stock) < 1e-4
 
 
+def test_routing_controls_are_not_lost_to_peft():
+    ours, _ = pair("qwen2_moe", {"target_modules": SHARED, "use_dora": True})
+    fused_moe.patch(ours, prune_below=0.5)
+    with pytest.warns(RuntimeWarning, match="a variant"), pytest.raises(ValueError, match="routing controls"):
+        ours(torch.tensor(IDS))
+
+
 def test_a_mixed_batch_is_left_to_peft():
     ours, stock = pair("deepseek_v3", {"target_modules": ["shared_experts.down_proj"]})
     with pytest.warns(RuntimeWarning, match="adapter_names"):

@@ -70,6 +70,8 @@ class FusedBlock(nn.Module):
         modules = plan.modules(self, wrapped)
         if (adapters := self._adapters(modules, wrapped) if wrapped else {}) is None:
             require("_launch" not in vars(self), "a Recorder cannot see the routes of a block that PEFT runs")
+            controlled = plan.options.prune_below or plan.options.batch_invariant
+            require(not controlled, "routing controls cannot act on a block that PEFT runs")
             return super().forward(hidden_states)
         outputs, recording = self._outputs(modules)
         x = hidden_states.flatten(0, -2) if family.flattens else hidden_states
