@@ -27,7 +27,7 @@ def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
         experts = tl.arange(0, triton.next_power_of_2(E))
         tl.store(counts + experts, 0, experts < E)
         _clear_tiles(job, wave, item)
-    if item.index == 0:
+    if job.tiling.looped and item.index == 0:
         tl.store(wave.next_counters + tl.arange(0, sync.COUNTERS), 0)
     if job.layer.router.matrix is not None:
         sync.wait(wave.counters + sync.SCORED, scored, item.record)

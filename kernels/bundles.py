@@ -227,6 +227,7 @@ class Tiling(NamedTuple):
     prefetch: tl.constexpr
     pdl: tl.constexpr
     ahead: tl.constexpr
+    looped: tl.constexpr  # there can be several waves
 
 
 class Inputs(NamedTuple):

@@ -26,9 +26,10 @@ def limit(job: Job, wave: Wave) -> tl.tensor:
 def admit(job: Job, wave: Wave, item: Item, offered: tl.tensor) -> tl.tensor:
     """How many of the pairs that this wave offers each expert find room."""
     places, most = sync.COUNTERS + tl.arange(0, offered.shape[0]), limit(job, wave)
-    before = tl.load(wave.counters + places, wave.first > 0, 0)
+    before = tl.load(wave.counters + places, wave.first > 0, 0) if job.tiling.looped else 0
     if item.index == 0:
-        tl.store(wave.next_counters + places, before + offered)
+        if job.tiling.looped:
+            tl.store(wave.next_counters + places, before + offered)
         report(job, tl.maximum(before + offered - most, 0))
     return tl.minimum(offered, tl.maximum(most - before, 0))
 

@@ -48,7 +48,7 @@ def combine(job: Job, wave: Wave, item: Item, projected: tl.tensor) -> tl.tensor
         y = _sum_choices(job, wave, tokens[:, None], columns[None, :])
         finish(job, wave, tokens, end, columns, y)
         start += TILE[0]
-    if not job.tiling.few:  # only a later wave waits for this
+    if job.tiling.looped:  # only a later wave waits for this
         return wave.counters + sync.COMBINED
 
 

@@ -147,9 +147,8 @@ def _run_tile(
         tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail)
         if size <= job.tiling.tail:
             body(job, wave, item, bank, routes, Task(tile, expert, row, *tail))
-    if (
-        job.tiling.tail == 0 or size > job.tiling.tail
-    ):  # under an `else`, the arms' shared memory would add up
+    # Under an `else`, the arms' shared memory would add up.
+    if job.tiling.tail == 0 or size > job.tiling.tail:
         body(job, wave, item, bank, routes, Task(tile, expert, row, *full))
 
 

@@ -53,6 +53,8 @@ def _run(job: Job, private: tl.tensor, tokens: tl.tensor, wave_tokens: tl.tensor
         live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
     if job.tiling.few:
         cursor = _few_tokens(job, Wave(0, tokens, live, counters, None, live), cursor)
+    elif not job.tiling.looped:
+        cursor, _, _ = _many_tokens(job, Wave(0, tokens, live, counters, None, live), cursor)
     else:
         first, later = tl.zeros_like(tokens), job.scratch.counters
         # Hoisting each phase's invariants out of this loop would keep them all in registers at once.

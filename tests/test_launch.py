@@ -83,7 +83,7 @@ def test_warmup_covers_every_token_count(launches):
     with mock.patch.object(launch, "compile_all") as compile_all:
         fused_moe.warmup(layers)
     warmed = [plan.key for plan, _ in compile_all.call_args.args[0]]
-    assert len(warmed) == len(set(warmed)) <= len(BUCKETS) and not launches
+    assert len(warmed) == len(set(warmed)) <= len(BUCKETS) + 1 and not launches
     for tokens in (*range(1, 301), 4095, 4096, 70000):
         layers[2](torch.empty(tokens, 64))
     assert {plan.key for plan in plans._plans.values()} == set(warmed)

@@ -34,7 +34,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
     return bundles.Inputs(*views, *_constants("valid" in tensors))
 
 
-def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
+def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, looped: bool) -> Static:
     options, shape, groups = spec.options, spec.shape, spec.options.groups
     parameters = {name: tensors[name] for name in PARAMETERS if name in tensors and name not in spec.reduced}
     if spec.source != "router":
@@ -104,7 +104,7 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int) -> Static:
         # An fp32 router is split into three parts in registers, so it takes shorter steps.
         n, k, stages = astuple(config.router)
         config = replace(config, router=Tile(n, max(16, k // 4), 2 * stages))
-    return Static(layer, _tiling(spec, config, tokens), *maps)
+    return Static(layer, _tiling(spec, config, tokens, looped), *maps)
 
 
 def _constants(*values: object) -> list[Any]:
@@ -119,7 +119,7 @@ def _controls(spec: Spec) -> bundles.Controls:
     )
 
 
-def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
+def _tiling(spec: Spec, config: Config, tokens: int, looped: bool) -> bundles.Tiling:
     def tile(tile: Tile) -> bundles.Tile:
         return bundles.Tile(*_constants(tile.n, tile.k, tile.stages))
 
@@ -134,7 +134,7 @@ def _tiling(spec: Spec, config: Config, tokens: int) -> bundles.Tiling:
         *map(tile, (config.gate_up, config.down, config.router)),
         *_constants(config.router_rows, adapter_tiles.router_parts(spec, config)),
         *_constants(select_rows, SPANS, config.group),
-        *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead),
+        *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead, looped),
     )
 
 

@@ -102,7 +102,7 @@ class Launch:
             0,  # the slot is not private
             self.tokens,
             self.layout.wave,
-            *arguments.static(self.spec, tensors, self.config, self.tokens),
+            *arguments.static(self.spec, tensors, self.config, self.tokens, self.layout.looped),
         )
 
     def compile(self, tensors: Tensors) -> Any:
@@ -154,9 +154,8 @@ class Compiled(Launch):
         self.parameters = [place for place, name in enumerate(self.names) if name in HELD]
         regions = self.layout.regions
         self.offsets = [regions[name].offset if name in regions else 0 for name in bundles.Scratch._fields]
-        self.key = _intern(
-            spec, config, self.device, *_specialization(tensors, self.tokens), self.timeline is None
-        )
+        variant = self.layout.looped, self.timeline is None, *_specialization(tensors, self.tokens)
+        self.key = _intern(spec, config, self.device, *variant)
 
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         if _current_device() != self.index:  # Triton launches on the current device, not the tensors'
@@ -192,7 +191,8 @@ class Compiled(Launch):
         kernel = self.load(named)
         if len(_bound) >= _MAX_BOUND:
             _bound.clear()
-        _bound[key] = found = kernel, _addresses(arguments.static(self.spec, named, self.config, self.tokens))
+        static = arguments.static(self.spec, named, self.config, self.tokens, self.layout.looped)
+        _bound[key] = found = kernel, _addresses(static)
         return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_moe import adapter_tiles
-from fused_moe.config import GROUP, Config, hidden_group, power_of_two
+from fused_moe.config import GROUP, Config, bucket, hidden_group, power_of_two
 from fused_moe.kernels.sync import COUNTERS
 from fused_moe.spec import Spec
 
@@ -28,6 +28,7 @@ class Region:
 class Layout:
     wave: int  # tokens that share the scratch at one time
     waves: int
+    looped: bool  # the kernel can run several waves. That costs registers, so most calls have one that cannot
     tiles: int  # the most that a wave can have
     regions: dict[str, Region]
     size: int
@@ -59,6 +60,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
     limit = wave_limit or min(_WAVE_TOKENS, max(1, _WAVE_BYTES // max(1, elements * spec.dtype.itemsize)))
     waves = 1 if config.few else math.ceil(tokens / limit)
     wave = math.ceil(tokens / waves)
+    looped = not config.few and max(tokens, bucket(tokens)) > limit  # alike for all of a bucket
     pairs = wave * shape.top_k
     tiles = min(pairs, pairs // config.rows + shape.experts)
 
@@ -71,7 +73,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
 
     carried = power_of_two(shape.experts) if spec.capacity else 0
     wanted = {
-        "counters": (not config.few, waves * (COUNTERS.value + carried), int32),
+        "counters": (looped, waves * (COUNTERS.value + carried), int32),
         "logits": (
             spec.source == "router",
             wave * adapter_tiles.router_parts(spec, config) * spec.routed,
@@ -103,7 +105,7 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         if present:
             regions[name] = Region(size, count, dtype)
             size += math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
-    return Layout(wave, waves, tiles, regions, size)
+    return Layout(wave, waves, looped, tiles, regions, size)
 
 
 def scratch_bytes(spec: Spec, config: Config, tokens: int) -> int:

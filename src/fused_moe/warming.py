@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fused_moe import plans
+from fused_moe import plans, registry
 from fused_moe.config import BUCKETS
 from fused_moe.options import Options, require
 
@@ -28,9 +28,11 @@ def warm(sources: Iterable[ExampleCalls]) -> None:
     """As `warmup`, for functions that give a layer's calls at a token count."""
     launches: dict[object, Any] = {}  # one for each kernel, however many layers share it
     for source in sources:
-        for tokens in BUCKETS:
+        # Short waves stand in for a call that is long enough to need several.
+        for tokens, wave in [*((tokens, None) for tokens in BUCKETS), (BUCKETS[-1], BUCKETS[-2])]:
             for options, tensors, outputs in source(tokens):
-                plan = plans.make(plans.Recipe(options, tuple(tensors), outputs), list(tensors.values()))
+                with registry.override(wave=wave):
+                    plan = plans.make(plans.Recipe(options, tuple(tensors), outputs), list(tensors.values()))
                 if hasattr(plan, "kernel_key"):
                     launches[plan.kernel_key(tensors)] = (plan, tensors)
     if launches:

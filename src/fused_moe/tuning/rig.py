@@ -13,7 +13,7 @@ import torch
 from fused_moe import registry
 from fused_moe.bench import routes, timing
 from fused_moe.bench.workload import Batch, Layer, Workload
-from fused_moe.config import Card, Config
+from fused_moe.config import BUCKETS, Card, Config
 from fused_moe.spec import Shape
 from fused_moe.tuning.workers import watched
 
@@ -40,6 +40,10 @@ class Rig:
             return None  # the interpreter compiles nothing
         from fused_moe import compiled
 
+        if (
+            not config.few
+        ):  # where the longest bucket of a large layer needs waves, the others' kernel differs
+            compiled.build(self.card, self.shape, config, BUCKETS[5])
         return compiled.build(self.card, self.shape, config, tokens)
 
     def prepare(self) -> None:
