@@ -16,8 +16,8 @@ import torch
 
 import fused_moe
 from fused_moe import launch, plans, registry, slots
+from fused_moe.calls import flatten
 from fused_moe.config import CARDS
-from fused_moe.module import flatten
 from fused_moe.quantization import outline
 
 

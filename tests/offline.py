@@ -10,10 +10,11 @@ import cases
 import fused_moe
 import schemes
 from fused_moe import compiled, registry, timeline
-from fused_moe.config import CARDS, heuristic
+from fused_moe.calls import flatten
+from fused_moe.config import CARDS
 from fused_moe.formats.packed import Packed, format_of, planes_of
+from fused_moe.heuristics import heuristic
 from fused_moe.invariance import pin
-from fused_moe.module import flatten
 from fused_moe.options import Options
 from fused_moe.spec import FACTORS, MATRICES, RANKS, describe, matrix_of
 

@@ -10,8 +10,9 @@ import oracle
 from fused_moe import Shared, cli, dequantize, quantize, tables
 from fused_moe.bench import floor, peer_weights, results, weights
 from fused_moe.bench.workload import Workload, WrongOutput
-from fused_moe.config import CARDS, heuristic
+from fused_moe.config import CARDS
 from fused_moe.formats.packed import unpack
+from fused_moe.heuristics import heuristic
 from fused_moe.registry import INTERPRETER
 from fused_moe.shapes import FORMATS
 from fused_moe.spec import Shape

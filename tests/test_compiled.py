@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 import offline
-from fused_moe.config import BUCKETS, CARDS, heuristic
+from fused_moe.config import BUCKETS, CARDS
+from fused_moe.heuristics import heuristic
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import Shape
 

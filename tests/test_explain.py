@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from fused_moe import cli, shapes, tables
-from fused_moe.config import CARDS, heuristic
+from fused_moe.config import CARDS
+from fused_moe.heuristics import heuristic
 from fused_moe.spec import Shape
 
 CARD, SHAPE = CARDS["h100"], shapes.PRESETS["olmoe"]

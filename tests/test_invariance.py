@@ -10,7 +10,8 @@ import cases
 import fused_moe
 import oracle
 from fused_moe import MoE, Norm, Shared, plans, registry
-from fused_moe.config import BUCKETS, CARDS, check, heuristic
+from fused_moe.config import BUCKETS, CARDS, check
+from fused_moe.heuristics import heuristic
 from fused_moe.invariance import pin
 from fused_moe.spec import Shape
 

@@ -15,7 +15,8 @@ import cases
 import fused_moe
 from fused_moe import launch, plans, scratch, slots
 from fused_moe.compiled import plain_tensors
-from fused_moe.config import BUCKETS, CARDS, bucket, check, heuristic
+from fused_moe.config import BUCKETS, CARDS, bucket, check
+from fused_moe.heuristics import heuristic
 from fused_moe.options import Options
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import MAX_TOKENS, Shape, describe
@@ -61,6 +62,15 @@ def test_one_launch_with_the_addresses_of_the_tensors(launches, tokens):
         (plan,), fast = plans._plans.values(), launches.pop()
         assert not launches
         assert_same(fast, plan.arguments({"x": x, **layer.tensors, "valid": valid}, *made[0], None))
+
+
+def test_tiles_follow_the_load_of_the_experts_held_here(launches):
+    """A sixteenth of the experts gets a sixteenth of the pairs."""
+    _, *experts = cases.weights(dtype=torch.bfloat16)
+    x, router = torch.empty(256, 64, dtype=torch.bfloat16), cases.randn(128, 64, dtype=torch.bfloat16)
+    fused_moe.MoE(router[:8], *experts, 2)(x)
+    fused_moe.MoE(router, *experts, 2, expert_map=torch.arange(128))(x)
+    assert [plan.config.rows for plan in plans._plans.values()] == [128, 16]
 
 
 def test_no_tokens_launch_nothing(launches):

@@ -15,10 +15,11 @@ import fused_moe
 import oracle
 import schemes
 from fused_moe import Shared, registry
-from fused_moe.config import BUCKETS, CARDS, Config, Tile, heuristic
+from fused_moe.config import BUCKETS, CARDS, Config, Tile
 from fused_moe.config import check as check_config
 from fused_moe.formats.packed import Packed, pack
 from fused_moe.formats.plain import Grid, Quantized
+from fused_moe.heuristics import heuristic
 from fused_moe.kernels.portable import e4m3_by_bits
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import Shape

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from fused_moe import registry, tables
-from fused_moe.config import BUCKETS, CARDS, Card, Config, Tile, heuristic
+from fused_moe.config import BUCKETS, CARDS, Card, Config, Tile
+from fused_moe.heuristics import heuristic
 from fused_moe.spec import Shape
 
 CARD, SHAPE = CARDS["h100"], Shape(2048, 768, 128, 8)

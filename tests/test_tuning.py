@@ -18,7 +18,8 @@ import torch
 
 import fused_moe
 from fused_moe import cli, registry, tables
-from fused_moe.config import BUCKETS, CARDS, Config, check, heuristic
+from fused_moe.config import BUCKETS, CARDS, Config, check
+from fused_moe.heuristics import heuristic
 from fused_moe.shapes import PRESETS
 from fused_moe.tuning import command, moves, workers
 from fused_moe.tuning.journal import Journal
@@ -304,7 +305,7 @@ triton.runtime.driver.set_active(compiled._OfflineDriver(card))
 compiles = []
 triton.knobs.compilation.listener = lambda **details: compiles.append(details)
 for tokens in (2, 64):
-    default = config.heuristic(card, shape, tokens)
+    default = heuristic(card, shape, tokens)
     rig.Rig(card, shape, torch.device("cuda"), 1).build(*search.kernel_for(default, tokens))
     for length in (tokens, tokens // 2 + 1):
         x = torch.empty(length, shape.hidden, dtype=torch.bfloat16)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import cases
 import oracle
 from fused_moe import registry
-from fused_moe.config import CARDS, Tile, heuristic
+from fused_moe.config import CARDS, Tile
+from fused_moe.heuristics import heuristic
 from fused_moe.spec import Shape
 
 ops = torch.ops.fused_moe

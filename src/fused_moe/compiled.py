@@ -12,9 +12,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
+from fused_moe.calls import flatten
 from fused_moe.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.launch import Launch
-from fused_moe.module import flatten
 from fused_moe.options import Options
 from fused_moe.quantization import TYPICAL, outline
 from fused_moe.spec import MATRICES, Shape, Tensors, describe

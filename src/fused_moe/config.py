@@ -1,6 +1,6 @@
-"""Kernel configs: what is legal, and the heuristic for shapes that have no tuned table. Pure functions."""
+"""Kernel configs: what they hold, what they need of a card, and which are legal. Pure functions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fused_moe.formats.packed_orders import CHUNK
@@ -100,8 +100,8 @@ def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
 
     `tile.k` is meant for the shape's format. Wider weights take shorter steps, to need no more memory.
     """
-    widest = max((_weight_bits(shape, code) for code in codes), default=1)
-    shrink = power_of_two(-(-widest // _weight_bits(shape, shape.format)))
+    widest = max((weight_bits(shape, code) for code in codes), default=1)
+    shrink = power_of_two(-(-widest // weight_bits(shape, shape.format)))
     columns = max(tile.k // shrink, CHUNK if any(codes) else 16)
     sliced = config.sliced and any(codes) and columns >= CHUNK * config.warps
     return Step(columns, config.warps if sliced else 1)
@@ -119,7 +119,7 @@ def _product_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> i
         return tile.stages * tile.k * (rows + config.rows) * size
     if config.eight_bit:
         return tile.stages * (GROUP + 4) * (rows + config.rows)
-    bits = _weight_bits(shape, shape.format)
+    bits = weight_bits(shape, shape.format)
     columns, slices = step(config, tile, shape, [shape.format])
     # A bit a weight stands for the scales. A shared expert may have wider codes, and no shorter step.
     row = max(columns * (bits + 1), CHUNK * 9 * bool(shape.shared_width)) // 8
@@ -127,7 +127,11 @@ def _product_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> i
     return max(1, tile.stages - (slices > 1)) * (rows * row + config.rows * columns * size)
 
 
-def _weight_bits(shape: Shape, format: str) -> int:
+def _element_size(shape: Shape) -> int:
+    return 4 if shape.dtype == "float32" else 2
+
+
+def weight_bits(shape: Shape, format: str) -> int:
     return BITS[format.removesuffix("-a8")] if format else 8 * _element_size(shape)
 
 
@@ -192,178 +196,11 @@ def _check_quantized(config: Config, card: Card, shape: Shape) -> None:
         require(config.rows <= 32, f"sliced needs rows of at most 32; got {config.rows}")
     if config.eight_bit:
         require(
-            _has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later"
+            has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later"
         )
         require(not config.few, "eight_bit cannot go with few")
         require(config.gate_up.n >= 32, f"eight_bit needs gate_up.n of at least 32; got {config.gate_up.n}")
 
 
-def _has_eight_bit(card: Card, shape: Shape) -> bool:
+def has_eight_bit(card: Card, shape: Shape) -> bool:
     return shape.format == "int8-a8" or (shape.format == "e4m3-a8" and card.capability >= 89)
-
-
-def heuristic(card: Card, shape: Shape, tokens: int) -> Config:
-    """A config for the bucket `tokens`, from the card's properties alone."""
-    per_expert = tokens * shape.top_k / shape.experts
-    if tokens <= 8 and few_fits(shape, tokens):
-        config = _few_tokens(card, shape, tokens)
-    elif per_expert <= 32 or shape.dtype == "float32":
-        config = _streaming(shape, tokens, per_expert)
-    else:
-        config = _tensor_cores(card, per_expert)
-    if shape.format:
-        config = _quantized(config, card, shape, tokens)
-    return fit(replace(config, pdl=card.capability >= 90), card, shape)
-
-
-def _element_size(shape: Shape) -> int:
-    return 4 if shape.dtype == "float32" else 2
-
-
-def _few_tokens(card: Card, shape: Shape, tokens: int) -> Config:
-    """Latency rules: narrow the tiles until most SMs have one, and keep many bytes in flight in each."""
-    tiles = min(tokens * shape.top_k, shape.experts)
-
-    def rows_for(columns: int) -> int:
-        return next((n for n in (64, 32) if tiles * columns / n >= 0.7 * card.sms), 16)
-
-    up, down = rows_for(shape.width), rows_for(shape.hidden)
-    return Config(
-        few=True,
-        rows=16,
-        gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
-        down=Tile(down, min(256, 8192 // down), 4),
-        router=Tile(16, 256, 3),
-        router_split=4 if tokens * shape.experts <= 1024 else 2,
-        programs=2,
-    )
-
-
-def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
-    """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
-    rows = min(64, max(16, power_of_two(int(2 * per_expert))))
-    return Config(
-        few=False,
-        rows=rows,
-        gate_up=Tile(64, 64, 4),
-        down=Tile(64, 128, 3) if rows == 16 else Tile(128, 64, 4),
-        router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
-        router_rows=16 if tokens <= 256 else 64,
-        router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
-        programs=3 if rows == 16 else 2,
-        group=1 if rows == 16 else 4,
-    )
-
-
-def _tensor_cores(card: Card, per_expert: float) -> Config:
-    wide = 128 if card.capability in (90, 100) else 64
-    return Config(
-        few=False,
-        rows=128,
-        tail=64,
-        gate_up=Tile(wide, 64, 4),
-        down=Tile(2 * wide, 64, 4),
-        router=Tile(64, 128, 4),
-        router_rows=64,
-        warps=8,
-        group=8 if per_expert > 128 else 2,
-        tma=card.capability >= 90,
-    )
-
-
-def _quantized(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
-    """Expert tiles for quantised weights, in a config made for floats."""
-    per_expert, narrow = tokens * shape.top_k / shape.experts, _weight_bits(shape, shape.format) < 8
-    config = replace(config, direct=False, woven=False)
-    if shape.dtype == "float32":
-        return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
-    if not config.few and per_expert > 8 and _has_eight_bit(card, shape):
-        return _eight_bit(config, card, per_expert)
-    config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
-    if config.rows > 64:
-        return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
-    config = replace(config, tail=0, warps=4, programs=2)
-    if config.rows > 16:
-        k = 128 if card.capability == 90 and (narrow or config.rows < 64) else 64
-        return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3))
-    return _decoding(config, card, shape, tokens)
-
-
-def _decoding(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
-    """The widest tiles that leave each program an item or two.
-
-    A step has about 100 instructions beside its decoding, so a thread should take 128 to 256 weights in it.
-    """
-    tiles, bits = min(tokens * shape.top_k, shape.experts), _weight_bits(shape, shape.format)
-
-    def rows_for(columns: int, widest: int) -> int:
-        choices = (n for n in (256, 128, 64, 32) if n <= widest)
-        return next((n for n in choices if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16)
-
-    up, down = rows_for(shape.width, 128), rows_for(shape.hidden, 256)
-    if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
-        return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, min(256, 32768 // down), 4))
-
-    # Every warp holds sums for all of a sliced tile.
-    rows, widest = (8, 128 if bits == 4 else 64) if tokens <= 8 else (16, 64)
-
-    def tile(n: int, matrices: int, inner: int) -> Tile:
-        deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
-        return Tile(n, 512 if deep else 256, 4)
-
-    gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
-    return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
-
-
-def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
-    config = replace(config, eight_bit=True, tma=card.capability >= 90)
-    if per_expert <= 48 or card.capability != 90:
-        tiles = Tile(64, GROUP, 4), Tile(128, GROUP, 4)
-        return replace(config, rows=64, tail=0, gate_up=tiles[0], down=tiles[1], warps=4, programs=2)
-    tiles = Tile(128, GROUP, 4), Tile(256, GROUP, 4)
-    return replace(config, rows=128, tail=64, gate_up=tiles[0], down=tiles[1], warps=8, programs=1)
-
-
-def fit(config: Config, card: Card, shape: Shape) -> Config:
-    """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
-    # fp32 runs on the FMA units, whose operands all sit in registers.
-    deepest = 16 if shape.dtype == "float32" else 512
-
-    def trim(tile: Tile, columns: int, inner: int) -> Tile:
-        n, k = min(tile.n, power_of_two(columns)), min(tile.k, power_of_two(inner), deepest)
-        return Tile(max(16, n), max(16, k), tile.stages)
-
-    def expert(tile: Tile, columns: int, inner: int) -> Tile:
-        tile = trim(tile, columns, inner)
-        if not shape.format:
-            return tile
-        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, CHUNK), tile.stages)
-
-    router = trim(config.router, shape.experts, shape.hidden)
-    config = replace(
-        config,
-        gate_up=expert(config.gate_up, shape.width, shape.hidden),
-        down=expert(config.down, shape.hidden, shape.width),
-        router=router,
-        router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
-    )
-    while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
-        config = _smaller(config, shape)
-    return config
-
-
-def _smaller(config: Config, shape: Shape) -> Config:
-    """One step down in shared memory, taken from the greediest phase."""
-    least = Tile(16, 16, 1)
-    bare = replace(config, gate_up=least, down=least, router=least)
-    name = max(
-        ("gate_up", "down", "router"),
-        key=lambda name: shared_bytes(replace(bare, **{name: getattr(config, name)}), shape),
-    )
-    tile = getattr(config, name)
-    if tile.stages > 3:
-        return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
-    if config.programs > 2 or (config.programs == 2 and tile.k <= 64):
-        return replace(config, programs=config.programs - 1)
-    require(tile.k > 16, "the card has too little shared memory for the smallest tiles")
-    return replace(config, **{name: replace(tile, k=tile.k // 2)})  # type: ignore[arg-type]

@@ -6,8 +6,9 @@ sizes, K steps, stages, warps, TMA and the schedule stay free, and tuned tables 
 
 from dataclasses import replace
 
-from fused_moe.config import Card, Config, Tile, fit
+from fused_moe.config import Card, Config, Tile
 from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.heuristics import fit
 from fused_moe.spec import Shape
 
 _WIDE = 64  # the fewest rows of wgmma and its successor

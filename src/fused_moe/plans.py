@@ -76,7 +76,7 @@ def make(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
     first = principal(named)
     tokens = math.prod(first.shape[:-1])
     require(tokens <= MAX_TOKENS, f"x has {tokens} tokens; a call takes at most {MAX_TOKENS}")
-    choice = registry.choose(spec.shape, tokens, first.device, spec.options.batch_invariant)
+    choice = registry.choose(spec.shape, tokens, first.device, spec.options.batch_invariant, spec.routed)
     if choice.card is None or choice.config is None or tokens == 0:
         return functools.partial(_run_reference, spec, recipe.names)
     from fused_moe import launch  # imports Triton

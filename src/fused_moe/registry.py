@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_moe import tables
-from fused_moe.config import Card, Config, bucket, check, heuristic
+from fused_moe.config import Card, Config, bucket, check
+from fused_moe.heuristics import heuristic
 from fused_moe.invariance import pin
 from fused_moe.options import require, require_choice
 from fused_moe.spec import Shape
@@ -61,7 +62,9 @@ class Choice:
     origin: str | None = None  # "heuristic", "override" or a table's path
 
 
-def choose(shape: Shape, tokens: int, device: torch.device, invariant: bool = False) -> Choice:
+def choose(
+    shape: Shape, tokens: int, device: torch.device, invariant: bool = False, routed: int = 0
+) -> Choice:
     forced = OVERRIDE.get().backend or os.environ.get(BACKEND_VARIABLE) or None
     if forced is not None:
         require_choice(BACKEND_VARIABLE, forced, BACKENDS)
@@ -70,17 +73,19 @@ def choose(shape: Shape, tokens: int, device: torch.device, invariant: bool = Fa
     reason = _triton_declines(device, forced == "triton")
     if reason is None:
         card = INTERPRETER if interpreting() else card_of(device)
-        return Choice("triton", {}, card, *pick_config(card, shape, tokens, invariant))
+        return Choice("triton", {}, card, *pick_config(card, shape, tokens, invariant, routed))
     require(forced is None, f"the triton backend is forced, but cannot run: {reason}")
     if device.type != "cpu":
         _warn_once(f"fused_moe runs on its slow torch reference: {reason}")
     return Choice("torch", {"triton": reason})
 
 
-def pick_config(card: Card, shape: Shape, tokens: int, invariant: bool = False) -> tuple[Config, str]:
-    """The config for a call, and where it came from."""
+def pick_config(
+    card: Card, shape: Shape, tokens: int, invariant: bool = False, routed: int = 0
+) -> tuple[Config, str]:
+    """The config for a call, and where it came from. `routed` is as in `Spec`."""
     if invariant:
-        free, origin = pick_config(card, shape, tokens)
+        free, origin = pick_config(card, shape, tokens, routed=routed)
         if card is INTERPRETER:  # it rounds after each K step, not after every 16 columns
             free = replace(heuristic(card, shape, 16), few=free.few)
         return pin(free, card, shape), origin
@@ -89,7 +94,7 @@ def pick_config(card: Card, shape: Shape, tokens: int, invariant: bool = False) 
         return config, "override"
     if (found := tables.lookup(card, shape, bucket(tokens))) is not None:
         return found[0], str(found[1])
-    return heuristic(card, shape, bucket(tokens)), "heuristic"
+    return heuristic(card, shape, bucket(tokens), routed), "heuristic"
 
 
 def interpreting() -> bool:

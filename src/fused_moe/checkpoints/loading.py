@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from fused_moe.adapters.methods import Origin
+from fused_moe.calls import Matrix
 from fused_moe.checkpoints import gguf
 from fused_moe.checkpoints.families import Family, identify
 from fused_moe.checkpoints.layouts import Layout
@@ -18,7 +19,7 @@ from fused_moe.checkpoints.schemes import Scheme, read_schemes
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
 from fused_moe.checkpoints.subset import Wanted, choose
-from fused_moe.module import Matrix, MoE
+from fused_moe.module import MoE
 from fused_moe.options import require, require_choice
 from fused_moe.spec import FLOATS, MATRICES, Shape
 

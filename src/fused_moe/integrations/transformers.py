@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fused_moe.calls import example_inputs
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.integrations.transformers_fp8 import is_fp8
 from fused_moe.integrations.transformers_import import register
 from fused_moe.integrations.transformers_peft import Wrapped, adapter_tensors, unwrapped
 from fused_moe.integrations.transformers_plan import Plan, make_plan
-from fused_moe.module import example_inputs
 from fused_moe.ops import run_layer
 from fused_moe.options import Options, require
 

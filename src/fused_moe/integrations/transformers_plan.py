@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fused_moe.calls import example_inputs
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.integrations.fp8 import BlockFp8
 from fused_moe.integrations.transformers_activation import ALPHAS, FUNCTIONS, LIMITS, function_of, identify
 from fused_moe.integrations.transformers_fp8 import SCALES, blocks_of, is_fp8
 from fused_moe.integrations.transformers_peft import Wrapped, inside
-from fused_moe.module import example_inputs
 from fused_moe.options import Activation, Options, require
 from fused_moe.spec import describe
 

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_moe import checkpoints
+from fused_moe.calls import example_inputs
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
-from fused_moe.module import MoE, example_inputs
+from fused_moe.module import MoE
 from fused_moe.ops import run_layer
 from fused_moe.options import Options, require, require_count
 from fused_moe.parallel import exchange, shards

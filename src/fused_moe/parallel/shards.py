@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fused_moe.calls import by_token
 from fused_moe.formats.packed import Packed
-from fused_moe.module import MoE, by_token
+from fused_moe.module import MoE
 from fused_moe.options import require
 from fused_moe.parallel.exchange import Group
 from fused_moe.spec import PLANE_NAMES

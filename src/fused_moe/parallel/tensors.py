@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fused_moe.calls import example_inputs
 from fused_moe.formats.packed import Packed, pack, stack, unpack
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.module import MoE, example_inputs
+from fused_moe.module import MoE
 from fused_moe.ops import run_layer
 from fused_moe.options import Options, require
 from fused_moe.parallel import exchange, shards

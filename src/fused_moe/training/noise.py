@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_moe import reference
-from fused_moe.module import MoE, by_token
+from fused_moe.calls import by_token
+from fused_moe.module import MoE
 from fused_moe.options import require
 from fused_moe.reference_products import exact_linear
 

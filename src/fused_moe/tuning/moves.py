@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from fused_moe.config import GROUP, Card, Config, Tile, check, fit
+from fused_moe.config import GROUP, Card, Config, Tile, check
 from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.heuristics import fit
 from fused_moe.spec import Shape
 
 Changes = dict[str, Any]

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fused_moe.config import BUCKETS, Card, Config, few_tokens, heuristic
+from fused_moe.config import BUCKETS, Card, Config, few_tokens
+from fused_moe.heuristics import heuristic
 from fused_moe.spec import Shape
 from fused_moe.tuning import moves
 
