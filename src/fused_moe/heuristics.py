@@ -112,13 +112,14 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
     """
     tiles, bits = min(per_expert, 1) * shape.experts, weight_bits(shape, shape.format)
 
-    def rows_for(columns: int, widest: int) -> int:
-        choices = (n for n in (256, 128, 64, 32) if n <= widest)
-        return next((n for n in choices if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16)
+    def rows_for(columns: int) -> int:
+        return next(
+            (n for n in (128, 64, 32) if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16
+        )
 
-    up, down = rows_for(shape.width, 128), rows_for(shape.hidden, 256)
+    up, down = rows_for(shape.width), rows_for(shape.hidden)
     if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
-        return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, min(256, 32768 // down), 4))
+        return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, 256, 4))
 
     # Every warp holds sums for all of a sliced tile.
     rows, widest = (8, 128 if bits == 4 else 64) if tokens <= 8 else (16, 64)
