@@ -170,8 +170,8 @@ def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, rele
 
 # The most instructions for each weight in a whole step of an expert loop: with 8 tokens, with 64, with 8192.
 INSTRUCTIONS = {
-    "int4 128": (2.8, 2.9, 4.3),
-    "mxfp4": (3.3, 3.6, 4.7),
+    "int4 128": (2.8, 2.9, 4.4),
+    "mxfp4": (3.3, 3.6, 4.8),
     "Q4_K": (3.8, 3.7, 5.7),
     "Q6_K": (5.1, 5.0, 6.8),
     "nvfp4": (3.9, 4.2, 5.4),

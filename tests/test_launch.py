@@ -131,7 +131,7 @@ def test_scratch_is_bounded(shape):
         sizes.append(scratch.scratch_bytes(spec, config, tokens))
         assert sizes[-1] <= products + tables + 2048
         assert tables <= 4 * tokens * (shape.experts + 5 * shape.top_k) + 2**21
-    assert max(sizes) < 1.2 * 2**30 and sizes[-1] < 1.05 * sizes[-2]
+    assert max(sizes) < 1.45 * 2**30 and sizes[-1] < 1.05 * sizes[-2]
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=list(CARDS))

@@ -12,7 +12,7 @@ from fused_moe.spec import Spec
 
 SPANS = 128  # most items that the select and assign phases cut a wave into
 _WAVE_TOKENS = 32768
-_WAVE_BYTES = 1 << 30
+_WAVE_BYTES = 5 << 28  # each wave reads the weights again, and 8192 tokens of DeepSeek-V3 just fit in one
 _EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
 
