@@ -7,7 +7,7 @@ block by every pair's intermediate, and keeps the products that belong together.
 import triton
 import triton.language as tl
 
-from . import adapters, combine, controls, prefetch, sync
+from . import adapters, combine, controls, sync
 from .bundles import Bank, Block, Item, Job, Routes, Wave
 from .experts import low_rows
 from .gemm import multiply
@@ -29,8 +29,6 @@ def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared
     first = item.index * STRIP
     owners, columns = tl.arange(0, N) // STRIP, first + tl.arange(0, N) % STRIP
     experts = tl.gather(routes.ids, owners, 0)
-    if job.tiling.prefetch:
-        prefetch.strips(bank.down, experts, first, STRIP, H, bank.width)
     flat = tl.arange(0, max(N // STRIP, 16))
     live = (flat // PADDED < wave.live) & (flat % PADDED < bank.choices)
     if job.layer.holes:

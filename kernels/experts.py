@@ -168,6 +168,8 @@ def _gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, 
         bank.gate,
         None if SHARED else job.maps.gate,
     )
+    if job.tiling.prefetch and job.tiling.strip and not SHARED:
+        prefetch.hand_over(job, bank, task.tile, task.expert, task.row)
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
     if bank.up_adapter is not None:
@@ -205,8 +207,8 @@ def _down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, tas
     EARLY: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.early
     NEEDED: tl.constexpr = BLOCKS + bank.down_shrinks if EARLY else BLOCKS
     SHARED: tl.constexpr = routes is None
-    if job.tiling.prefetch:
-        prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), 1 << 17)
+    if job.tiling.prefetch and job.tiling.few == 1:  # with more tokens the memory is busy anyway
+        prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), prefetch.HEAD)
     slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
     if SHARED:
         sync.wait(wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * NEEDED, item.record)

@@ -6,8 +6,9 @@ import triton.language as tl
 from .bundles import Bank, Block, Job, Matrix, Wave
 from .portable import prefetch_l2
 
-PIECE = tl.constexpr(32768)  # bytes in one request
-GUESS = tl.constexpr(32768)  # bytes of each matrix that a program fetches before it knows the routes
+PIECE = tl.constexpr(16384)  # bytes in one request
+HEAD = tl.constexpr(32768)  # bytes of a block that a waiting program fetches; more would slow the others
+ROOM = tl.constexpr(26 << 20)  # bytes that L2 keeps while other weights stream through it
 ROUTER_PROGRAMS = tl.constexpr(32)
 
 
@@ -26,10 +27,20 @@ def guess(job: Job, wave: Wave, bank: Bank, expert: tl.tensor, row: tl.tensor) -
     N: tl.constexpr = job.tiling.gate_up.n
     H: tl.constexpr = job.layer.hidden
     if wave.live * bank.choices >= 2 * bank.experts:
-        rows(job, bank.gate, Block(expert, row, N, bank.width, H), GUESS)
-        rows(job, bank.up, Block(expert, row, N, bank.width, H), GUESS)
+        rows(job, bank.gate, Block(expert, row, N, bank.width, H), HEAD)
+        rows(job, bank.up, Block(expert, row, N, bank.width, H), HEAD)
         if bank.halves:
-            rows(job, bank.up, Block(expert, bank.width + row, N, 2 * bank.width, H), GUESS)
+            rows(job, bank.up, Block(expert, bank.width + row, N, 2 * bank.width, H), HEAD)
+
+
+@triton.jit
+def hand_over(job: Job, bank: Bank, tile: tl.tensor, expert: tl.tensor, row: tl.tensor) -> None:
+    """A gate/up item's share of its expert's down matrix, for the tiles that L2 has room for."""
+    H: tl.constexpr = job.layer.hidden
+    N: tl.constexpr = job.tiling.gate_up.n
+    SHARE: tl.constexpr = triton.cdiv(H, triton.cdiv(bank.width, N))
+    if tile < ROOM // (H * bank.width * job.scratch.hidden.dtype.element_ty.primitive_bitwidth // 8):
+        rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), 1 << 20)
 
 
 @triton.jit
@@ -52,20 +63,3 @@ def rows(job: Job, matrix: Matrix, block: Block, LIMIT: tl.constexpr) -> None:
             offsets = turn.to(tl.int64) * (matrix.row * SIZE)
             sizes = tl.where(turn < lines, min(BYTES, LIMIT // LINES) // 16 * 16, 0)
         prefetch_l2(start.to(tl.pointer_type(tl.uint8)) + offsets, sizes)
-
-
-@triton.jit
-def strips(
-    matrix: Matrix,
-    experts: tl.tensor,
-    row: tl.tensor,
-    STRIP: tl.constexpr,
-    ROWS: tl.constexpr,
-    INNER: tl.constexpr,
-) -> None:
-    """STRIP rows of several experts. `experts` names each that many times, or holds -1."""
-    if matrix.aligned and matrix.row == INNER:
-        BYTES: tl.constexpr = INNER * matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
-        leads = (tl.arange(0, experts.shape[0]) % STRIP == 0) & (experts >= 0)
-        starts = matrix.ptr + experts.to(tl.int64) * matrix.expert + row.to(tl.int64) * INNER
-        prefetch_l2(starts, tl.where(leads, tl.minimum(ROWS - row, STRIP) * BYTES, 0))

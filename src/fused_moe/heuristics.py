@@ -30,10 +30,11 @@ def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
     elif per_expert <= 32 or shape.dtype == "float32":
         config = _streaming(shape, tokens, per_expert)
     else:
-        config = _tensor_cores(card, per_expert)
+        config = _tensor_cores(card, shape, per_expert)
     if shape.format:
         config = _quantized(config, card, shape, tokens, per_expert)
-    return fit(replace(config, pdl=card.capability >= 90), card, shape)
+    hopper = card.capability >= 90
+    return fit(replace(config, pdl=hopper, prefetch=hopper and per_expert <= 128), card, shape)
 
 
 def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Config:
@@ -44,7 +45,9 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
         return next((n for n in (64, 32) if tiles * columns / n >= 0.7 * card.sms), 16)
 
     up, down = rows_for(shape.width), rows_for(shape.hidden)
-    return Config(
+    if shape.width <= 256:  # a down item would be over before its pipeline had filled
+        down = 128
+    config = Config(
         few=True,
         rows=16,
         gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
@@ -53,6 +56,14 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
         router_split=4 if tokens * shape.experts <= 1024 else 2,
         programs=2,
     )
+    if tokens > 1 or shape.dtype == "float32" or shape.format or not shape.width:
+        return config
+    config = replace(config, gate_up=Tile(min(up, 32), 128, 5), woven=True)
+    if shape.top_k * shape.width * shape.hidden > 1 << 24:  # too long a call for one wait to matter
+        return replace(config, gate_up=Tile(32, 256, 5), down=Tile(64, 256, 4), programs=1)
+    if shape.width <= 256:
+        return replace(config, gate_up=Tile(32, 256, 5), down=Tile(256, 64, 5), programs=1, direct=True)
+    return replace(config, direct=True, down=Tile(64, 128, 4))
 
 
 def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
@@ -61,17 +72,17 @@ def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
     return Config(
         few=False,
         rows=rows,
-        gate_up=Tile(64, 64, 4),
-        down=Tile(64, 128, 3) if rows == 16 else Tile(128, 64, 4),
+        gate_up=Tile(64, 128, 3) if rows == 16 else Tile(64, 64, 4),
+        down=Tile(128, 128, 3) if rows == 16 else Tile(128, 64, 4),
         router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
         router_rows=16 if tokens <= 256 else 64,
         router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
-        programs=3 if rows == 16 else 2,
+        programs=2,
         group=1 if rows == 16 else 4,
     )
 
 
-def _tensor_cores(card: Card, per_expert: float) -> Config:
+def _tensor_cores(card: Card, shape: Shape, per_expert: float) -> Config:
     wide = 128 if card.capability in (90, 100) else 64
     return Config(
         few=False,
@@ -79,11 +90,13 @@ def _tensor_cores(card: Card, per_expert: float) -> Config:
         tail=64,
         gate_up=Tile(wide, 64, 4),
         down=Tile(2 * wide, 64, 4),
-        router=Tile(64, 128, 4),
+        router=Tile(128, 64, 4) if per_expert > 128 else Tile(64, 128, 4),
         router_rows=64,
         warps=8,
         group=8 if per_expert > 128 else 2,
         tma=card.capability >= 90,
+        woven=card.capability == 90,
+        ahead=shape.width <= 4096,  # long items gain nothing from it, and end less evenly
     )
 
 
@@ -93,7 +106,7 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert
     config = replace(config, direct=False, woven=False)
     if shape.dtype == "float32":
         return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
-    if not config.few and per_expert > 8 and has_eight_bit(card, shape):
+    if tokens > 8 and has_eight_bit(card, shape):
         return _eight_bit(config, card, per_expert)
     config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
     if config.rows > 64:
@@ -134,11 +147,11 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
 
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     config = replace(config, eight_bit=True, tma=card.capability >= 90)
-    if per_expert <= 48 or card.capability != 90:
-        tiles = Tile(64, GROUP, 4), Tile(128, GROUP, 4)
-        return replace(config, rows=64, tail=0, gate_up=tiles[0], down=tiles[1], warps=4, programs=2)
-    tiles = Tile(128, GROUP, 4), Tile(256, GROUP, 4)
-    return replace(config, rows=128, tail=64, gate_up=tiles[0], down=tiles[1], warps=8, programs=1)
+    config = replace(config, tail=0, warps=4, programs=2)
+    if per_expert <= 8:
+        return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
+    # Two programs of 64 rows beat one of 128: each scales its sums while the other multiplies.
+    return replace(config, rows=64, gate_up=Tile(64, GROUP, 4), down=Tile(128, GROUP, 4))
 
 
 def fit(config: Config, card: Card, shape: Shape) -> Config:
