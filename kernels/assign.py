@@ -10,7 +10,7 @@ import triton.language as tl
 from . import capacity, route, sync
 from .bundles import Item, Job, Routes, Wave
 from .memory import store_rows
-from .portable import condition
+from .portable import condition, finish_issuing
 
 
 @triton.jit
@@ -205,16 +205,17 @@ def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
     PADDED: tl.constexpr = triton.next_power_of_2(E)
     STEP: tl.constexpr = min(16 * job.tiling.threads // PADDED, job.tiling.spans)
     experts = tl.arange(0, PADDED)[None, :]
-    earlier = tl.zeros((PADDED,), tl.int32)
+    earlier = tl.zeros((STEP, PADDED), tl.int32)
     totals = earlier
     start, end = 0, spans(job, wave)
     while start < end:
         span = start + tl.arange(0, STEP)[:, None]
         counts = tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0)
-        earlier += tl.sum(tl.where(span < own, counts, 0), 0)
-        totals += tl.sum(counts, 0)
+        finish_issuing()
+        earlier += tl.where(span < own, counts, 0)
+        totals += counts
         start += STEP
-    return earlier, totals
+    return tl.sum(earlier, 0), tl.sum(totals, 0)
 
 
 @triton.jit

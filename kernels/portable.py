@@ -4,6 +4,7 @@ import time
 
 import triton
 import triton.language as tl
+from triton.language import debug_barrier
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -143,6 +144,13 @@ def e4m3_by_bits(octets: tl.tensor) -> tl.tensor:
             shl.b32 sign, $1, 8; and.b32 sign, sign, 0x80008000; or.b32 $0, size, sign;}"""
         bits = tl.inline_asm_elementwise(ASM, "=r,r", [wide], tl.uint16, is_pure=True, pack=2)
     return times(bits.to(tl.float16, bitcast=True), 256.0)
+
+
+@triton.jit
+def finish_issuing() -> None:
+    """Start every load so far before using any. To save registers, ptxas would wait for a few at a time."""
+    if not INTERPRETED:
+        debug_barrier()
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from . import controls
 from .activations import log_score
 from .bundles import Job, Router, Wave
 from .memory import load_tokens, load_vector, store_rows
-from .portable import widen
+from .portable import finish_issuing, widen
 from .sums import row_sums
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what cannot be chosen; a NaN's is the next above
@@ -94,9 +94,14 @@ def _logits(job: Job, wave: Wave, start: tl.tensor) -> tl.tensor:
         logits = widen(load_tokens(job.inputs.logits, wave, tokens, experts, mask))
     else:
         parts = job.scratch.logits + tokens * (SPLIT * E) + experts
-        logits = tl.load(parts, mask, 0)
+        loaded = ()
+        for part in tl.static_range(SPLIT):
+            loaded += (tl.load(parts + part * E, mask, 0),)
+        if SPLIT > 1:
+            finish_issuing()
+        logits = loaded[0]
         for part in tl.static_range(1, SPLIT):
-            logits += tl.load(parts + part * E, mask, 0)
+            logits += loaded[part]
         if job.layer.router.bias is not None:
             logits += load_vector(job.layer.router.bias, 0, experts, experts < E)
     return _by_row(logits, job.tiling.select_rows)
@@ -186,7 +191,8 @@ def _best(keys: tl.tensor, labels: tl.tensor) -> tl.tuple:
 def _key(x: tl.tensor) -> tl.tensor:
     """An integer in the order of `x`, with both zeros equal and NaN last."""
     bits = x.to(tl.int32, bitcast=True)
-    return tl.where(x == x, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), TAKEN + 1)
+    size, sign = bits & 0x7FFFFFFF, bits >> 31
+    return tl.where(size <= 0x7F800000, (size ^ sign) - sign, TAKEN + 1)
 
 
 @triton.jit

@@ -261,7 +261,8 @@ def test_a_device_that_is_not_current():
 @pytest.mark.parametrize("tokens", [1, 600])
 def test_a_patched_model_agrees_with_the_stock_one(tokens):
     pytest.importorskip("transformers")
-    model = runpy.run_path(Path(__file__).parents[1] / "bench" / "whole_model.py")["random_model"](layers=2)
+    script = runpy.run_path(str(Path(__file__).parents[1] / "bench" / "whole_model.py"))
+    model = script["random_model"](layers=2)
     ids = torch.randint(model.config.vocab_size, (9, tokens))
 
     def added():

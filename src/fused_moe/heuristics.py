@@ -53,12 +53,13 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
         gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
         down=Tile(down, min(256, 8192 // down), 4),
         router=Tile(16, 256, 3),
-        router_split=4 if tokens * shape.experts <= 1024 else 2,
+        router_split=min(8, max(2, 2048 // power_of_two(tokens * shape.experts))),
         programs=2,
+        woven=shape.dtype != "float32",
     )
     if tokens > 1 or shape.dtype == "float32" or shape.format or not shape.width:
         return config
-    config = replace(config, gate_up=Tile(min(up, 32), 128, 5), woven=True)
+    config = replace(config, gate_up=Tile(min(up, 32), 128, 4))
     if shape.top_k * shape.width * shape.hidden > 1 << 24:  # too long a call for one wait to matter
         return replace(config, gate_up=Tile(32, 256, 5), down=Tile(64, 256, 4), programs=1)
     if shape.width <= 256:
@@ -141,6 +142,9 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
         return Tile(n, 512 if deep else 256, 4)
 
+    down = (
+        max(down, 64) if shape.hidden >= 2048 else down
+    )  # a second round of items costs more than wide ones
     gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
     return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
 
