@@ -110,7 +110,7 @@ def audit(card, shape, tokens, name="plain"):
     options, tensors, outputs = variant(name, shape, tokens)
     config = heuristic(card, describe(options, tensors, outputs).shape, tokens)
     config = pin(config, card, shape) if options.batch_invariant else config
-    config = replace(config, prefetch=name == "prefetch" and card.capability >= 90)
+    config = replace(config, prefetch=(config.prefetch or name == "prefetch") and card.capability >= 90)
     with registry.override(timeline=timeline.Timeline() if name == "traced" else None):
         kernel = compiled.compile_call(card, config, options, tensors, outputs)
     code = compiled.instructions(kernel)

@@ -45,13 +45,11 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
         return next((n for n in (64, 32) if tiles * columns / n >= 0.7 * card.sms), 16)
 
     up, down = rows_for(shape.width), rows_for(shape.hidden)
-    if shape.width <= 256:  # a down item would be over before its pipeline had filled
-        down = 128
     config = Config(
         few=True,
         rows=16,
         gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
-        down=Tile(down, min(256, 8192 // down), 4),
+        down=_short_down(shape) or Tile(down, min(256, 8192 // down), 4),
         router=Tile(16, 256, 3),
         router_split=min(8, max(2, 2048 // power_of_two(tokens * shape.experts))),
         programs=2,
@@ -67,6 +65,11 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
     return replace(config, direct=True, down=Tile(64, 128, 4))
 
 
+def _short_down(shape: Shape) -> Tile | None:
+    """Down items of narrow experts are over in a step or two, so their round trips must be spread thin."""
+    return Tile(256, 64, 3) if shape.width <= 128 and shape.dtype != "float32" else None
+
+
 def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
     """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
     rows = min(64, max(16, power_of_two(int(2 * per_expert))))
@@ -74,7 +77,7 @@ def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
         few=False,
         rows=rows,
         gate_up=Tile(64, 128, 3) if rows == 16 else Tile(64, 64, 4),
-        down=Tile(128, 128, 3) if rows == 16 else Tile(128, 64, 4),
+        down=(_short_down(shape) or Tile(128, 128, 3)) if rows == 16 else Tile(128, 64, 4),
         router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
         router_rows=16 if tokens <= 256 else 64,
         router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
@@ -94,7 +97,7 @@ def _tensor_cores(card: Card, shape: Shape, per_expert: float) -> Config:
         router=Tile(128, 64, 4) if per_expert > 128 else Tile(64, 128, 4),
         router_rows=64,
         warps=8,
-        group=8 if per_expert > 128 else 2,
+        group=8,
         tma=card.capability >= 90,
         woven=card.capability == 90,
         ahead=shape.width <= 4096,  # long items gain nothing from it, and end less evenly
@@ -152,6 +155,8 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     config = replace(config, eight_bit=True, tma=card.capability >= 90)
     config = replace(config, tail=0, warps=4, programs=2)
+    if config.router_rows > 16:  # a larger tile would leave room for one program only
+        config = replace(config, router=Tile(64, 64, 3))
     if per_expert <= 8:
         return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
     # Two programs of 64 rows beat one of 128: each scales its sums while the other multiplies.
