@@ -150,8 +150,8 @@ def test_an_unused_option_leaves_nothing_in_the_code(audit, tokens):
     assert plain["code"] == audit("h100", SMALL, tokens, "unused settings")["code"]
     for trace in ("norm.py", "lg2.approx|__nv_logf|0f3F317218"):  # the norm's phase; the scores' logarithms
         assert re.search(trace, full["ptx"]) and not re.search(trace, plain["ptx"])
-    # x, y, the slot, four matrices, and the scratch regions of the schedule
-    assert len(plain["pointers"]) == 7 + (3 if tokens == 4 else 11) < len(full["pointers"])
+    # x, y, the slot, the router, woven gate/up, down, and the scratch regions of the schedule
+    assert len(plain["pointers"]) == 6 + (3 if tokens == 4 else 11) < len(full["pointers"])
 
 
 @pytest.mark.parametrize("tokens", [4, 8192])
@@ -160,7 +160,7 @@ def test_the_timeline_adds_nothing_when_off(audit, tokens):
     assert "globaltimer" not in audit("h100", SMALL, tokens)["ptx"]
 
 
-@pytest.mark.parametrize(("tokens", "waits", "releases"), [(1, 3, 3), (8192, 5, 5), (40000, 6, 6)])
+@pytest.mark.parametrize(("tokens", "waits", "releases"), [(1, 2, 2), (4, 3, 3), (8192, 5, 5), (40000, 6, 6)])
 def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, releases):
     ptx = audit("h100", QWEN, tokens)["ptx"]
     assert len(re.findall(r"\.acquire\b", ptx)) >= waits

@@ -113,6 +113,7 @@ def test_other_products(field, tokens):
 def test_memcheck():
     tests = [f"{__file__}::{name}" for name in ("test_every_option", "test_sizes_that_fill_no_tile")]
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9"]
+    sanitizer += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun lands in torch's pool
     command = [*sanitizer, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

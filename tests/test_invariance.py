@@ -49,8 +49,8 @@ def as_on_an_h100(kernel, monkeypatch):
             total = total.astype(np.float32).astype(sums.data.dtype)
         return interpreter.TensorHandle(total, sums.dtype.scalar)
 
-    def pick(_, shape, tokens, invariant):
-        config = replace(heuristic(CARDS["h100"], shape, registry.bucket(tokens)), tma=False)
+    def pick(_, shape, tokens, invariant, routed):
+        config = replace(heuristic(CARDS["h100"], shape, registry.bucket(tokens), routed), tma=False)
         return pin(config, CARDS["h100"], shape) if invariant else config, "heuristic"
 
     monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", dot)

@@ -298,6 +298,7 @@ def test_it_asks_for_a_gpu(monkeypatch, capsys):
 NOTHING_LEFT_TO_COMPILE = """
 import torch, triton
 from fused_moe import compiled, config, shapes
+from fused_moe.heuristics import heuristic
 from fused_moe.tuning import rig, search
 
 card, shape = config.CARDS["h100"], shapes.PRESETS["tiny"]

@@ -202,7 +202,9 @@ def _smaller(config: Config, shape: Shape) -> Config:
     tile = getattr(config, name)
     if tile.stages > 3:
         return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
-    if config.programs > 2 or (config.programs == 2 and tile.k <= 64):
+    if config.eight_bit and name != "router" and tile.n > 64:  # its step is fixed
+        return replace(config, **{name: replace(tile, n=tile.n // 2)})  # type: ignore[arg-type]
+    if config.programs > 2 or (config.programs == 2 and (tile.k <= 64 or config.eight_bit)):
         return replace(config, programs=config.programs - 1)
     require(tile.k > 16, "the card has too little shared memory for the smallest tiles")
     return replace(config, **{name: replace(tile, k=tile.k // 2)})  # type: ignore[arg-type]

@@ -20,8 +20,8 @@ def draw(runs: Sequence[Run]) -> Figure:
         for case in run.cases:
             label = f"{case.label} {case.shape.format}".rstrip()
             panels.setdefault((run.device, label, case.routing), []).append(case)
-    columns = min(max(len(panels), 1), 4)
-    rows = math.ceil(max(len(panels), 1) / columns)
+    rows = math.ceil(max(len(panels), 1) / 4)
+    columns = math.ceil(max(len(panels), 1) / rows)
     figure = Figure(figsize=(4.6 * columns, 3.5 * rows + 0.3), dpi=130, layout="constrained")
     for place, ((device, label, routing), cases) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
