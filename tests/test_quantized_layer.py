@@ -168,7 +168,7 @@ def test_warmup_plans_a_quantised_call_for_every_bucket(monkeypatch):
     specs = []
     monkeypatch.setattr(plans, "make", lambda recipe, tensors: specs.append(recipe.describe(tensors)[0]))
     fused_moe.warmup(layer := MoE(cases.randn(E, H), *matrices(E), 2, dtype=torch.float16))
-    assert specs == [layer.spec] * len(BUCKETS)
+    assert specs == [layer.spec] * (len(BUCKETS) + 1)  # and for a call of several waves
 
 
 def test_it_compiles_without_a_graph_break():

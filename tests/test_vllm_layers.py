@@ -302,7 +302,7 @@ def test_loading_warms_the_call_that_serving_makes(logits_dtype):
     with engine() as config, mock.patch.object(plans, "make", wraps=plans.make) as make:
         run(config, load(build(params_dtype=torch.float16), *matrices), x, logits.to(logits_dtype))
     *warmed, served = make.call_args_list
-    assert [len(call.args[1][0]) for call in warmed if layout(call) == layout(served)] == list(BUCKETS)
+    assert {len(call.args[1][0]) for call in warmed if layout(call) == layout(served)} == set(BUCKETS)
 
 
 @pytest.mark.parametrize(
