@@ -17,6 +17,7 @@ from fused_moe import launch, plans, scratch, slots
 from fused_moe.compiled import plain_tensors
 from fused_moe.config import BUCKETS, CARDS, bucket, check
 from fused_moe.heuristics import heuristic
+from fused_moe.kernels import bundles
 from fused_moe.options import Options
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import MAX_TOKENS, Shape, describe
@@ -71,6 +72,14 @@ def test_tiles_follow_the_load_of_the_experts_held_here(launches):
     fused_moe.MoE(router[:8], *experts, 2)(x)
     fused_moe.MoE(router, *experts, 2, expert_map=torch.arange(128))(x)
     assert [plan.config.rows for plan in plans._plans.values()] == [128, 16]
+
+
+def test_a_transposed_down_matrix_is_not_read_in_strips(launches):
+    *others, down = cases.weights(dtype=torch.bfloat16)
+    for matrix in (down, down.mT.contiguous().mT):
+        fused_moe.MoE(*others, matrix, 2)(torch.empty(1, 64, dtype=torch.bfloat16))
+    strip = bundles.Tiling._fields.index("strip")
+    assert [bool(arguments[-4][strip].value) for arguments in launches] == [True, False]
 
 
 def test_no_tokens_launch_nothing(launches):

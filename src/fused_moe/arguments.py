@@ -39,6 +39,8 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, looped: bo
     parameters = {name: tensors[name] for name in PARAMETERS if name in tensors and name not in spec.reduced}
     if spec.source != "router":
         parameters.pop("router", None)
+    if "down" in parameters and parameters["down"].stride(-1) != 1:
+        config = replace(config, direct=False)  # a strip of a transposed matrix would use part of each sector
     formats = spec.formats
     woven, halves = (
         _weave(parameters, config) if formats.keys().isdisjoint(("gate", "up")) else (False, False)

@@ -94,7 +94,7 @@ def _tensor_cores(card: Card, shape: Shape, per_expert: float) -> Config:
         tail=64,
         gate_up=Tile(wide, 64, 4),
         down=Tile(2 * wide, 64, 4),
-        router=Tile(128, 64, 4) if per_expert > 128 else Tile(64, 128, 4),
+        router=Tile(128, 64, 4) if per_expert > 128 and shape.experts > 64 else Tile(64, 128, 4),
         router_rows=64,
         warps=8,
         group=8,
@@ -130,9 +130,8 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
     tiles, bits = min(per_expert, 1) * shape.experts, weight_bits(shape, shape.format)
 
     def rows_for(columns: int) -> int:
-        return next(
-            (n for n in (128, 64, 32) if tiles * columns / n >= (4 if n > 32 else 2.5) * card.sms), 16
-        )
+        items_per_sm = {128: 4, 64: 4, 32: 2.5}
+        return next((n for n, least in items_per_sm.items() if tiles * columns / n >= least * card.sms), 16)
 
     up, down = rows_for(shape.width), rows_for(shape.hidden)
     if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
@@ -145,9 +144,8 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
         return Tile(n, 512 if deep else 256, 4)
 
-    down = (
-        max(down, 64) if shape.hidden >= 2048 else down
-    )  # a second round of items costs more than wide ones
+    if shape.hidden >= 2048:  # a second round of items costs more than wide ones
+        down = max(down, 64)
     gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
     return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
 
