@@ -11,7 +11,7 @@ from . import sync
 from .bundles import Adapter, Block, Job, Matrix, Tile, Wave
 from .gemm import multiply, product, swaps
 from .memory import layer_input, load_tokens, load_vector
-from .portable import condition, dot, narrow, widen
+from .portable import condition, dot, narrow, only_if, widen
 
 
 @triton.jit
@@ -106,7 +106,7 @@ def _add(
             b_two = _load_b(second, block.expert, slot, rows, block.rows, inner)
         if not first.early and step == 0:
             sync.wait(*shrunk)
-        mask = ((slots == slot) & (slot < first.slots))[:, None] & (inner < first.rank)
+        mask = only_if(slots == slot, slot < first.slots)[:, None] & (inner < first.rank)
         low_one = tl.load(low[:, None] + first.column + inner, mask, 0)
         if second is not None:
             low_two = tl.load(low[:, None] + second.column + inner, mask, 0)
@@ -234,6 +234,5 @@ def _load_b(
         tl.cast(expert, tl.int64) * adapter.b.expert + slot.to(tl.int64) * adapter.b_slot
     )
     offsets = rows.to(tl.int64)[:, None] * adapter.b.row + inner.to(tl.int64) * adapter.b.col
-    return tl.load(
-        start + offsets, (slot < adapter.slots) & (rows < ROWS)[:, None] & (inner < adapter.rank), 0
-    )
+    mask = only_if((rows < ROWS)[:, None] & (inner < adapter.rank), slot < adapter.slots)
+    return tl.load(start + offsets, mask, 0)

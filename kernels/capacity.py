@@ -8,6 +8,7 @@ import triton.language as tl
 
 from . import sync
 from .bundles import Item, Job, Wave
+from .portable import only_if
 
 
 @triton.jit
@@ -26,7 +27,9 @@ def limit(job: Job, wave: Wave) -> tl.tensor:
 def admit(job: Job, wave: Wave, item: Item, offered: tl.tensor) -> tl.tensor:
     """How many of the pairs that this wave offers each expert find room."""
     places, most = sync.COUNTERS + tl.arange(0, offered.shape[0]), limit(job, wave)
-    before = tl.load(wave.counters + places, wave.first > 0, 0) if job.tiling.looped else 0
+    before = 0
+    if job.tiling.looped:
+        before = tl.load(wave.counters + places, only_if(places >= 0, wave.first > 0), 0)
     if item.index == 0:
         if job.tiling.looped:
             tl.store(wave.next_counters + places, before + offered)

@@ -147,6 +147,15 @@ def e4m3_by_bits(octets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def only_if(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
+    """`mask & scalar`, which Triton 3.9's interpreter turns into integers."""
+    if INTERPRETED:
+        return (mask & scalar).to(tl.int32) != 0
+    else:
+        return mask & scalar
+
+
+@triton.jit
 def finish_issuing() -> None:
     """Start every load so far before using any. To save registers, ptxas would wait for a few at a time."""
     if not INTERPRETED:

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from .bundles import Item, Job, Wave
-from .portable import admit_successor, await_predecessor, clock, condition
+from .portable import admit_successor, await_predecessor, clock, condition, only_if
 
 # A wave's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
@@ -136,7 +136,7 @@ def _draw(job: Job, wanted: tl.tensor) -> tl.tensor:
     Triton would broadcast a scalar atomic's result at once, and so would ptxas if all lanes had one address.
     """
     lane = tl.arange(0, job.tiling.threads) - 32  # not thread 0, which releases
-    draws = (lane == 0) & wanted
+    draws = only_if(lane == 0, wanted)
     return tl.where(draws, tl.atomic_add(job.slot + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0)
 
 
