@@ -26,7 +26,7 @@ def limit(job: Job, wave: Wave) -> tl.tensor:
 @triton.jit
 def admit(job: Job, wave: Wave, item: Item, offered: tl.tensor) -> tl.tensor:
     """How many of the pairs that this wave offers each expert find room."""
-    places, most = sync.COUNTERS + tl.arange(0, offered.shape[0]), limit(job, wave)
+    places, most = tl.arange(0, offered.shape[0]) + sync.COUNTERS, limit(job, wave)
     before = 0
     if job.tiling.looped:
         before = tl.load(wave.counters + places, only_if(places >= 0, wave.first > 0), 0)
