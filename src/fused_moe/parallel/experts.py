@@ -111,18 +111,10 @@ class ExpertParallel(shards.Shard):
         max_tokens  the most tokens of any rank, stated alike on all. Buffers then have a fixed size and the
                     host waits for nothing, so a CUDA graph can capture the call.
         """
-        inputs = {
-            "x": x,
-            "logits": logits,
-            "ids": ids,
-            "weights": weights,
-            "valid": valid,
-            "protect": protect,
-        }
         try:
             common, experts = self._tensors()
             tensors, options, names = self._home_call(
-                shards.check_call(inputs, outputs) | common, experts, outputs
+                shards.check_call(x, logits, ids, weights, valid, protect, outputs) | common, experts, outputs
             )
             home = dict(zip(names, run_layer({**tensors}, options, " ".join(names)), strict=True))
         except Exception:

@@ -103,8 +103,11 @@ def require_known(layer: MoE, owner: nn.Module) -> None:
     require(not unknown, f"{kind} cannot split a layer that uses {', '.join(unknown)}")
 
 
-def check_call(inputs: dict[str, Any], outputs: Collection[str]) -> dict[str, Tensor]:
+def check_call(
+    x: Any, logits: Any, ids: Any, weights: Any, valid: Any, protect: Any, outputs: Collection[str]
+) -> dict[str, Tensor]:
     """The inputs that were given."""
+    inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid, "protect": protect}
     listed = not isinstance(outputs, str) and all(name in OUTPUTS for name in outputs)
     require(listed, f"the outputs of a parallel layer may list {', '.join(OUTPUTS)}; got {outputs!r}")
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None or name == "x"}

@@ -18,6 +18,7 @@ from fused_moe.options import Options, require
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Group
 from fused_moe.parallel.placement import even_slots
+from fused_moe.reference import is_padding
 from fused_moe.spec import PARAMETERS
 from fused_moe.warming import Call
 
@@ -70,22 +71,13 @@ class TensorParallel(shards.Shard):
         outputs: Sequence[str] = (),
     ) -> Any:
         """As `MoE.forward`: one launch and one all-reduce."""
-        inputs = {
-            "x": x,
-            "logits": logits,
-            "ids": ids,
-            "weights": weights,
-            "valid": valid,
-            "protect": protect,
-        }
-        tensors = self._tensors(shards.check_call(inputs, outputs))
+        tensors = self._tensors(shards.check_call(x, logits, ids, weights, valid, protect, outputs))
         partial, *others = run_layer({**tensors}, self._options_json, " ".join(("y", *outputs)))
         (y,) = exchange.linear(self._add, tuple, partial)
         if (residual := self.local.options.residual) is not None:
             y = torch.add(x.contiguous(), y, alpha=residual).to(y.dtype)
             if valid is not None:
-                rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
-                y = y.masked_fill(rows >= valid.view(()), 0)
+                y = y.masked_fill(is_padding(x, valid), 0)
         if not outputs:
             return y
         return y, *exchange.in_backward(self._count_once, dict(zip(outputs, others, strict=True))).values()

@@ -40,9 +40,8 @@ class Rig:
             return None  # the interpreter compiles nothing
         from fused_moe import compiled
 
-        if (
-            not config.few
-        ):  # where the longest bucket of a large layer needs waves, the others' kernel differs
+        # Where the longest bucket of a large layer needs waves, the others' kernel differs.
+        if not config.few:
             compiled.build(self.card, self.shape, config, BUCKETS[5])
         return compiled.build(self.card, self.shape, config, tokens)
 
