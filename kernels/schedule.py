@@ -56,7 +56,7 @@ def prefetch_guess(job: Job, wave: Wave, cursor: tl.tuple) -> None:
         N: tl.constexpr = job.tiling.gate_up.n * job.layer.routed.gate_up_sweep
         index = cursor[0] - cursor[1]
         if index < E * triton.cdiv(job.layer.routed.width, N):
-            expert, row = _locate(job, index, E, job.layer.routed.width, N)
+            expert, row = _locate(job, index, tl.full((), E, tl.int32), job.layer.routed.width, N)
             prefetch.guess(job, wave, job.layer.routed, expert, row)
 
 
