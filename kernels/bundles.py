@@ -99,7 +99,7 @@ class Block(NamedTuple):
     n: tl.constexpr
     rows: tl.constexpr
     inner: tl.constexpr
-    halves: tl.constexpr = False  # type: ignore[assignment]  # as `Bank.halves`
+    halves: tl.constexpr = 0  # type: ignore[assignment]  # as `Bank.halves`
     strip: tl.constexpr = 0  # type: ignore[assignment]  # if not 0, so many rows each of experts [n, 1], or -1
     rounded: tl.constexpr = False  # type: ignore[assignment]  # fp32 weights are rounded to the tokens' type
 
@@ -144,7 +144,7 @@ class Bank(NamedTuple):
     choices: tl.constexpr  # of each token; pair = token * choices + choice
     group: tl.constexpr  # columns that share a scale in the intermediate; 0 if activations are not quantised
     interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
-    halves: tl.constexpr  # those rows are read in that order, but stored as all of gate, then all of up
+    halves: tl.constexpr  # if not 0, they are only read in that order: up is stored so many rows after gate
     gate_up_sweep: tl.constexpr  # blocks of weight rows in an item
     down_sweep: tl.constexpr
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up

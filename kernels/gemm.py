@@ -190,7 +190,7 @@ def _load_rows(
     else:
         rows = block.row + tl.arange(0, block.n)[:, None] % (block.strip if block.strip else block.n)
         inner = k + tl.arange(0, K)[None, :]
-        stored = rows // 2 + rows % 2 * (block.rows // 2) if block.halves else rows
+        stored = rows // 2 + rows % 2 * block.halves if block.halves else rows
         pointers = _row_starts(matrix, block, stored) + inner.to(tl.int64) * matrix.col
         if block.strip:
             return tl.load(pointers, (block.expert >= 0) & (rows < block.rows) & (inner < block.inner), 0.0)

@@ -30,7 +30,7 @@ def guess(job: Job, wave: Wave, bank: Bank, expert: tl.tensor, row: tl.tensor) -
         rows(job, bank.gate, Block(expert, row, N, bank.width, H), HEAD)
         rows(job, bank.up, Block(expert, row, N, bank.width, H), HEAD)
         if bank.halves:
-            rows(job, bank.up, Block(expert, bank.width + row, N, 2 * bank.width, H), HEAD)
+            rows(job, bank.up, Block(expert, bank.halves + row, N, bank.halves + bank.width, H), HEAD)
 
 
 @triton.jit

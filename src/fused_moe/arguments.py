@@ -27,7 +27,7 @@ from fused_moe.formats.packed import PLANES, Format, Packed
 from fused_moe.kernels import bundles
 from fused_moe.scratch import SPANS, eight_bit_banks
 from fused_moe.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
-from fused_moe.views import join
+from fused_moe.views import join, rows_apart
 
 
 class Static(NamedTuple):
@@ -45,17 +45,12 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
     return bundles.Inputs(*views, *_constants("valid" in tensors))
 
 
-def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, looped: bool) -> Static:
+def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, looped: bool) -> Static:
     options, shape, groups = spec.options, spec.shape, spec.options.groups
-    parameters = {name: tensors[name] for name in PARAMETERS if name in tensors and name not in spec.reduced}
-    if spec.source != "router":
-        parameters.pop("router", None)
-    eight_bit = eight_bit_banks(spec, config)
-    steps, formats = _steps(spec, config, eight_bit), spec.formats
-    config = _usable(spec, parameters, config)
-    woven, halves = (
-        _weave(parameters, config) if formats.keys().isdisjoint(("gate", "up")) else (False, False)
-    )
+    eight_bit = eight_bit_banks(spec, chosen)
+    steps, config = _steps(spec, chosen, eight_bit), usable(spec, tensors, chosen)[0]
+    parameters = _parameters(spec, tensors)
+    woven, halves = _weave(spec, parameters, config)
     for prefix, dtype in eight_bit.items():
         names = parameters.keys() & {prefix + role for role in ("gate", "up", "down")}
         parameters |= {name: parameters[name].view(dtype) for name in names}
@@ -70,23 +65,16 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, looped: bo
     def adapter(name: str) -> Any:
         if name not in dict(spec.ranks) or (name == "router" and name not in parameters):
             return None
-        return _adapter(spec, tensors, config, name, eight_bit)
-
-    def sweep(prefix: str, roles: tuple[str, ...], blocks: int) -> int:
-        if prefix or spec.ranks:  # a shared expert has few items, and an adapter waits within each block
-            return 1
-        present = parameters.keys() & roles
-        plain = len(present) == 1 and present.isdisjoint(formats)
-        late = all(_is_late(formats.get(name), steps[name]) for name in present)
-        return blocks if can_sweep(plain, "" in eight_bit or late, steps[roles[-1]]) else 1
+        return _adapter(spec, tensors, chosen, name, eight_bit)
 
     def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
         names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
         group = hidden_group(config) * (prefix in eight_bit)
-        constants = _constants(experts, width, choices, group, woven and not prefix, halves and not prefix)
-        constants += _constants(
-            sweep(prefix, names[:2], config.gate_up_sweep), sweep(prefix, names[2:3], config.down_sweep)
-        )
+        constants = _constants(experts, width, choices, group)
+        if prefix:  # a shared expert has few items, so it is neither woven nor swept
+            constants += _constants(False, 0, 1, 1)
+        else:
+            constants += _constants(woven, halves, config.gate_up_sweep, config.down_sweep)
         constants += _constants(*(adapter_tiles.shrinks(spec, config, prefix + name) for name in names[1:3]))
         constants += _constants(adapter_tiles.low_columns(spec, prefix, prefix in eight_bit)[1])
         adapters = [adapter(prefix + name) for name in names[:3]]
@@ -116,24 +104,55 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, looped: bo
     gate_up_rows = config.gate_up.n * (2 if woven else 1)
     down_rows = config.down.n // (2 if steps["down"].halved else 1)
     maps = [
-        _map(parameters.get(name), rows, steps[name].columns, halves and name == "up") if config.tma else None
+        _map(parameters.get(name), rows, steps[name].columns, halves * (name == "up")) if config.tma else None
         for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", down_rows))
     ]
     return Static(layer, _tiling(spec, config, tokens, looped), *maps)
 
 
-def _usable(spec: Spec, parameters: Tensors, config: Config) -> Config:
-    """`config`, which is meant for the plain layer, less what this one cannot use."""
-    if "up" in dict(spec.ranks):  # woven sums would have to change their layout
-        config = replace(config, woven=False)
-    # A strip of a transposed matrix would use part of each sector.
-    if "down" in spec.reduced or ("down" in parameters and parameters["down"].stride(-1) != 1):
-        config = replace(config, direct=False)
+def usable(spec: Spec, tensors: Tensors, chosen: Config) -> tuple[Config, dict[str, str]]:
+    """The config that a call runs, and the reason for each field in which it differs from `chosen`.
+
+    The registry chooses for the plain layer of a shape, and this one may not be able to use all of that.
+    """
+    parameters, eight_bit = _parameters(spec, tensors), eight_bit_banks(spec, chosen)
+    steps, formats = _steps(spec, chosen, eight_bit), spec.formats
+    config, reasons = chosen, {}
+
+    def change(name: str, value: Any, reason: str) -> None:
+        nonlocal config
+        if getattr(config, name) != value:
+            config, reasons[name] = replace(config, **{name: value}), reason
+
     if any(parameters[name].dtype != spec.dtype for name in parameters.keys() & {"router", "shared_router"}):
-        # An fp32 router is split into three parts in registers, so it takes shorter steps.
         n, k, stages = astuple(config.router)
-        config = replace(config, router=Tile(n, max(16, k // 4), 2 * stages))
-    return config
+        tile = Tile(n, max(16, k // 4), 2 * stages)
+        change("router", tile, "an fp32 router is split into three parts in registers, in shorter steps")
+    if not eight_bit:
+        change("eight_bit", False, f"the experts' codes differ, or their scales change within {GROUP} columns")
+    if "down" in spec.reduced:
+        change("direct", False, "down has a reduced rank")
+    elif "down" in parameters and parameters["down"].stride(-1) != 1:
+        change("direct", False, "down is transposed, so a strip of it would use part of each sector")
+    if not _weave(spec, parameters, config)[0]:
+        change("woven", False, _why_unwoven(spec))
+    for name, roles in (("gate_up_sweep", ("gate", "up")), ("down_sweep", ("down",))):
+        present = parameters.keys() & roles
+        plain = len(present) == 1 and present.isdisjoint(formats)
+        late = all(_is_late(formats.get(role), steps[role]) for role in present)
+        if spec.ranks:
+            change(name, 1, "an adapter waits within each block")
+        elif not can_sweep(plain, "" in eight_bit or late, steps[roles[-1]]):
+            change(name, 1, "a sweep needs one matrix of floats, or steps that scale their sums")
+    if not any(_has_map(parameters.get(name)) for name in ("gate", "up", "down")):
+        change("tma", False, "no expert matrix has contiguous rows of 8 bits or more that start on 16 bytes")
+    return config, reasons
+
+
+def _parameters(spec: Spec, tensors: Tensors) -> dict[str, Tensor]:
+    """Those that the kernel reads."""
+    unread = spec.reduced | ({"router"} if spec.source != "router" else set())
+    return {name: tensors[name] for name in PARAMETERS if name in tensors and name not in unread}
 
 
 def _constants(*values: object) -> list[Any]:
@@ -277,29 +296,48 @@ def _kind(name: str) -> int:
     return next(number for number, kind in enumerate(bundles.KINDS) if kind and name.startswith(kind))
 
 
-def _weave(parameters: dict[str, Tensor], config: Config) -> tuple[bool, bool]:
-    """Replace gate and up by their common matrix where that pays. Says if it did, and if they are its halves.
+def _weave(spec: Spec, parameters: dict[str, Tensor], config: Config) -> tuple[bool, int]:
+    """Replace gate and up by their common matrix where that pays. Says if it did, and gives `Bank.halves`.
 
     If they alternate in its contiguous axis, as in gpt-oss, each alone would need 2-byte loads.
     """
-    joined = join(parameters["gate"], parameters["up"]) if "gate" in parameters else None
-    if joined is None:
-        return False, False
-    both, gate, _ = joined
-    halves = config.woven and gate == slice(both.shape[1] // 2) and both.stride(2) == 1
-    if not halves and (both.stride(1) != 1 or gate != slice(0, None, 2)):
-        return False, False
+    if "gate" not in parameters or not spec.formats.keys().isdisjoint(("gate", "up")):
+        return False, 0
+    gate, up = parameters["gate"], parameters["up"]
+    wanted = config.woven and "up" not in dict(spec.ranks)  # an adapter's sums have another layout
+    if halves := rows_apart(gate, up) * wanted:
+        experts, width, hidden = up.shape
+        both = gate.as_strided((experts, halves + width, hidden), gate.stride())
+    elif (joined := join(gate, up)) and joined[0].stride(1) == 1 and joined[1] == slice(0, None, 2):
+        both = joined[0]
+    else:
+        return False, 0
     parameters["up"] = both
     del parameters["gate"]
     return True, halves
 
 
-def _map(tensor: Tensor | None, rows: int, inner: int, halves: bool) -> Any:
-    if tensor is None or tensor.dtype == torch.int32:  # nibbles lie in strips, not rows
-        return None
-    if not _aligned(tensor) or rows > 256 or min(tensor.stride()) == 0:
+def _why_unwoven(spec: Spec) -> str:
+    if "gate" not in spec.names:
+        return "the layer has no gate"
+    if not spec.formats.keys().isdisjoint(("gate", "up")):
+        return "gate or up is quantised"
+    if "up" in dict(spec.ranks):
+        return "gate and up have low-rank factors"
+    return "gate and up are not cut, in that order, from one tensor of contiguous rows"
+
+
+def _has_map(tensor: Tensor | None) -> bool:
+    """Whether TMA can load a matrix. Nibbles lie in strips, not rows."""
+    return tensor is not None and tensor.dtype != torch.int32 and _aligned(tensor) and min(tensor.stride()) > 0
+
+
+def _map(tensor: Tensor | None, rows: int, inner: int, halves: int) -> Any:
+    if tensor is None or not _has_map(tensor) or rows > 256:
         return None
     block = [1, rows, inner]
     if halves:
-        tensor, block = tensor.unflatten(1, (2, -1)).transpose(1, 2), [1, rows // 2, 2, inner]
+        (experts, span, hidden), (across, step, _) = tensor.shape, tensor.stride()
+        tensor = tensor.as_strided((experts, span - halves, 2, hidden), (across, step, halves * step, 1))
+        block = [1, rows // 2, 2, inner]
     return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block)

@@ -34,9 +34,21 @@ class _Split(torch.autograd.Function):
         return torch.stack((gate, up), 1 + ctx.interleaved).flatten(1, 2), None
 
 
+def rows_apart(gate: Tensor, up: Tensor) -> int:
+    """How many rows up starts after gate, where both are cut from one tensor; otherwise 0."""
+    if not _alike(gate, up) or up.stride(2) != 1 or not up.stride(1):
+        return 0
+    rows, rest = divmod(int(up.storage_offset() - gate.storage_offset()), up.stride(1))
+    return rows if not rest and up.shape[1] <= rows < 1 << 30 else 0  # the kernel counts rows in 32 bits
+
+
+def _alike(gate: Tensor, up: Tensor) -> bool:
+    return gate.stride() == up.stride() and gate.untyped_storage() is up.untyped_storage()
+
+
 def join(gate: Tensor, up: Tensor) -> tuple[Tensor, slice, slice] | None:
     """The [E, 2I, H] tensor that gate and up were cut from, if there is one, and the rows of each in it."""
-    if gate.stride() != up.stride() or gate.untyped_storage().data_ptr() != up.untyped_storage().data_ptr():
+    if not _alike(gate, up):
         return None
     (experts, width, hidden), (across, step, along) = up.shape, up.stride()
     gap = int(up.storage_offset() - gate.storage_offset())
