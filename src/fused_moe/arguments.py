@@ -129,7 +129,9 @@ def usable(spec: Spec, tensors: Tensors, chosen: Config) -> tuple[Config, dict[s
         tile = Tile(n, max(16, k // 4), 2 * stages)
         change("router", tile, "an fp32 router is split into three parts in registers, in shorter steps")
     if not eight_bit:
-        change("eight_bit", False, f"the experts' codes differ, or their scales change within {GROUP} columns")
+        change(
+            "eight_bit", False, f"the experts' codes differ, or their scales change within {GROUP} columns"
+        )
     if "down" in spec.reduced:
         change("direct", False, "down has a reduced rank")
     elif "down" in parameters and parameters["down"].stride(-1) != 1:
@@ -329,7 +331,9 @@ def _why_unwoven(spec: Spec) -> str:
 
 def _has_map(tensor: Tensor | None) -> bool:
     """Whether TMA can load a matrix. Nibbles lie in strips, not rows."""
-    return tensor is not None and tensor.dtype != torch.int32 and _aligned(tensor) and min(tensor.stride()) > 0
+    return (
+        tensor is not None and tensor.dtype != torch.int32 and _aligned(tensor) and min(tensor.stride()) > 0
+    )
 
 
 def _map(tensor: Tensor | None, rows: int, inner: int, halves: int) -> Any:

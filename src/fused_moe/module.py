@@ -1,5 +1,6 @@
 """`MoE`: a layer's tensors and options as an ordinary `nn.Module`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fused_moe import attributes, pairing
 from fused_moe.adapters.methods import Adaptable, Origin
 from fused_moe.calls import Matrix, by_token, example_inputs, flatten, implied_dtype
 from fused_moe.formats.packed import ORDER, Packed
@@ -16,6 +18,7 @@ from fused_moe.spec import (
     ADAPTERS,
     EXACT,
     FLOATS,
+    HELD,
     MATRICES,
     PARAMETERS,
     PLANE_NAMES,
@@ -82,6 +85,8 @@ class MoE(Adaptable):
     capacity_factor  an expert takes this many times an even share of the pairs, and drops later ones
     batch_invariant  a token's output has the same bits whatever else is in the batch
     """
+
+    _computed: tuple[str, ...] = ()  # as `attributes.computed_names` last gave them
 
     def __init__(
         self,
@@ -164,6 +169,7 @@ class MoE(Adaptable):
         require_choice("dtype", dtype, (None, *FLOATS))
         options, present = flatten(options, tensors)
         self._options, self._options_json = options, options.to_json()
+        self._cut: set[str] = set()  # parameters whose gradients the tensors that they were given would miss
         self._dtype = _describe(options, present, dtype).dtype
         self._slotted = not present.keys().isdisjoint(ADAPTERS)
         planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
@@ -173,6 +179,10 @@ class MoE(Adaptable):
             tensor = present.get(name)
             if tensor is None and name in ADAPTERS:  # each name would cost every call time
                 continue
+            if tensor is not None and name != "select_bias" and _awaits_gradient(tensor):
+                tensor = nn.Parameter(tensor)
+                tensor.register_hook(functools.partial(_refuse_gradient, self._cut, name))
+                self._cut.add(name)
             if name in planes:
                 if tensor is not None:
                     self.register_buffer(name, tensor.detach())
@@ -191,6 +201,29 @@ class MoE(Adaptable):
             text, device = "\n".join(_packing(self.options)).encode(), self.tensors["up"].device
             self.register_buffer(_PACKING, torch.tensor(list(text), dtype=torch.uint8, device=device))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        attributes.check_assignment(self, name, value, type(self).forward is not MoE.forward)
+        super().__setattr__(name, value)
+        self._note_computed()
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._note_computed()
+
+    def _note_computed(self) -> None:
+        if "_modules" in vars(self) and (names := tuple(attributes.computed_names(self))) != self._computed:
+            super().__setattr__("_computed", names)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Absent buffers go last, since `torch.export` miscounts those that follow one."""
+        super().register_buffer(name, tensor, persistent)
+        for absent in [key for key, buffer in self._buffers.items() if buffer is None]:
+            self._buffers[absent] = self._buffers.pop(absent)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._cut.clear()
+        return super().requires_grad_(requires_grad)
+
     def set_controls(self, **controls: Any) -> Self:
         """Change some of the routing controls in place. They have the names of their keywords."""
         for name in controls:
@@ -206,7 +239,11 @@ class MoE(Adaptable):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """What a call computes with, by name. A parametrised or pruned tensor is given by its result."""
         held = self._parameters | self._buffers | {_PACKING: None}
+        if self._computed:
+            attributes.recompute(self)
+            held = attributes.with_computed(self, held, self._computed)
         return {name: tensor for name, tensor in held.items() if tensor is not None}
 
     @property
@@ -254,6 +291,8 @@ class MoE(Adaptable):
         outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers, _PACKING: None}
+        if self._computed:
+            tensors = attributes.with_computed(self, tensors, self._computed)
         if self._slotted:
             self._note_capture(x)
         if adapters is not None:
@@ -274,12 +313,21 @@ class MoE(Adaptable):
         inputs = example_inputs(self.options, self.tensors, tokens, self.dtype)
         return [(self.options, inputs | self.tensors, ("y",))]
 
+    def explain(self, *tokens: int, card: str | None = None) -> str:
+        """The backend and the config of `layer(x)` at these token counts, by default all, and the reasons.
+
+        card  a name such as "h200", in place of the layer's own device
+        """
+        from fused_moe.explain import explain_layer  # which imports this module
+
+        return explain_layer(self, tokens, card)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        before = {name: buffer for name, buffer in self._buffers.items() if name in HELD}
         exact = {name: tensor.data for name, tensor in self.named_parameters(recurse=False) if name in EXACT}
         if self.options.formats:  # there may be no tensor to carry the dtype
             self._dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
-        super()._apply(fn, recurse)
+        super()._apply(pairing.moving(self._parameters, fn), recurse)
         for name, old in before.items():
             new = self._buffers[name]
             if old is not None and new is not None and new.dtype != old.dtype:
@@ -292,12 +340,25 @@ class MoE(Adaptable):
         self._write_packing()  # `to_empty` leaves nothing of it
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_arrangement": pairing.arrangement(self._parameters)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_cut": set(), **state})
+        pairing.restore(self._parameters, vars(self).pop("_arrangement", ()))
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        pairing.export(self._parameters, state, prefix)
+
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         noted = metadata.get(_PACKING, []) if "version" in metadata else None
         _check_packing(self.options, state.get(prefix + _PACKING), noted, prefix)
         if _PACKING in self._buffers:
             state.setdefault(prefix + _PACKING, self._buffers[_PACKING])  # older states lack it
         super()._load_from_state_dict(state, prefix, metadata, *others)
+        if metadata.get("assign_to_params_buffers"):
+            pairing.assigned(self._parameters, state, prefix)
         self._write_packing()
 
     def extra_repr(self) -> str:
@@ -307,6 +368,22 @@ class MoE(Adaptable):
 
 def _is_trainable(tensor: Tensor | None) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.requires_grad
+
+
+def _awaits_gradient(tensor: Tensor) -> bool:
+    """Whether a backward pass should reach this tensor, or its source, though a module cannot hold it."""
+    if isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
+        return False
+    return tensor.grad_fn is not None or (tensor.requires_grad and tensor._base is None)
+
+
+def _refuse_gradient(cut: set[str], name: str, _: Tensor) -> None:
+    require(
+        name not in cut,
+        f"{name} was given as a tensor that needs a gradient, but is no nn.Parameter, so it would get none. "
+        "Call layer.requires_grad_() to train the layer's own parameters, detach() it to freeze it, "
+        "or pass it to torch.ops.fused_moe in each call",
+    )
 
 
 def _packing(options: Options) -> list[str]:

@@ -90,6 +90,7 @@ define(
 define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
 define(f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only)
 define("layer(Tensor[] tensors, str names, str options, str outputs) -> Tensor[]", _layer, list)
+_LAYER = torch.ops.fused_moe.layer.default
 
 
 def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y") -> list[Tensor]:
@@ -102,4 +103,4 @@ def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y
         if tensor is not None:
             names.append(name)
             present.append(tensor)
-    return torch.ops.fused_moe.layer.default(present, " ".join(names), options, outputs)
+    return _LAYER(present, " ".join(names), options, outputs)

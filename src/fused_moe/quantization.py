@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fused_moe import pairing
 from fused_moe.formats.packed import Format, Packed, format_of, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Quantized
 from fused_moe.formats.rounding import FORMATS
@@ -48,7 +49,12 @@ def dequantize(layer: MoE) -> MoE:
     """A copy of `layer` whose expert matrices are floats of its dtype."""
     require(isinstance(layer, MoE), f"dequantize takes a fused_moe.MoE; got {type(layer).__name__}")
     options = replace(layer.options, formats=(), quantize_activations=False)
-    matrices = {name: _floats(matrix, layer.dtype) for name, matrix in layer.matrices.items()}
+    held, dtype, device = layer.matrices, layer.dtype, layer.tensors["up"].device
+    matrices = pairing.empty(held["up"].shape, dtype, device) if "gate" in held else {}
+    for name, matrix in held.items():
+        if name not in matrices:
+            matrices[name] = torch.empty(matrix.shape, dtype=dtype, device=device)
+        _decode(matrix, matrices[name])
     return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, origin=layer.origin)
 
 
@@ -86,12 +92,11 @@ def _quantized(name: str, matrices: Tensor, format: str) -> Packed:
     return stack(pieces(), len(matrices), matrices.device) if matrices.ndim == 3 else pack(next(pieces()))
 
 
-def _floats(matrices: Tensor | Packed, dtype: torch.dtype) -> Tensor:
+def _decode(matrices: Tensor | Packed, floats: Tensor) -> None:
     if isinstance(matrices, Tensor):
-        return matrices.detach().clone()
-    floats = matrices.planes["codes"].new_empty(matrices.shape, dtype=dtype)
-    if floats.ndim == 2:
-        return floats.copy_(unpack(matrices).dequantize())
-    for expert, matrix in enumerate(floats):
-        matrix.copy_(unpack(matrices[expert]).dequantize())
-    return floats
+        floats.copy_(matrices)
+    elif floats.ndim == 2:
+        floats.copy_(unpack(matrices).dequantize())
+    else:
+        for expert, matrix in enumerate(floats):
+            _decode(matrices[expert], matrix)
