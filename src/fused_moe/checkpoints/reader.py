@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_moe import pairing
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checkpoints.subset import Subset
 from fused_moe.options import require
@@ -72,6 +73,7 @@ class Reader:
         """
         stored_dtype = stored_dtype or self.dtypes[layout.names["down"].format(0)]
         tensors: dict[str, Tensor] = {}
+        paired = "gate_up" in layout.names or layout.names.keys() >= {*pairing.NAMES}
         for role, template in layout.names.items():
             count, places = layout.count(role, subset.stored), subset.places if is_per_expert(role) else [0]
             for slot, index in enumerate(places):
@@ -82,9 +84,11 @@ class Reader:
                 for name, view in layout.views({role: piece}, 1).items():
                     if name not in tensors:
                         kind = _dtype_of(name, view.dtype, stored_dtype, dtype or stored_dtype)
-                        tensors[name] = torch.empty(
-                            len(places) * len(view), *view.shape[1:], dtype=kind, device=device
-                        )
+                        size = len(places) * len(view), *view.shape[1:]
+                        if paired and name in pairing.NAMES:
+                            tensors |= pairing.empty(size, kind, device)
+                        else:
+                            tensors[name] = torch.empty(size, dtype=kind, device=device)
                     tensors[name].narrow(0, slot * len(view), len(view)).copy_(view)
         return tensors | subset.map_on(device)
 

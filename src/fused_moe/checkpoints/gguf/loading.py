@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_moe import pairing
 from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.checks import require_experts, require_layer
 from fused_moe.checkpoints.gguf.architectures import Architecture, identify
@@ -53,8 +54,10 @@ class _Entry:
     tensors: list[Stored]
     axis: int | None  # the expert axis, if the tensor has one
 
-    def read(self, rows: slice, subset: Subset, device: torch.device, dtype: torch.dtype) -> Tensor | Packed:
-        """These rows of the kept matrices."""
+    def read(
+        self, rows: slice, subset: Subset, device: torch.device, dtype: torch.dtype, out: Tensor | None = None
+    ) -> Tensor | Packed:
+        """These rows of the kept matrices. Floats go into `out`, if it is given."""
         places, count = subset.places, len(subset.places)
         tensors = [self.tensors[place] for place in places] if self.axis is None else self.tensors
         pieces: Iterator[Any] = (
@@ -63,7 +66,7 @@ class _Entry:
         if blocks := BLOCK_TYPES.get(self.tensors[0].kind):
             return stack(pieces, count, device, subset.sharing(blocks.spans) if self.axis == 2 else (1, 1))
         first = next(pieces)
-        whole = torch.empty(count, *first.shape, dtype=dtype, device=device)
+        whole = torch.empty(count, *first.shape, dtype=dtype, device=device) if out is None else out
         for matrix, piece in zip(whole, chain([first], pieces), strict=True):
             matrix.copy_(piece)
         return whole
@@ -83,6 +86,9 @@ def load(
     dtype = dtype or getattr(torch, shape.dtype)
     subset = choose(experts, shape.experts)
     tensors: dict[str, Tensor | Packed] = {**subset.map_on(device)}
+    kinds = [entries[role].tensors[0].kind for role in ("gate_up", *pairing.NAMES) if role in entries]
+    paired = entries.keys() & {"gate_up", "gate"} and all(kind in FLOAT_TYPES for kind in kinds)
+    pair = pairing.empty((len(subset.places), shape.width, shape.hidden), dtype, device) if paired else {}
     for role, entry in entries.items():
         for name, rows in _halves(role, shape).items():
             if name not in MATRICES:
@@ -91,7 +97,7 @@ def load(
             elif name.startswith("shared_"):
                 tensors[name] = entry.read(rows, choose(None, 1), device, dtype)[0]
             else:
-                tensors[name] = entry.read(rows, subset, device, dtype)
+                tensors[name] = entry.read(rows, subset, device, dtype, pair.get(name))
     return MoE.from_tensors(options, tensors, dtype, Origin(layer))
 
 
