@@ -10,7 +10,7 @@ import cases
 import fused_moe
 import hazards
 import schemes
-from fused_moe import compiled, registry, timeline
+from fused_moe import compiled, pairing, registry, timeline
 from fused_moe.calls import flatten
 from fused_moe.config import CARDS
 from fused_moe.formats.packed import Packed, format_of, planes_of
@@ -63,6 +63,8 @@ def variant(name, shape, tokens):
             }
             options, flat = flatten(options, {role: Packed(format, planes)})
             tensors |= flat
+    elif name == "loaded":
+        tensors |= pairing.empty(tensors["up"].shape, x.dtype, x.device)
     elif name == "separate":
         tensors["gate"] = x.new_empty(tensors["gate"].shape)
     elif name == "controls":

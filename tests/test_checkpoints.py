@@ -16,6 +16,7 @@ import torch
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
 from fused_moe.checkpoints import load, read_shape, save
 from fused_moe.spec import Shape
+from fused_moe.views import rows_apart
 from tiny_models import EXPERTS, HIDDEN, TOP_K, WIDTH, block_of, error, tiny_model
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
@@ -165,6 +166,12 @@ def test_types(model, folder):
     layer = load(folder, 1)
     assert layer.up.dtype == torch.bfloat16 and torch.equal(layer.router, router)
     assert load(folder, 1, device="meta").up.is_meta
+
+
+@pytest.mark.parametrize("experts", [None, [2, 0]])
+def test_gate_and_up_can_be_woven(experts, folder):
+    layer = load(folder, 1, experts=experts)
+    assert rows_apart(layer.gate, layer.up) == layer.up.shape[:2].numel()
 
 
 def test_the_layer_is_an_ordinary_module_that_outlives_its_files(model, folder, tmp_path):

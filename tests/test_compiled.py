@@ -120,6 +120,13 @@ def test_late_scales_shorten_the_step_and_allow_sweeps(audit):
     assert count(swept["loops"][2], "STG") and not serialised(swept)
 
 
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_a_loaded_layer_compiles_to_the_loops_of_the_benchmarked_one(audit, tokens):
+    tuned, loaded = (audit("h200", QWEN, tokens, name) for name in ("plain", "loaded"))
+    assert tuned["config"].woven and loaded["pointers"] == tuned["pointers"]
+    assert loaded["loops"] == tuned["loops"] and loaded["resources"] == tuned["resources"]
+
+
 def test_a_narrow_woven_tile_is_safe_under_tma(audit):
     assert count(audit("h100", QWEN, 2, tma=True)["loops"][1], "LDSM") == 0
 

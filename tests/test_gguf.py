@@ -172,6 +172,13 @@ def test_the_default_dtype(kinds, dtype, save):
     assert layer(torch.randn(2, 64, dtype=dtype)).dtype == dtype
 
 
+def test_float_gate_and_up_can_be_woven(save):
+    tensors = tensors_of(("F16", "F32", "Q8_0"))
+    layer = load(save(tensors), 1, dtype=torch.float32)
+    assert_holds(layer, tensors)
+    assert fused_moe.views.rows_apart(layer.gate, layer.up)
+
+
 def test_a_router_is_narrowed_only_if_that_loses_nothing(save):
     tensors = tensors_of()
     assert load(save(tensors), 1).router.dtype == torch.float32

@@ -61,8 +61,9 @@ CHANGES = {
 def test_a_computed_tensor_is_used_trained_and_saved(change, name, tmp_path):
     layer, x = small().requires_grad_(), torch.randn(6, H)
     CHANGES[change](layer, name)
-    layer(x)  # a step of spectral_norm's power iteration
-    layer.eval()
+    if "spectral" in change:  # one step of its power iteration, and no more
+        layer(x)
+        layer.eval()
     y, parameters = layer(x), list(layer.parameters())
     want = expected(layer, x)
     torch.testing.assert_close(y, want)
@@ -144,7 +145,7 @@ def test_tensors_cut_from_a_parameter_run_but_never_go_untrained_in_silence(cut)
     both = nn.Parameter(cases.randn(E, 2 * WIDTH, H))
     layer = MoE(router, *cut(both), down, K)
     torch.testing.assert_close(layer(x), dense(x, router, *cut(both), down))
-    with pytest.raises(ValueError, match="is no nn.Parameter"):
+    with pytest.raises(ValueError, match=r"is no nn\.Parameter"):
         layer(x).sum().backward()
     layer.requires_grad_()(x).sum().backward()
     assert layer.gate.grad.any() and both.grad is None

@@ -33,14 +33,15 @@ def check_assignment(layer: nn.Module, name: str, value: Any, extended: bool) ->
         raise AttributeError(f"a layer has no {name}, and a call would ignore it; {advice}")
 
 
-def computed_names(layer: nn.Module) -> list[str]:
-    """The tensors that are neither parameters nor buffers: parametrised, pruned, or set by a wrapper."""
-    parametrized: Any = layer._modules.get("parametrizations") or ()
-    return [*parametrized, *(name for name in vars(layer) if name in _HELD)]
+def computes(layer: nn.Module) -> bool:
+    """Whether a tensor is neither a parameter nor a buffer: parametrised, pruned, or set by a wrapper."""
+    return "parametrizations" in vars(layer).get("_modules", ()) or not _HELD.isdisjoint(vars(layer))
 
 
-def with_computed(layer: nn.Module, stored: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """`stored` with the tensors of these names, in place of what they are computed from."""
+def with_computed(layer: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
+    """`stored` with those tensors, in place of what they are computed from."""
+    parametrized: Any = layer._modules.get("parametrizations", ())
+    names = [*parametrized, *(name for name in HELD if name in layer.__dict__)]
     kept = {name: tensor for name, tensor in stored.items() if not _is_source(name)}
     return kept | {name: getattr(layer, name) for name in names}
 

@@ -86,7 +86,7 @@ class MoE(Adaptable):
     batch_invariant  a token's output has the same bits whatever else is in the batch
     """
 
-    _computed: tuple[str, ...] = ()  # as `attributes.computed_names` last gave them
+    _computes = False  # as `attributes.computes`, which would cost every call time
 
     def __init__(
         self,
@@ -204,15 +204,11 @@ class MoE(Adaptable):
     def __setattr__(self, name: str, value: Any) -> None:
         attributes.check_assignment(self, name, value, type(self).forward is not MoE.forward)
         super().__setattr__(name, value)
-        self._note_computed()
+        vars(self)["_computes"] = attributes.computes(self)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._note_computed()
-
-    def _note_computed(self) -> None:
-        if "_modules" in vars(self) and (names := tuple(attributes.computed_names(self))) != self._computed:
-            super().__setattr__("_computed", names)
+        vars(self)["_computes"] = attributes.computes(self)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Absent buffers go last, since `torch.export` miscounts those that follow one."""
@@ -241,9 +237,9 @@ class MoE(Adaptable):
     def tensors(self) -> dict[str, Tensor]:
         """What a call computes with, by name. A parametrised or pruned tensor is given by its result."""
         held = self._parameters | self._buffers | {_PACKING: None}
-        if self._computed:
+        if self._computes:
             attributes.recompute(self)
-            held = attributes.with_computed(self, held, self._computed)
+            held = attributes.with_computed(self, held)
         return {name: tensor for name, tensor in held.items() if tensor is not None}
 
     @property
@@ -291,8 +287,8 @@ class MoE(Adaptable):
         outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers, _PACKING: None}
-        if self._computed:
-            tensors = attributes.with_computed(self, tensors, self._computed)
+        if self._computes:
+            tensors = attributes.with_computed(self, tensors)
         if self._slotted:
             self._note_capture(x)
         if adapters is not None:
