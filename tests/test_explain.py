@@ -3,9 +3,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
-from fused_moe import cli, shapes, tables
-from fused_moe.config import CARDS
+import cases
+import fused_moe
+from fused_moe import cli, registry, shapes, tables
+from fused_moe.config import CARDS, Tile
 from fused_moe.heuristics import heuristic
 from fused_moe.spec import Shape
 
@@ -112,3 +115,81 @@ def test_bad_arguments_get_one_line(explain, line, message):
     report = explain(line, status=2)
     assert message in report
     assert report.count("\n") == 1
+
+
+def test_the_command_has_a_version(capsys, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"fused-moe": "7.1"}.get)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, "fused-moe 7.1\n")
+
+
+TUNED = replace(cases.FEW, woven=True, direct=True, tma=True, gate_up_sweep=2, router=Tile(16, 64, 2))
+
+
+def paired(router, gate, up, down, **options):
+    return fused_moe.MoE(router, *torch.stack((gate, up)), down, 2, **options)
+
+
+def adapted(*tensors):
+    layer = paired(*tensors)
+    layer.add_lora(4)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("build", "reasons"),
+    [
+        (paired, []),
+        (
+            lambda *tensors: fused_moe.MoE(*tensors, 2),
+            ["woven=true, because gate and up are not cut", "gate_up_sweep=2"],
+        ),
+        (lambda router, *rest: paired(router.float(), *rest), ["router=16x64/2, because an fp32 router"]),
+        (
+            lambda *tensors: paired(*tensors[:3], tensors[3].mT.contiguous().mT),
+            ["direct=true, because down is transposed"],
+        ),
+        (adapted, ["woven=true, because gate and up have low-rank", "gate_up_sweep=2, because an adapter"]),
+    ],
+)
+def test_a_layer_is_explained_with_the_config_that_its_launch_gets(build, reasons):
+    from fused_moe.launch import Launch
+
+    layer = build(*cases.weights(dtype=torch.bfloat16))
+    with registry.override(config=TUNED):
+        report = layer.explain(1, card="h100")
+    tensors = layer.example_calls(1)[0][1]
+    kernel, tiling = Launch(layer.spec, tensors, TUNED, CARD).outline(tensors)[-5:-3]
+    shown = dict(
+        word.split("=")
+        for line in report.splitlines()
+        if line.startswith("  ") and "because" not in line
+        for word in line.split()
+    )
+    assert shown["woven"] == str(kernel.routed.interleaved.value).lower()
+    assert shown["direct"] == str(tiling.strip.value > 0).lower()
+    assert shown["gate_up_sweep"] == str(kernel.routed.gate_up_sweep.value)
+    assert shown["router"] == "{}x{}/{}".format(*(each.value for each in tiling.router))
+    changes = [line.removeprefix("  not ") for line in report.splitlines() if line.startswith("  not ")]
+    assert len(changes) == len(reasons) and all(map(str.startswith, changes, reasons))
+
+
+def test_batch_invariance_is_explained(explain, tmp_path):
+    assert "direct=true" in explain("olmoe --card h100 --tokens 1")
+    fused_moe.save(
+        paired(*cases.weights(dtype=torch.bfloat16), batch_invariant=True), tmp_path / "a.safetensors"
+    )
+    for source in ("olmoe --batch-invariant", tmp_path / "a.safetensors"):
+        report = explain(f"{source} --card h100 --tokens 1")
+        assert "direct=false" in report and "router=64x64/3" in report
+        assert "because the layer is batch_invariant" in report
+
+
+@pytest.mark.parametrize("path", sorted(tables.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_moved_layer_can_use_all_of_its_shipped_table(path):
+    shape = Shape(**json.loads(path.read_text())["shape"])
+    options, tensors = shapes.plain_call(shape, 1)
+    layer = fused_moe.MoE.from_tensors(options, {name: each for name, each in tensors.items() if name != "x"})
+    report = layer.half().bfloat16().explain(card="h200")
+    assert str(path) in report and "because" not in report

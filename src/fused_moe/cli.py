@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import sys
 import time
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     started = clock.STARTED if argv is None else time.monotonic()
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fused-moe", description="A whole MoE layer in one Triton launch.")
+    parser.add_argument("--version", action="version", version=f"fused-moe {_version()}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
@@ -35,3 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("fused-moe")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

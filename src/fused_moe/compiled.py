@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fused_moe.calls import flatten
 from fused_moe.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.launch import Launch
 from fused_moe.options import Options
-from fused_moe.quantization import TYPICAL, outline
-from fused_moe.spec import MATRICES, Shape, Tensors, describe
+from fused_moe.shapes import plain_call
+from fused_moe.spec import Shape, Tensors, describe
 
 
 @dataclass(frozen=True)
@@ -42,33 +40,8 @@ class _OfflineDriver:
         return 0
 
 
-def plain_call(shape: Shape, tokens: int) -> tuple[Options, dict[str, Tensor]]:
-    """An ordinary call, with no memory behind its tensors. Quantised matrices are those of `quantize`."""
-    tensors = _float_tensors(shape, tokens)
-    x, code = tensors.pop("x"), shape.format.removesuffix("-a8")
-    options = Options(shape.top_k, quantize_activations=code != shape.format)
-    names = tensors.keys() & MATRICES if code else ()
-    packed = {name: outline(tensors[name].shape, TYPICAL[code], x.dtype) for name in names}
-    options, flat = flatten(options, {**tensors, **packed})
-    return options, {"x": x, **flat}
-
-
 def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
     return plain_call(shape, tokens)[1]
-
-
-def _float_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
-    def empty(*size: int) -> Tensor:
-        return torch.empty(size, dtype=getattr(torch, shape.dtype), device="meta")
-
-    tensors = {"x": empty(tokens, shape.hidden), "router": empty(shape.experts, shape.hidden)}
-    for prefix, lead, width in (("", (shape.experts,), shape.width), ("shared_", (), shape.shared_width)):
-        if width:
-            tensors[prefix + "gate"], tensors[prefix + "up"] = empty(*lead, 2 * width, shape.hidden).chunk(
-                2, -2
-            )
-            tensors[prefix + "down"] = empty(*lead, shape.hidden, width)
-    return tensors
 
 
 def compile_call(

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from fused_moe.calls import flatten
 from fused_moe.config import BUCKETS, bucket
-from fused_moe.options import MAX_TOP_K, require, require_choice, require_count
-from fused_moe.quantization import TYPICAL
-from fused_moe.spec import EIGHT_BIT, FLOATS, MAX_EXPERTS, MAX_TOKENS, Shape
+from fused_moe.options import MAX_TOP_K, Options, require, require_choice, require_count
+from fused_moe.quantization import TYPICAL, outline
+from fused_moe.spec import EIGHT_BIT, FLOATS, MATRICES, MAX_EXPERTS, MAX_TOKENS, Shape
 
 DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in FLOATS)
 # What --format takes -> `Shape.format`.
@@ -74,9 +78,14 @@ def add_bucket_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def buckets_from(arguments: argparse.Namespace) -> list[int]:
-    for tokens in arguments.tokens:
-        require(1 <= tokens <= MAX_TOKENS, f"--tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
-    return sorted(set(map(bucket, arguments.tokens)))
+    return buckets_of(arguments.tokens, "--tokens")
+
+
+def buckets_of(counts: Sequence[int], name: str) -> list[int]:
+    for tokens in counts:
+        fits = type(tokens) is int and 1 <= tokens <= MAX_TOKENS
+        require(fits, f"{name} must be from 1 to {MAX_TOKENS}; got {tokens!r}")
+    return sorted(set(map(bucket, counts)))
 
 
 def validated(shape: Shape) -> Shape:
@@ -90,6 +99,31 @@ def validated(shape: Shape) -> Shape:
     most = min(MAX_TOP_K, shape.experts)
     require(shape.top_k <= most, f"top_k must be at most {most}; got {shape.top_k}")
     return shape
+
+
+def plain_call(shape: Shape, tokens: int) -> tuple[Options, dict[str, Tensor]]:
+    """An ordinary call, with no memory behind its tensors. Quantised matrices are those of `quantize`."""
+    tensors = _float_tensors(shape, tokens)
+    x, code = tensors.pop("x"), shape.format.removesuffix("-a8")
+    options = Options(shape.top_k, quantize_activations=code != shape.format)
+    names = tensors.keys() & MATRICES if code else ()
+    packed = {name: outline(tensors[name].shape, TYPICAL[code], x.dtype) for name in names}
+    options, flat = flatten(options, {**tensors, **packed})
+    return options, {"x": x, **flat}
+
+
+def _float_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
+    def empty(*size: int) -> Tensor:
+        return torch.empty(size, dtype=getattr(torch, shape.dtype), device="meta")
+
+    tensors = {"x": empty(tokens, shape.hidden), "router": empty(shape.experts, shape.hidden)}
+    for prefix, lead, width in (("", (shape.experts,), shape.width), ("shared_", (), shape.shared_width)):
+        if width:
+            tensors[prefix + "gate"], tensors[prefix + "up"] = empty(*lead, 2 * width, shape.hidden).chunk(
+                2, -2
+            )
+            tensors[prefix + "down"] = empty(*lead, shape.hidden, width)
+    return tensors
 
 
 def format_name(shape: Shape) -> str:
