@@ -191,3 +191,22 @@ def test_the_benchmark(run_script, tmp_path):
     )
     (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
     assert case["error"] < 1e-5 and min(*case["ms"].values(), *case["peak_mib"].values()) > 0
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_later_calls_overtake_keeps_its_counts_or_is_refused(reentrant):
+    batches = (torch.randn(2, 12, 6) + 2 * torch.eye(6)[:2, None]).requires_grad_()
+
+    def gradient(call):
+        balance, batches.grad = fused_moe.GlobalBalance(steps=2), None
+        sum(call(balance, logits, logits.topk(2).indices) for logits in batches).backward()
+        return batches.grad
+
+    def checkpointed(*arguments):
+        return checkpoint(*arguments, use_reentrant=reentrant)
+
+    if reentrant:
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            gradient(checkpointed)
+    else:
+        torch.testing.assert_close(gradient(checkpointed), gradient(lambda balance, *rest: balance(*rest)))

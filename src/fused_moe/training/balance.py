@@ -47,18 +47,34 @@ class GlobalBalance(nn.Module):
         """Start a new global batch, as after a step with fewer micro-batches."""
         self._seen = 0
         # No buffers: DDP would overwrite them with rank 0's, and they do not belong in a checkpoint.
-        self._counts = self._tokens = torch.zeros(())
+        self._counts = self._tokens = self._own = torch.zeros(())
+        self._awaited = self._overtaken = False
 
     def forward(self, logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         if not self.training:
             return balance_loss(logits, ids, mask, score=self.score, null_experts=self.null_experts)
         counts, scores = _tally(logits, ids, mask, self.score, self.null_experts)
-        if torch._C._current_graph_task_id() == -1:  # else activation checkpointing is repeating a call
+        if torch._C._current_graph_task_id() == -1:
             self._add(counts)
-        return _loss(self._counts, scores / self._tokens, self.null_experts)
+        else:
+            self._check_repeat(counts)
+        # The graph keeps these counts. A checkpoint would put those of a later call in their place.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            return _loss(self._counts, scores / self._tokens, self.null_experts)
+
+    def _check_repeat(self, counts: Tensor) -> None:
+        """A reentrant checkpoint builds its graph only now, when just the latest call's counts are left."""
+        self._awaited = False
+        if self._overtaken and not torch.equal(counts, self._own):
+            raise RuntimeError(
+                "GlobalBalance was called again before a reentrant checkpoint's backward pass; "
+                "pass use_reentrant=False"
+            )
 
     def _add(self, counts: Tensor) -> None:
-        ranks = 1
+        reentrant = not torch.is_grad_enabled()  # such a checkpoint runs its first pass without a graph
+        self._overtaken, self._awaited = reentrant and self._awaited, reentrant
+        ranks, self._own = 1, counts.clone()
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(counts, group=self.group)
             ranks = dist.get_world_size(self.group)
