@@ -198,7 +198,7 @@ def test_a_checkpoint_that_later_calls_overtake_keeps_its_counts_or_is_refused(r
     batches = (torch.randn(2, 12, 6) + 2 * torch.eye(6)[:2, None]).requires_grad_()
 
     def gradient(call):
-        balance, batches.grad = fused_moe.GlobalBalance(steps=2), None
+        balance, batches.grad = GlobalBalance(steps=2), None
         sum(call(balance, logits, logits.topk(2).indices) for logits in batches).backward()
         return batches.grad
 

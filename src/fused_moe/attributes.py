@@ -25,7 +25,7 @@ def check_assignment(layer: nn.Module, name: str, value: Any, extended: bool) ->
     if name in _OPTIONS:
         advice = "MoE.from_tensors(dataclasses.replace(layer.options, ...), layer.tensors) shares its tensors"
         raise AttributeError(f"{name} is fixed when a layer is built, so build another: {advice}")
-    if extended or name in _HELD or name.startswith("_") or _is_source(name) or name in dir(layer):
+    if extended or name in _HELD or name.startswith("_") or _is_source(name) or hasattr(layer, name):
         return
     near = difflib.get_close_matches(name, _KNOWN, 1, 0.8)
     if near or isinstance(value, Tensor):
