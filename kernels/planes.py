@@ -100,7 +100,7 @@ def _load(
     if block.inner % K == 0:
         return tl.load(pointers)
     else:
-        return tl.load(pointers, words < END - first, 0)
+        return tl.load(pointers, words < tl.full((), END, tl.int32) - first, 0)
 
 
 @triton.jit
