@@ -32,6 +32,15 @@ def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> dict
     return {name: half.data for name, half in zip(NAMES, both, strict=True)}
 
 
+def gather(parameters: Parameters) -> None:
+    """Copy gate and up together. They stay the same parameters, but share nothing with what they were."""
+    if pair := _pair(parameters):
+        up = pair["up"]
+        with torch.inference_mode(up.is_inference()):
+            for name, half in empty(up.shape, up.dtype, up.device).items():
+                pair[name].data = half.copy_(pair[name].data)
+
+
 def moving(parameters: Parameters, move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """`move`, but where it copies gate and up, it puts them together."""
     pair = _pair(parameters)
@@ -58,7 +67,7 @@ def arrangement(parameters: Parameters) -> tuple[bool, ...]:
 def restore(parameters: Parameters, original: tuple[bool, ...]) -> None:
     """`deepcopy` and `pickle` copy each parameter on its own."""
     if original and arrangement(parameters) != original:
-        _gather(_pair(parameters))
+        gather(parameters)
 
 
 def export(parameters: Parameters, state: dict[str, Any], prefix: str) -> None:
@@ -79,7 +88,7 @@ def assigned(parameters: Parameters, state: Mapping[str, Any], prefix: str) -> N
     for name in shared:  # with another layer, which decides where they lie
         pair[name].data = _exported.get(given[name], given[name]).data
     if given and not shared and not rows_apart(*pair.values()):
-        _gather(pair)
+        gather(pair)
         for name, tensor in given.items():
             _hand_over(pair[name], tensor)
 
@@ -91,14 +100,6 @@ def _pair(parameters: Parameters) -> dict[str, Tensor]:
         return {}
     alike = all(getattr(gate, trait) == getattr(up, trait) for trait in ("shape", "dtype", "device"))
     return {"gate": gate, "up": up} if alike and gate.layout == up.layout == torch.strided else {}
-
-
-def _gather(pair: Mapping[str, Tensor]) -> None:
-    if pair:
-        up = pair["up"]
-        with torch.inference_mode(up.is_inference()):
-            for name, half in empty(up.shape, up.dtype, up.device).items():
-                pair[name].data = half.copy_(pair[name].data)
 
 
 def _lasting(tensor: Tensor) -> UntypedStorage | None:
