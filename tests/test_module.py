@@ -16,6 +16,7 @@ import cases
 import fused_moe
 from fused_moe import MoE, arguments, registry
 from fused_moe.config import Tile
+from fused_moe.parallel import shards
 
 H, WIDTH, E, K = 32, 16, 4, 2
 WOVEN = replace(cases.FEW, woven=True)
@@ -296,3 +297,11 @@ def test_tma_reads_the_rows_of_a_moved_layer_in_turn():
     view = arguments.static(layer.spec, layer.tensors, config, 1, False).up_map
     rows = view.base.as_strided(view.shape, view.strides)
     assert torch.equal(rows, torch.stack((layer.gate, layer.up), 2))
+
+
+def test_a_part_of_a_layer_weaves_and_a_pruned_layer_is_not_split():
+    layer = small()
+    assert weaves(shards.rebuild(layer, lambda _, whole: whole))
+    prune.l1_unstructured(layer, "gate", 0.5)
+    with pytest.raises(ValueError, match="pruning"):
+        shards.require_known(layer, nn.Module())

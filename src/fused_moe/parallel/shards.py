@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fused_moe import pairing
 from fused_moe.calls import by_token
 from fused_moe.formats.packed import Packed
 from fused_moe.module import MoE
@@ -103,6 +104,7 @@ def require_known(layer: MoE, owner: nn.Module) -> None:
     require(isinstance(layer, MoE), f"{kind} takes a fused_moe.MoE; got {type(layer).__name__}")
     require(type(layer).forward is MoE.forward, f"{kind} would skip the forward of {type(layer).__name__}")
     require(not layer.spec.ranks, f"{kind} cannot split a layer that has adapters or a reduced rank")
+    require(not layer._computes, f"{kind} cannot split a layer that uses parametrizations or pruning")
     unknown = [name for name in in_use(layer) if name not in KNOWN]
     require(not unknown, f"{kind} cannot split a layer that uses {', '.join(unknown)}")
 
@@ -136,7 +138,9 @@ def rebuild(layer: MoE, cut: Callable[[str, Any], Tensor | Packed], **added: Ten
     held = {name: tensor for name, tensor in layer.tensors.items() if name not in planes} | layer.matrices
     with torch.no_grad():
         tensors = {name: own(name, whole) for name, whole in held.items()}
-    return MoE.from_tensors(layer.options, tensors | added, layer.dtype).train(layer.training)
+    part = MoE.from_tensors(layer.options, tensors | added, layer.dtype)
+    pairing.gather(part._parameters)
+    return part.train(layer.training)
 
 
 def agree(group: Group, prepare: Callable[[], Facts]) -> None:
