@@ -28,7 +28,7 @@ def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> dict
         whole = both.untyped_storage()
         storage = whole[:]
         storage.whole = weakref.ref(whole)
-        both.set_(storage, 0, both.shape)
+        both.set_(storage, 0, both.shape, both.stride())
     return {name: half.data for name, half in zip(NAMES, both, strict=True)}
 
 
@@ -117,7 +117,8 @@ def _hand_over(parameter: Tensor, tensor: Tensor) -> None:
         tensor.data = view
         if storage is not None and view.is_contiguous() and 0 < view.nbytes < storage.nbytes():
             start = view.data_ptr() - storage.data_ptr()
-            tensor.data = view.new_empty(0).set_(storage[start : start + view.nbytes], 0, view.shape)
+            own = storage[start : start + view.nbytes]
+            tensor.data = view.new_empty(0).set_(own, 0, view.shape, view.stride())
     _exported[tensor] = view
 
 
