@@ -66,4 +66,7 @@ def by_slot(tensors: Tensors, name: str, wide: Wide, found: Named) -> Named:
         a: found[a].unflatten(-2, slots)[..., :rank, :].to(tensors[a].dtype),
         b: found[b].unflatten(-1, slots)[..., :rank].movedim(-2, -3).to(tensors[b].dtype),
     }
+    if "adapters" in tensors:  # another slot's overflow would leave NaN, as zero times infinity
+        present = slot_mask(tensors["adapters"], wide.scales).any(0)[:, None, None]
+        used = {key: each.where(present, 0) for key, each in used.items()}
     return {key: F.pad(each, (0, 0, 0, 0, 0, unused)) for key, each in used.items()} if unused else used
