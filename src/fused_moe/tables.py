@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fused_moe.config import BUCKETS, CARDS, Card, Config, check
-from fused_moe.files import replacing
+from fused_moe.files import read_json, replacing, taking_turns
 from fused_moe.options import require
 from fused_moe.spec import Shape
 
@@ -97,11 +97,8 @@ def store(
     path: Path, card: Card, shape: Shape, tokens: int, config: Config, notes: Mapping[str, Any]
 ) -> None:
     """Set one bucket and keep the rest. Readers see the old table or the new one, and writers take turns."""
-    from filelock import FileLock
-
     check(config, card, shape, tokens)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(".lock")):
+    with taking_turns(path.parent):
         table = _read(path, card, shape) if path.exists() else _empty(card, shape)
         buckets = table["buckets"] | {str(tokens): {**notes, "config": config}}
         table["buckets"] = {key: buckets[key] for key in sorted(buckets, key=lambda key: (len(key), key))}
@@ -147,8 +144,7 @@ def _empty(card: Card, shape: Shape) -> dict[str, Any]:
 def _read(path: Path, card: Card | None = None, shape: Shape | None = None) -> dict[str, Any]:
     try:
         require(path.is_file(), "it is not a file")
-        require(path.stat().st_size <= MAX_BYTES, f"a table has at most {MAX_BYTES} bytes")
-        table = json.loads(path.read_bytes(), object_pairs_hook=_unique)
+        table = read_json(path, MAX_BYTES)
         require(isinstance(table, dict) and table.get("format") == FORMAT, f"it is not a {FORMAT}")
         version = table.get("version")
         require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
@@ -156,20 +152,9 @@ def _read(path: Path, card: Card | None = None, shape: Shape | None = None) -> d
             table[name] = found = _parse(kind, table.get(name), name)
             require(expected in (None, found), f"it was tuned for {found}, not for {expected}")
         require(isinstance(table.get("buckets"), dict), 'it has no "buckets"')
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f"{path}: it is not valid JSON: {error}") from None
     except (ValueError, OSError) as error:
         raise ValueError(f"{path}: {error}") from None
     return table
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would let the last of two equal keys win in silence."""
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        require(key not in values, f"the key {key!r} appears twice")
-        values[key] = value
-    return values
 
 
 def _text(table: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_moe import plans, registry
+from fused_moe.files import Kind, Source, replacing
 from fused_moe.options import require
 
 
@@ -66,7 +67,7 @@ class Timeline:
             lines.append(f"{launch:>6} {phase:<15}{len(spans):>12}" + "".join(f"{x:>12.1f}" for x in figures))
         return "\n".join(lines)
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: Source) -> None:
         """Write Chrome's trace format, which Perfetto opens: a process a launch, and a thread a program."""
         events = [
             {"name": name, "cat": span.phase, "ph": "X", "ts": start, "dur": end - start}
@@ -74,7 +75,15 @@ class Timeline:
             for span in self.spans()
             for name, start, end in (("wait", span.drawn, span.ready), (span.phase, span.ready, span.done))
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
+        with replacing(path, Kind("timeline", _is_timeline)) as draft:
+            draft.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}), encoding="utf-8")
+
+
+def _is_timeline(path: Path) -> bool:
+    """By its first event, since a long trace has gigabytes."""
+    start = b'{"traceEvents": [{"name": "wait", "cat": '
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,6 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from fused_moe.bench.peers import OURS, PEERS
 from fused_moe.bench.results import Case, Run
+from fused_moe.files import Source, save_figure
 
 _COLOURS = dict(zip((OURS.name, *PEERS), ("C3", "C0", "C2", "C4", "C5", "C7", "C9", "C8", "C1"), strict=True))
 
@@ -31,8 +31,8 @@ def draw(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def save(path: Path, runs: Sequence[Run]) -> None:
-    draw(runs).savefig(path)
+def save(path: Source, runs: Sequence[Run]) -> None:
+    save_figure(draw(runs), path)
 
 
 def _panel(axes: Axes, cases: list[Case], mode: str) -> None:

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from fused_moe.bench.peers import OURS, Setting
 from fused_moe.bench.timing import Timing
-from fused_moe.files import replacing
+from fused_moe.files import Kind, Source, local_path, read_json, replacing
 from fused_moe.options import require
 from fused_moe.shapes import format_name
 from fused_moe.spec import Shape
@@ -103,16 +102,16 @@ class Run:
     cases: list[Case] = field(default_factory=list)
 
 
-def save(path: Path, runs: Sequence[Run]) -> None:
+def save(path: Source, runs: Sequence[Run]) -> None:
     """Replace the file in one step, so that a run that is killed leaves its last whole version."""
     text = json.dumps({"format": FORMAT, "version": VERSION, "runs": [asdict(run) for run in runs]}, indent=1)
-    with replacing(path.resolve()) as draft:
+    with replacing(path, RESULTS) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
 
 
-def load(path: Path) -> list[Run]:
+def load(path: Source) -> list[Run]:
     try:
-        file = json.loads(path.read_bytes())
+        file = read_json(local_path(path))
         require(isinstance(file, dict) and file.get("format") == FORMAT, f"it does not hold {FORMAT}")
         require(
             file["version"] == VERSION, f"its version is {file['version']!r}; this release reads {VERSION}"
@@ -120,6 +119,9 @@ def load(path: Path) -> list[Run]:
         return [Run(**run | {"cases": [_case(case) for case in run["cases"]]}) for run in file["runs"]]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
+
+
+RESULTS = Kind("results", lambda path: load(path) is not None)  # even of no runs
 
 
 def _case(case: dict[str, Any]) -> Case:

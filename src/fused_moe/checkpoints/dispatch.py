@@ -6,8 +6,9 @@ import torch
 
 from fused_moe.checkpoints import gguf, loading
 from fused_moe.checkpoints.saved import load_saved
-from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
+from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checkpoints.subset import Wanted
+from fused_moe.files import Source, local_path
 from fused_moe.module import MoE
 from fused_moe.options import require, require_choice
 from fused_moe.spec import FLOATS, Shape

@@ -16,9 +16,8 @@ from torch import Tensor
 from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.reader import Reader, open_file
-from fused_moe.checkpoints.sources import Source, local_path
 from fused_moe.checkpoints.subset import Subset, Wanted, choose
-from fused_moe.files import replacing, require_writable
+from fused_moe.files import Kind, Source, replacing, require_writable
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Packed, format_of, pack, stack, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
@@ -30,16 +29,15 @@ from fused_moe.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
 VERSIONS = ("1", "2")
 _FLOATS = {str(dtype): dtype for dtype in FLOATS}
 _E8M0 = torch.float8_e8m0fnu  # stored as uint8, which no other scale is
+_LAYER = Kind("saved layer", lambda path: "fused_moe_version" in (open_file(path).metadata() or {}))
 
 
 def save(layer: MoE, path: Source) -> None:
-    """Write a layer for `load(path)`. The file at `path` is replaced only by a complete one."""
-    from safetensors import SafetensorError
+    """Write a layer for `load(path)`. It replaces only a saved layer, and only by a complete one."""
     from safetensors.torch import save_file
 
     require(isinstance(layer, MoE), f"save takes a fused_moe.MoE; got {type(layer).__name__}")
-    target = local_path(path).resolve()
-    require_writable(target)
+    require_writable(path, _LAYER)
     held = {name: tensor for name, tensor in layer.tensors.items() if name in PARAMETERS} | layer.matrices
     tensors: dict[str, Tensor] = {}
     storages, quantized = set(), {}
@@ -59,11 +57,8 @@ def save(layer: MoE, path: Source) -> None:
     if quantized:
         metadata["fused_moe_version"], metadata["fused_moe_dtype"] = "2", str(layer.dtype)
         metadata["fused_moe_quantized"] = json.dumps(quantized)
-    with replacing(target) as draft:
-        try:
-            save_file(tensors, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot save {path}: {error}") from error
+    with replacing(path, _LAYER) as draft:
+        save_file(tensors, draft, metadata)
 
 
 def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -6,9 +6,8 @@ from pathlib import Path, PurePath
 
 from fused_moe.checkpoints.reader import open_file
 from fused_moe.checkpoints.settings import Settings, read_json
+from fused_moe.files import Source, local_path
 from fused_moe.options import require
-
-Source = str | os.PathLike[str]
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
@@ -81,11 +80,6 @@ class Checkpoint:
         if file == CONFIG:
             self._revision = path.parent.name  # its commit, so that a push cannot mix two versions
         return path
-
-
-def local_path(source: Source) -> Path:
-    require(os.fspath(source), "the path is empty")
-    return Path(os.path.expanduser(source))
 
 
 def _is_hub_id(text: str) -> bool:

@@ -5,20 +5,22 @@ import importlib.util
 import time
 from pathlib import Path
 
-from fused_moe.files import require_writable
+from fused_moe.files import local_path, require_writable
 from fused_moe.options import require
 from fused_moe.parallel import heatmap
-from fused_moe.parallel.placement import load_placements, save_placements
+from fused_moe.parallel.placement import PLACEMENTS, save_placements
 from fused_moe.parallel.recording import Recording
 from fused_moe.parallel.traffic import OBJECTIVES, Prediction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("recording", type=Path, help="a saved recording, or a safetensors file of routes")
+    add("recording", type=local_path, help="a saved recording, or a safetensors file of routes")
     add("--gpus", type=int, required=True, help="ranks in all")
     add("--nodes", type=int, default=1, help="each holds an equal run of the ranks (default: 1)")
-    add("--out", type=Path, help="the placement file to write; without it, only the figures are printed")
+    add(
+        "--out", type=local_path, help="the placement file to write; without it, only the figures are printed"
+    )
     add("--replicas", type=int, default=0, help="extra copies of experts in each layer (default: 0)")
     add(
         "--objective",
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=float, default=0.01, help="imbalance to trade for less traffic (default: 0.01)")
     add("--time-limit", type=float, default=30.0, metavar="SECONDS", help="default: 30")
     add("--experts", type=int, help="of a layer, for a file of routes (default: its highest id plus one)")
-    add("--heatmap", type=Path, metavar="FILE", help="also draw the recording, as PNG, SVG or PDF")
+    add("--heatmap", type=local_path, metavar="FILE", help="also draw the recording, as PNG, SVG or PDF")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -86,13 +88,8 @@ def _figures(prediction: Prediction, objective: str) -> dict[str, str]:
 
 def _check_outputs(out: Path | None, picture: Path | None) -> None:
     """Before the time is spent."""
-    for path in filter(None, (out, picture)):
-        require_writable(path)
+    if out:
+        require_writable(out, PLACEMENTS)
     if picture:
         heatmap.check(picture)
         require(not out or out.resolve() != picture.resolve(), "--out and --heatmap name the same file")
-    if out and out.exists() and out.stat().st_size:
-        try:
-            load_placements(out)
-        except ValueError:
-            raise ValueError(f"{out} exists and holds no placement; not overwriting it") from None

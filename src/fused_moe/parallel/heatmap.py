@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from fused_moe.files import replacing
+from fused_moe.files import CHART, require_writable, save_figure
 from fused_moe.options import require, require_choice
 from fused_moe.parallel.recording import Recording
 
@@ -11,6 +11,7 @@ from fused_moe.parallel.recording import Recording
 def check(path: Path) -> None:
     require_choice("a heat map's suffix", path.suffix.lower(), (".png", ".svg", ".pdf"))
     require(importlib.util.find_spec("matplotlib"), "a heat map needs matplotlib: pip install matplotlib")
+    require_writable(path, CHART)
 
 
 def draw(recording: Recording, path: Path, layer: int) -> None:
@@ -35,5 +36,4 @@ def draw(recording: Recording, path: Path, layer: int) -> None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         figure.colorbar(image, label=unit)
-    with replacing(path.resolve()) as draft:
-        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=150)
+    save_figure(figure, path, dpi=150)

@@ -2,17 +2,15 @@
 
 import functools
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fused_moe.files import replacing
+from fused_moe.files import Kind, Source, local_path, read_json, replacing
 from fused_moe.options import require
 from fused_moe.spec import MAX_EXPERTS
 
@@ -127,21 +125,22 @@ def check_cluster(ranks: int, nodes: int) -> None:
     require(even, f"nodes must divide the {ranks} ranks; got {nodes!r}")
 
 
-def save_placements(placements: Sequence[Placement], path: str | os.PathLike[str]) -> None:
+def save_placements(placements: Sequence[Placement], path: Source) -> None:
     """Write the placements of a model's layers, which must have the same experts, nodes and slots."""
     layouts = {(each.experts, each.nodes, tuple(map(len, each.ranks))) for each in placements}
     require(len(layouts) == 1, "a file needs one layer or more, all with the same experts, nodes and slots")
     ((_, nodes, slots),) = layouts
     maps = [each.physical_to_logical for each in placements]
     content = {"version": VERSION, "nodes": nodes, "slots": slots, "physical_to_logical_map": maps}
-    with replacing(Path(path).resolve()) as draft:
+    with replacing(path, PLACEMENTS) as draft:
         draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
 
 
-def load_placements(path: str | os.PathLike[str]) -> list[Placement]:
+def load_placements(path: Source) -> list[Placement]:
     """The placement of each layer, from a file of `fused-moe place`."""
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = read_json(local_path(path))
+        require(isinstance(content, dict), "it must hold a JSON object")
         version = content["version"]
         require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
         maps = content["physical_to_logical_map"]
@@ -152,5 +151,8 @@ def load_placements(path: str | os.PathLike[str]) -> list[Placement]:
         return layers
     except KeyError as error:
         raise ValueError(f"{path} is not a placement file: it has no {error}") from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a placement file: {error}") from None
+
+
+PLACEMENTS = Kind("placement", load_placements)

@@ -1,20 +1,20 @@
 """What a model's routers chose: exact counts, and a sample of whole routes."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fused_moe.files import replacing
+from fused_moe.checkpoints.reader import open_file
+from fused_moe.files import Kind, Source, local_path, replacing
 from fused_moe.options import require
 from fused_moe.spec import MAX_EXPERTS
 
 VERSION = "1"
 SAMPLE = 8192
 _KEY = "fused_moe_recording"
+_RECORDING = Kind("recording", lambda path: _KEY in (open_file(path).metadata() or {}))
 # Axes: L layers, E experts, M = L - 1, S sampled tokens, K experts per token, R ranks that recorded.
 _AXES = {"counts": "LE", "routes": "LSK", "sampled": "R", "together": "LEE", "successive": "MEE"}
 
@@ -99,20 +99,16 @@ class Recording:
         return cls(torch.stack(counts), routes, torch.tensor([routes.shape[1]], device="cpu"))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], experts: int | None = None) -> Self:
+    def load(cls, path: Source, experts: int | None = None) -> Self:
         """Read a saved recording, or a file of routes such as `fused-moe bench --routing` takes."""
-        from safetensors import SafetensorError, safe_open
-
         from fused_moe.bench.routes import Recorded
 
-        require(Path(path).is_file(), f"there is no file {path}")
-        try:
-            with safe_open(path, "pt") as file:
-                version = (file.metadata() or {}).get(_KEY)
-                tensors = {name: file.get_tensor(name) for name in _AXES if version and name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(f"{path} is not a safetensors file: {error}") from None
-        ids = Recorded(Path(path)).ids if version is None else None
+        path = local_path(path)
+        require(path.is_file(), f"there is no file {path}")
+        with open_file(path) as file:
+            version = (file.metadata() or {}).get(_KEY)
+            tensors = {name: file.get_tensor(name) for name in _AXES if version and name in file.keys()}  # noqa: SIM118
+        ids = Recorded(path).ids if version is None else None
         try:
             if ids is not None:
                 return cls.from_routes(ids, experts)
@@ -127,18 +123,18 @@ class Recording:
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: Source) -> None:
         from safetensors.torch import save_file
 
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}
-        with replacing(Path(path).resolve()) as draft:
+        with replacing(path, _RECORDING) as draft:
             save_file(tensors, draft, {_KEY: VERSION})
 
-    def draw(self, path: str | os.PathLike[str], layer: int = 0) -> None:
+    def draw(self, path: Source, layer: int = 0) -> None:
         """Write heat maps of every layer's load and of one layer's pairs, as PNG, SVG or PDF."""
         from fused_moe.parallel.heatmap import draw
 
-        draw(self, Path(path), layer)
+        draw(self, local_path(path), layer)
 
 
 def count_pairs(table: Tensor, first: Tensor, second: Tensor) -> None:

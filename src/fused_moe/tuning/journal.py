@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fused_moe.files import writing
 from fused_moe.tables import parse_config
 from fused_moe.tuning.search import Kernel, Search, Trial
 
@@ -47,6 +48,6 @@ class Journal:
         self.path.unlink(missing_ok=True)
 
     def _append(self, record: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             # The newline comes first, so that a torn line cannot swallow the next one.
             file.write("\n" + json.dumps({"version": VERSION, **record}))

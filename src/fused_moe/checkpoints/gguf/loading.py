@@ -20,8 +20,8 @@ from fused_moe.checkpoints.gguf.parts import read_model
 from fused_moe.checkpoints.gguf.stored import Stored
 from fused_moe.checkpoints.layouts import Layout, axes, is_per_expert
 from fused_moe.checkpoints.settings import Settings
-from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import Subset, Wanted, choose
+from fused_moe.files import Source
 from fused_moe.formats.packed import Packed, stack
 from fused_moe.formats.plain import BITS
 from fused_moe.module import MoE
