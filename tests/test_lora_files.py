@@ -121,6 +121,87 @@ def test_older_versions_of_peft_turned_a_stack_the_other_way(tmp_path):
     assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
 
 
+GROUPED, RECORD = "grouped_by_expert", "unsloth_fused_expert_lora"
+BY_UNSLOTH = {"auto_mapping": {"base_model_class": "Qwen3MoeForCausalLM", "unsloth_fixed": True}}
+
+
+def regroup(adapter, stems=("experts", "experts.base_layer")):
+    """Put each expert's columns of B side by side."""
+    tensors = load_file(file := adapter / "adapter_model.safetensors")
+    for key, b in tensors.items():
+        if key.removesuffix(".lora_B.weight").endswith(stems):
+            tensors[key] = torch.cat([b[:, expert :: tiny.EXPERTS] for expert in range(tiny.EXPERTS)], 1)
+    save_file(tensors, file)
+
+
+@pytest.mark.parametrize(
+    "marker",
+    [
+        {"lora_B_layout": GROUPED},
+        {RECORD: {"lora_A_layout": GROUPED, "lora_B_layout": GROUPED}},
+        {
+            RECORD: {
+                "parameters": {name: {"lora_B_layout": GROUPED} for name in ("gate_up_proj", "down_proj")}
+            }
+        },
+    ],
+)
+def test_unsloths_layout_is_read_from_its_marker(qwen, marker):
+    (layer, adapter, merged), x = qwen, tokens()
+    regroup(adapter)
+    edit(adapter, **marker, **BY_UNSLOTH)
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+    with pytest.raises(ValueError, match="is 'grouped_by_expert', not 'rank_major'"):
+        layer.load_lora(adapter, lora_b_layout="rank_major")
+
+
+def test_each_stack_may_have_its_own_layout(qwen):
+    (layer, adapter, merged), x = qwen, tokens()
+    regroup(adapter, ("experts",))
+    edit(
+        adapter,
+        lora_B_layout="rank_major",
+        **{RECORD: {"parameters": {"down_proj": {"lora_B_layout": GROUPED}}}},
+    )
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+
+
+@pytest.mark.parametrize("layout", ["rank_major", GROUPED])
+def test_an_unmarked_file_of_unsloths_needs_its_layout(qwen, layout):
+    (layer, adapter, merged), x = qwen, tokens()
+    if layout == GROUPED:
+        regroup(adapter)
+    edit(adapter, **BY_UNSLOTH)
+    with pytest.raises(ValueError, match="Pass lora_b_layout="):
+        layer.load_lora(adapter)
+    layer.load_lora(adapter, lora_b_layout=layout)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
+
+
+@pytest.mark.parametrize("router", ["router", "router.linear"])
+def test_unsloths_lists_of_linears(tmp_path, router):
+    model, x, tensors = tiny.tiny_model("gpt_oss"), tokens(), {}
+    model.save_pretrained(tmp_path / "model")
+    peft.LoraConfig(r=4, lora_alpha=6).save_pretrained(adapter := tmp_path / "adapter")
+    block = tiny.block_of(model)
+    matrices = {router: block.router.weight.data}
+    for stack in STACKS:
+        matrices |= {f"{stack}s.{e}": each.T for e, each in enumerate(block.get_parameter(stack).data)}
+    for name, matrix in matrices.items():
+        a, b = 0.2 * torch.randn(4, matrix.shape[1]), 0.2 * torch.randn(len(matrix), 4)
+        matrix += 1.5 * b @ a
+        stem = f"base_model.model.model.layers.1.mlp.{name}"
+        tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    edit(adapter, **BY_UNSLOTH, unsloth_training_method="qlora")
+    layer = fused_moe.load(tmp_path / "model", 1)
+    assert tiny.error(layer(x), block_output(model, x)) > 0.02
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), block_output(model, x)) < 1e-5
+
+
 def test_a_layer_built_by_hand_is_told_its_place(qwen, tmp_path):
     layer, adapter, merged = qwen
     layer, x = unknown(layer), tokens()
@@ -221,6 +302,13 @@ FAULTS = {
     r"is for a (gate|down) of \[8, ": _replace(moe_intermediate_size=24),
     "do not fit rank 4 and 8 experts": _replace(num_experts=4),
     "sets use_dora": lambda adapter: edit(adapter, use_dora=True),
+    "sets gain to 2": lambda adapter: edit(adapter, gain=2),
+    "use_rslora .* got 'false'": lambda adapter: edit(adapter, use_rslora="false"),
+    "lora_B_layout .* got 'tiled'": lambda adapter: edit(adapter, lora_B_layout="tiled"),
+    "lora_A_layout": lambda adapter: edit(adapter, **{RECORD: {"lora_A_layout": "rank_major"}}),
+    "must be a list of names": lambda adapter: edit(adapter, target_parameters=STACKS[0]),
+    "peft_version": lambda adapter: edit(adapter, peft_version="latest"),
+    "'r' appears twice": lambda adapter: (adapter / "adapter_config.json").write_text('{"r": 4, "r": 8}'),
     "peft_type": lambda adapter: edit(adapter, peft_type="IA3"),
     "needs other base weights": lambda adapter: edit(adapter, init_lora_weights="pissa"),
     "rank_pattern": lambda adapter: edit(adapter, rank_pattern={"(": 4}),
@@ -264,7 +352,7 @@ def test_saving_destroys_no_pickled_adapter_and_writes_no_nan(qwen, tmp_path):
     b = layer.add_lora(4)[1]
     fused_moe.save_lora(layer, tmp_path / "good")
     FAULTS["pickled"](adapter)
-    before = {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+    before = {path: path.read_bytes() for path in tmp_path.glob("*/[!.]*")}
     with pytest.raises(ValueError, match=r"adapter_model\.bin would be lost"):
         fused_moe.save_lora(layer, adapter)
     with pytest.raises(ValueError, match=r"takes fused_moe\.MoE layers; got Qwen3"):
@@ -274,7 +362,7 @@ def test_saving_destroys_no_pickled_adapter_and_writes_no_nan(qwen, tmp_path):
     b.data[0] = torch.nan
     with pytest.raises(ValueError, match="holds NaN"):
         fused_moe.save_lora(layer, tmp_path / "good")
-    assert {path: path.read_bytes() for path in tmp_path.glob("*/*")} == before
+    assert {path: path.read_bytes() for path in tmp_path.glob("*/[!.]*")} == before
 
 
 def test_training_resumes_with_the_same_factors(qwen, tmp_path):
@@ -311,6 +399,13 @@ def test_growing_under_a_live_graph_mixes_no_gradients(qwen):
     with pytest.raises(RuntimeError, match="reserve_lora"):
         (loss.detach() * layer(x)).sum().backward()
     assert b.grad is None
+
+
+def test_keys_that_change_nothing_are_let_through(qwen):
+    (layer, adapter, merged), x = qwen, tokens()
+    edit(adapter, lora_dropout=0.1, task_type="CAUSAL_LM", use_next_variant=False, next_config=None)
+    layer.load_lora(adapter)
+    assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
 
 
 def test_a_pattern_for_every_expert_is_not_tried_one_by_one(monkeypatch):

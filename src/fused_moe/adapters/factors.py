@@ -37,11 +37,10 @@ class Factors(NamedTuple):
         return self if scale == self.scale else Factors(self.a, self.b.float() * (self.scale / scale), scale)
 
 
-def unstack(flat: Factors, experts: int) -> Factors:
-    """Views of PEFT's factors for a stack. An expert has a run of A's rows, but every Eth column of B."""
-    return Factors(
-        flat.a.unflatten(0, (experts, -1)), flat.b.unflatten(1, (-1, experts)).permute(2, 0, 1), flat.scale
-    )
+def unstack(flat: Factors, experts: int, grouped: bool = False) -> Factors:
+    """Views for a stack. An expert has a run of A's rows, and every Eth column of B or, `grouped`, a run."""
+    b = flat.b.unflatten(1, (experts, -1)) if grouped else flat.b.unflatten(1, (-1, experts)).mT
+    return Factors(flat.a.unflatten(0, (experts, -1)), b.transpose(0, 1), flat.scale)
 
 
 def restack(each: Factors) -> Factors:

@@ -4,14 +4,16 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fused_moe.adapters import idle
 from fused_moe.adapters.factors import Factors
 from fused_moe.options import require, require_choice, require_count
-from fused_moe.spec import FACTORS, PARAMETERS, RANKS, Spec
+from fused_moe.spec import ADAPTERS, FACTORS, PARAMETERS, RANKS, Spec
 
 MAX_SLOTS = 1024
 EXPERTS = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")
@@ -50,16 +52,18 @@ class Adaptable(nn.Module):
         layer: int | None = None,
         family: str | None = None,
         revision: str | None = None,
+        lora_b_layout: str | None = None,
     ) -> None:
         """Put this layer's part of a PEFT adapter, from a folder or a hub id, in place of a slot's contents.
 
         layer, family  the decoder layer's index and the `model_type`, where `fused_moe.load` did not set them
+        lora_b_layout  "rank_major" or "grouped_by_expert", for a file of Unsloth's that does not say which
         """
         from fused_moe.adapters.reading import read  # which imports the checkpoints, and they the module
 
         _require_slot(slot)
         spec, expert_map = self._adaptable_spec(), self.tensors.get("expert_map")
-        self._put(slot, read(path, revision, spec, expert_map, self.origin, layer, family))
+        self._put(slot, read(path, revision, spec, expert_map, self.origin, layer, family, lora_b_layout))
 
     def add_lora(
         self, rank: int, alpha: float | None = None, targets: Collection[str] | None = None, slot: int = 0
@@ -112,6 +116,16 @@ class Adaptable(nn.Module):
                 rank = 1 + max(a.any(-1).nonzero()[:, -1].tolist(), default=0)  # less its padding
                 found[name] = Factors(a[..., :rank, :], b[..., :rank], scale)
         return found
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name in ADAPTERS:
+            idle.protect(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._slotted:  # a copy registers no parameter
+            idle.protect(self)
 
     def _note_capture(self, x: Tensor) -> None:
         if not torch.compiler.is_compiling() and x.is_cuda and torch.cuda.is_current_stream_capturing():

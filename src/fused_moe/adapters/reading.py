@@ -1,8 +1,10 @@
 """Finds one layer's factors in a PEFT adapter, and holds them against the layer's sizes."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,19 +12,29 @@ from torch import Tensor
 
 from fused_moe.adapters.factors import Factors, by_matrix, split_rows, unshared, unstack
 from fused_moe.adapters.methods import Origin, matrix_sizes
-from fused_moe.adapters.settings import CONFIG, ROOT, VERSION, WEIGHTS, LoraSettings
+from fused_moe.adapters.settings import (
+    B_LAYOUTS,
+    CONFIG,
+    GROUPED,
+    ROOT,
+    VERSION,
+    WEIGHTS,
+    LoraSettings,
+    read_config,
+)
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checkpoints.loading import LAYER
 from fused_moe.checkpoints.reader import open_file, stored_names
-from fused_moe.checkpoints.settings import read_json
-from fused_moe.checkpoints.sources import Checkpoint, Source, local_path
+from fused_moe.checkpoints.sources import Checkpoint
+from fused_moe.files import Source, local_path
 from fused_moe.options import require, require_choice
 from fused_moe.spec import RANKS, Spec
 
 Sizes = Mapping[str, tuple[int, ...]]
 
 _FACTOR = re.compile(r"(?P<module>.+?)(?P<nesting>(?:\.base_layer)*)\.lora_[AB]\.weight")
+_ATTEMPTS = 10  # to read an adapter between two saves
 
 
 class Target(NamedTuple):
@@ -51,19 +63,17 @@ def read(
     origin: Origin,
     layer: int | None,
     family: str | None,
+    b_layout: str | None,
 ) -> dict[str, Factors]:
     """The factors of each matrix that the adapter updates in this layer."""
     index, family = origin.index if layer is None else layer, family or origin.family
     require(type(index) is int, f"pass layer=N, the index of this layer in its model; got {index!r}")
     require_choice("family", family, (None, *FAMILIES))
+    require_choice("lora_b_layout", b_layout, (None, *B_LAYOUTS))
     other = (path := local_path(source)).is_file() and path.name not in (CONFIG, WEIGHTS)
     require(not other, f"{source} is not named {WEIGHTS}; pass the folder that holds that and {CONFIG}")
     checkpoint = Checkpoint(source, revision)
-    settings = LoraSettings(read_json(checkpoint.path(CONFIG)))
-    try:
-        file = open_file(checkpoint.path(WEIGHTS))
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error}; pickled weights are never read") from None
+    settings, file = _open(checkpoint, b_layout)
     families = [FAMILIES[family]] if family else [each for each in FAMILIES.values() if _may_be(each, spec)]
     layers = _by_layer(file.keys(), families, spec)
     # An adapter may leave some layers alone. But an index that the caller typed may be wrong.
@@ -92,6 +102,30 @@ def read(
     }
 
 
+def _open(checkpoint: Checkpoint, b_layout: str | None) -> tuple[LoraSettings, Any]:
+    """The config and the weights of one save, even while a trainer keeps saving."""
+    for _ in range(_ATTEMPTS if local_path(checkpoint.name).exists() else 0):
+        with contextlib.suppress(OSError, RuntimeError, ValueError):  # a lasting fault is raised below
+            return _open_once(checkpoint, b_layout)
+    return _open_once(checkpoint, b_layout)
+
+
+def _open_once(checkpoint: Checkpoint, b_layout: str | None) -> tuple[LoraSettings, Any]:
+    before = _stamps(config := checkpoint.path(CONFIG))
+    settings = LoraSettings(read_config(config), b_layout)
+    try:
+        before += _stamps(weights := checkpoint.path(WEIGHTS))
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error}; pickled weights are never read") from None
+    file = open_file(weights)
+    require(_stamps(config, weights) == before, f"{checkpoint.name} kept changing while it was read")
+    return settings, file
+
+
+def _stamps(*paths: Path) -> list[tuple[int, ...]]:
+    return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, paths)]
+
+
 def _may_be(family: Family, spec: Spec) -> bool:
     return "down_bias" in spec.names or "down_bias" not in family.memory.names
 
@@ -112,6 +146,16 @@ def _by_layer(keys: list[str], families: list[Family], spec: Spec) -> dict[int, 
 def names_in_layer(family: Family, layout: Layout) -> dict[str, str]:
     """Of each role's parameter, from the decoder layer on."""
     return {role: f"{layout.prefix}.{name}" for role, name in layout.names.items()} | dict(family.beside)
+
+
+def _unsloths(layout: Layout) -> Iterator[Layout]:
+    """For 4 bits Unsloth makes each stack a list of Linears, and may move the router into a Linear too."""
+    stacks = [role for role in layout.names if is_per_expert(role) and "_bias" not in role]
+    listed = replace(layout, transposed=()).but(
+        **{role: layout.names[role] + "s.{}.weight" for role in stacks}
+    )
+    yield listed
+    yield listed.but(router=layout.names["router"].removesuffix("weight") + "linear.weight")
 
 
 def is_flipped(family: Family, role: str, version: tuple[int, ...] = VERSION) -> bool:
@@ -159,7 +203,7 @@ class Adapter:
 
     def _readings(self, family: Family, modules: Mapping[str, list[str]]) -> Iterator[Reading]:
         """The likelier first. Where the shapes show how a stack is turned, they overrule PEFT's version."""
-        for layout in (family.memory, family.disk, family.memory.unfused()):
+        for layout in (family.memory, family.disk, family.memory.unfused(), *_unsloths(family.memory)):
             targets = tuple(sorted(self._targets(family, layout, modules)))
             stacks = frozenset(t.role for t in targets if t.expert is None and is_per_expert(t.role))
             flipped = frozenset(role for role in stacks if is_flipped(family, role, self.settings.version))
@@ -229,12 +273,12 @@ class Adapter:
         )
         require(a.is_floating_point() and b.is_floating_point(), f"{target.stem} must hold floats")
         factors = Factors(a, b, scale)
-        if stack:
-            require(
-                not reading.flat or len(b) % self.experts == 0,
-                f"{keys[1]} does not fit {self.experts} experts",
-            )
-            factors = (split_rows if reading.flat else unstack)(factors, self.experts)
+        if stack and reading.flat:
+            require(len(b) % self.experts == 0, f"{keys[1]} does not fit {self.experts} experts")
+            factors = split_rows(factors, self.experts)
+        elif stack:
+            grouped = min(rank, self.experts) > 1 and self.settings.b_layout(target.name) == GROUPED
+            factors = unstack(factors, self.experts, grouped)
         return factors.transposed() if target.role in reading.flipped else factors
 
     def _stack(self, each: Mapping[int | None, Factors]) -> Factors:

@@ -11,13 +11,11 @@ from torch import Tensor
 
 from fused_moe.adapters.factors import Factors, fuse, restack
 from fused_moe.adapters.reading import is_flipped, names_in_layer
-from fused_moe.adapters.settings import CONFIG, ROOT, VERSION, WEIGHTS
+from fused_moe.adapters.settings import CONFIG, ROOT, VERSION, WEIGHTS, read_config
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checkpoints.layouts import is_per_expert
 from fused_moe.checkpoints.reader import open_file
-from fused_moe.checkpoints.settings import read_json
-from fused_moe.checkpoints.sources import Source, local_path
-from fused_moe.files import replacing
+from fused_moe.files import Source, local_path, replace_together, taking_turns
 from fused_moe.module import MoE
 from fused_moe.options import require, require_choice
 
@@ -65,23 +63,31 @@ def save_lora(
     config |= {"r": max(config["rank_pattern"].values()), "lora_alpha": max(config["alpha_pattern"].values())}
 
     target = local_path(folder).resolve()
-    config |= _replaceable(target, tensors)
-    target.mkdir(parents=True, exist_ok=True)
-    with replacing(target / CONFIG) as settings, replacing(target / WEIGHTS) as weights:
-        settings.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        weights.write_bytes(save(tensors, {"format": "pt"}))
+    require(target.is_dir() or not target.exists(), f"{folder} is a file, and an adapter needs a folder")
+    with taking_turns(target):
+        before = _replaceable(target, tensors)
+        config |= {key: before[key] for key in _OF_THE_MODEL if key in before}
+        contents = {WEIGHTS: save(tensors, {"format": "pt"})}
+        if config != before:
+            contents[CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
+        replace_together(target, contents)
 
 
-def _replaceable(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Refuse to destroy another adapter. Returns what an earlier version of this one says of its model."""
+def _replaceable(folder: Path, tensors: Mapping[str, Tensor]) -> Mapping[str, Any]:
+    """Refuse to destroy another adapter. Returns the config of an earlier version of this one."""
     lost = {path.name for path in folder.glob("adapter_model.bin")}  # which needs the old config
     if (folder / WEIGHTS).exists():
-        lost = set(open_file(folder / WEIGHTS).keys()) - tensors.keys()
+        lost |= set(open_file(folder / WEIGHTS).keys()) - tensors.keys()
     require(
         not lost, f"{folder} holds an adapter whose {min(lost, default='')} would be lost; name a new folder"
     )
-    before = read_json(folder / CONFIG).values if (folder / CONFIG).exists() else {}
-    return {key: before[key] for key in _OF_THE_MODEL if key in before}
+    if not (folder / CONFIG).exists():
+        return {}
+    before = read_config(folder / CONFIG).values
+    require(
+        before.get("peft_type") == "LORA", f"{folder / CONFIG} is not a LoRA's config; not overwriting it"
+    )
+    return before
 
 
 def _by_index(layers: MoE | Iterable[MoE] | Mapping[int, MoE]) -> dict[int, MoE]:
