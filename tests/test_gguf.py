@@ -12,8 +12,10 @@ import fused_moe
 from fused_moe import load
 from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.gguf import claims
+from fused_moe.checkpoints.gguf.architectures import identify
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from fused_moe.checkpoints.gguf.container import read_header
+from fused_moe.checkpoints.settings import Settings
 from gguf_files import Type, decode, encode, finish, gguf, noise, weights, write
 from test_checkpoints import peak_over_layer
 
@@ -284,7 +286,7 @@ def test_a_wrong_layer(save):
 
 
 def rewrite(path, name, part, layout, *values):
-    """Overwrite a tensor's dimensions (part 3) or its type (part 4) in the header."""
+    """Overwrite a tensor's rank (part 2), dimensions (3), type (4) or offset (5) in the header."""
     field = next(tensor.field for tensor in gguf.GGUFReader(path).tensors if tensor.name == name)
     with path.open("r+b") as file:
         file.seek(field.offset + sum(each.nbytes for each in field.parts[:part]))
@@ -302,6 +304,61 @@ def test_a_type_newer_than_the_package_matters_only_in_the_layer(save):
 def test_rows_that_end_within_a_block(save):
     with pytest.raises(ValueError, match=f"{UP} in .* has rows of 16 values, but a Q8_0 block holds 32"):
         load(rewrite(save(tensors_of()), UP, 3, "<QQ", 16, 128), 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ((5, "<Q", 0), f"blk.0.ffn_up.weight overlaps {UP}"),
+        ((4, "<I", Type.F16), f"{UP} overlaps {DOWN}"),
+        ((5, "<Q", 2), f"{UP} has the offset 2, which is not aligned to 32 bytes"),
+        ((2, "<I", 1000), f"1,000 axes for {UP}"),
+        ((0, "<Q", 5000), "5,000 bytes in a tensor's name"),
+    ],
+)
+def test_a_damaged_entry(change, message, save):
+    with pytest.raises(ValueError, match=message):
+        load(rewrite(save(tensors_of()), UP, *change), 1)
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        (struct.pack("<QQQ", 0, 1, 1 << 27), "bytes in a key"),
+        (struct.pack("<QQ", 0, 1 << 40), "keys"),
+        (struct.pack("<QQ", 1 << 40, 0), "tensors"),
+        (struct.pack("<QQQsIIQ", 0, 1, 1, b"k", 9, 8, 1 << 24), "items in its arrays"),
+    ],
+    ids=["key", "keys", "tensors", "items"],
+)
+def test_a_huge_count_is_refused_unread(header, message, tmp_path):
+    with (path := tmp_path / "model.gguf").open("wb") as file:
+        file.write(b"GGUF\3\0\0\0" + header)
+        file.truncate(1 << 28)
+    with pytest.raises(ValueError, match=f"its header is damaged: it claims [0-9,]+ {message}"):
+        read_header(path)
+
+
+def test_a_long_text_is_stepped_over(save):
+    path = save(tensors := tensors_of(), metadata={"tokenizer": "x" * 100_000})
+    assert len(read_header(path)[0]["llama.tokenizer"]) < 100
+    assert_holds(load(path, 1), tensors)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "experts", "keys", "groups"),
+    [
+        (7168, 256, {}, fused_moe.Groups(8, 4, best=2)),
+        (5120, 160, {}, fused_moe.Groups(8, 3, best=1)),
+        (7168, 256, {"expert_group_count": 1}, None),
+        (7168, 384, {}, None),
+    ],
+)
+def test_deepseek_keeps_its_groups_in_a_file_without_them(hidden, experts, keys, groups):
+    own = {"embedding_length": hidden, "expert_count": experts, "expert_used_count": 6} | keys
+    metadata = {"general.architecture": "deepseek2"} | {f"deepseek2.{key}": each for key, each in own.items()}
+    architecture, settings = identify(Settings("file", metadata))
+    assert architecture.options(settings, hidden == 7168, False).groups == groups
 
 
 def test_a_file_cut_anywhere(save):

@@ -8,6 +8,8 @@ from fused_moe.options import Activation, Groups, Options, require, require_choi
 # By `expert_gating_func`. The third takes the softmax of the chosen logits, which is to renormalise.
 _SCORES = {1: "softmax", 2: "sigmoid", 3: "softmax", 4: "sqrt_softplus"}
 _EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
+# Older files lack the group keys. These are DeepSeek-V2's and V3's, by the hidden size and the experts.
+_DEEPSEEK_GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
 
 
 @dataclass(frozen=True)
@@ -87,4 +89,7 @@ def identify(metadata: Settings) -> tuple[Architecture, Settings]:
         f"{metadata.origin} has architecture {name!r}; the known MoE ones are {', '.join(ARCHITECTURES)}",
     )
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.values.items()}
+    sizes = own.get("embedding_length"), own.get("expert_count")
+    if name in ("deepseek2", "deepseek32") and "expert_group_count" not in own and sizes in _DEEPSEEK_GROUPS:
+        own["expert_group_count"], own["expert_group_used_count"] = _DEEPSEEK_GROUPS[sizes]
     return ARCHITECTURES[name], replace(metadata, values=own)
