@@ -138,7 +138,37 @@ def test_defaults_are_those_of_transformers(model_type):
     config = getattr(config, "ffn_config", config)
     defaults = {"hidden_act": "silu"} | FAMILIES[model_type].defaults
     stock = {field.name: field.default for field in dataclasses.fields(config)}
+    if model_type == "gpt_oss":  # 5.17 has them in its code, not in its config
+        experts = block_of(tiny_model(model_type)).experts
+        stock |= {"swiglu_alpha": experts.alpha, "swiglu_limit": experts.limit}
     assert defaults == {name: ({"hidden_act": "silu"} | stock)[name] for name in defaults}
+
+
+def test_load_and_patch_obey_gpt_oss_alpha_and_limit(tmp_path):
+    model, x = tiny_model("gpt_oss", swiglu_alpha=1.0, swiglu_limit=2.0), tokens()
+    block = block_of(model)
+    block.experts.alpha, block.experts.limit = 1.0, 2.0  # 5.17 ignores the config
+    expected = feed_forward(model, x)
+    model.save_pretrained(tmp_path)
+    assert error(load(tmp_path, 1)(x), expected) < 1e-5
+    patch(model)
+    assert error(feed_forward(model, x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("key", ["swiglu_alpha", "swiglu_limit", "mlp_gate_softcap"])
+def test_load_refuses_a_gating_setting_of_another_family(key, tmp_path):
+    tiny_model("deepseek_v3", **{key: 2.0}).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=key):
+        load(tmp_path, 1)
+
+
+@pytest.mark.parametrize("unused", [0, 4])
+def test_longcats_stack_loads_with_or_without_places_for_identity_experts(unused, tmp_path):
+    model, x = tiny_model("longcat_flash"), tokens()
+    expected, stack = feed_forward(model, x), block_of(model).experts.gate_up_proj
+    stack.data = torch.cat([stack[:EXPERTS], torch.full((unused, 2 * WIDTH, HIDDEN), torch.nan)])
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert error(load(tmp_path, 1)(x), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,19 @@ def test_what_the_launch_cannot_do_is_left_to_peft(settings, reason, patch_first
         assert difference(ours, stock) < 1e-4
 
 
+@pytest.mark.parametrize("where", ["class", "instance"])
+def test_an_adapter_with_another_forward_is_left_to_peft(where, monkeypatch):
+    ours, stock = pair("qwen2_moe", {"target_modules": SHARED})
+    for model in (ours, stock):
+        wrapper = tiny.block_of(model).shared_expert.up_proj
+        if where == "class":
+            monkeypatch.setattr(type(wrapper), "forward", lambda self, x: self.base_layer(x))
+        else:
+            wrapper.forward = wrapper.base_layer.forward
+    with pytest.warns(RuntimeWarning, match="forward was replaced"):
+        assert difference(ours, stock) < 1e-4
+
+
 def test_routing_controls_are_not_lost_to_peft():
     ours, _ = pair("qwen2_moe", {"target_modules": SHARED, "use_dora": True})
     fused_moe.patch(ours, prune_below=0.5)

@@ -1,8 +1,10 @@
 """What users do with a patched model, and `experts_implementation="fused_moe"`."""
 
+import contextlib
 import copy
 import gc
 import importlib
+import inspect
 import io
 import subprocess
 import sys
@@ -331,9 +333,13 @@ def tiny_experts(model, name):
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 16),
         **dict.fromkeys(("hidden_act", "hidden_activation", "mlp_hidden_act"), "gelu_pytorch_tanh"),
         hidden_size=HIDDEN, moe_latent_size=None, swiglu_limit=3.0, swiglu_alpha=1.5, use_bias=False,
+        expert_ffn_hidden_size=16, moe_hidden_size=HIDDEN, swiglu_limits=[3.0], limit_after_act=True,
+        rms_norm_eps=0.01, post_norm_eps=0.01, mlp_gate_softcap=3.0, mlp_up_softcap=3.0,
         _experts_implementation="eager",
     )  # fmt: skip
-    return randomized(getattr(module, name)(config))
+    kind = getattr(module, name)
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {}
+    return randomized(kind(config, **layer))
 
 
 def check_experts(experts):
@@ -344,9 +350,16 @@ def check_experts(experts):
     assert error(experts(x, ids, weights), expected) < 1e-5
 
 
+REFUSED = {
+    **dict.fromkeys(("ergo", "muse_spark"), "has_post_expert_norm"),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), "SoftcappedSwiGLU"),
+}
+
+
 @pytest.mark.parametrize(("model", "name"), list(experts_classes()))
 def test_every_experts_class(model, name):
-    check_experts(tiny_experts(model, name))
+    with pytest.raises(ValueError, match=REFUSED[model]) if model in REFUSED else contextlib.nullcontext():
+        check_experts(tiny_experts(model, name))
 
 
 @pytest.mark.parametrize("model", ["deepseek_v4", "gpt_oss", "nemotron_h"])

@@ -54,7 +54,7 @@ def pretrained(tmp_path):
 
 
 def agree(model, stock, dtype=torch.float32, tolerance=1e-5):
-    x = torch.randn(1, 3, HIDDEN, dtype=dtype)  # so few tokens keep their precision
+    x = torch.randn(1, 3, model.config.hidden_size, dtype=dtype)  # so few tokens keep their precision
     with torch.no_grad():
         return error(first(block_of(model)(x)), first(block_of(stock)(x))) < tolerance
 
@@ -83,8 +83,9 @@ def test_the_patched_block_equals_the_stock_one(model_type, arguments, pretraine
 
 
 def test_a_call_is_one_op_on_the_models_own_codes(pretrained):
-    stock = pretrained(dtype=torch.bfloat16)
-    model, x = patched(stock), torch.randn(1, 3, HIDDEN, dtype=torch.bfloat16)
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128}
+    stock = pretrained(dtype=torch.bfloat16, block=(128, 128), changes=sizes)
+    model, x = patched(stock), torch.randn(1, 3, 128, dtype=torch.bfloat16)
     assert agree(model, stock, torch.bfloat16, 2e-2)
     block = block_of(model)
     with Ops() as ops:
@@ -117,6 +118,24 @@ def test_new_scales_are_seen(scale_fmt, pretrained):
         assert agree(model, stock)
     assert torch.equal(replaced.float(), kept) and agree(twin, before)
     assert unpatch(model) and agree(model, stock)
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_a_write_that_torch_does_not_record_is_seen(scale_fmt, pretrained, backend):
+    stock = pretrained(scale_fmt=scale_fmt)
+    model = patched(stock)
+    assert agree(model, stock)
+    for each in (model, stock):
+        scales = block_of(each).experts.down_proj_scale_inv
+        scales.data.copy_(2.0**20 * scales.float())
+    assert agree(model, stock)
+
+
+def test_loading_a_second_model_leaves_the_first_patched(pretrained):
+    stock = pretrained()
+    model = patched(stock)
+    pretrained("qwen3_moe")  # transformers wraps the forward of FP8Experts again
+    assert agree(model, stock)
 
 
 def test_the_released_block_size_derives_nothing(pretrained, backend):

@@ -3,6 +3,8 @@
 vLLM's own kernels need a GPU, so a stand-in platform builds the layers that a GPU would get, on a CPU.
 """
 
+import dataclasses
+import functools
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -325,6 +327,90 @@ def test_other_layers_stay_with_vllm(arguments, changes, reason):
     with engine(**changes), backend, mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
         assert type(build(**arguments).routed_experts.quant_method) is UnquantizedFusedMoEMethod
     assert reason in logger.info_once.call_args.args[1]
+
+
+def test_batch_invariance_is_obeyed(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    _, _, matrices = draw_fp8(256, 128)
+    x, logits = torch.randn(160, 256).half(), torch.randn(160, E).half()  # enough for 8-bit activations
+    with engine() as config:
+        runner = build(hidden=256, width=128, quant_config=fp8_method("fp8"), params_dtype=torch.float16)
+        load_fp8(runner, matrices)
+        assert torch.equal(run(config, runner, x, logits)[:1], run(config, runner, x[:1], logits[:1]))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        ("moe_config", "tp_shard_with_padding", True),
+        ("moe_config", "_defer_moe_finalize", True),
+        ("moe_config", "next_feature", 0.5),
+        ("routed_experts", "swiglu_limit", 3.0),
+        ("routed_experts", "expert_output_norm_scale", torch.nn.Parameter(torch.ones(E, H))),  # as Ergo does
+    ],
+)
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_setting_that_arrives_before_the_weights_hands_the_layer_back(owner, name, value, quantised):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+
+    with engine(), mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
+        runner = build(hidden=128, width=128, quant_config=fp8_method("fp8") if quantised else None)
+        layer = runner.routed_experts
+        setattr(getattr(runner, owner), name, value)
+        stock = Fp8MoEMethod if quantised else UnquantizedFusedMoEMethod
+        with mock.patch.object(stock, "process_weights_after_loading") as process:
+            layer.quant_method.process_weights_after_loading(layer)
+    process.assert_called_once_with(layer)
+    assert type(layer.quant_method) is stock and name in logger.info_once.call_args.args[1]
+
+
+def test_a_new_field_of_the_config_is_declined_only_when_it_is_set():
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    later = dataclasses.make_dataclass("Later", [("softcap", float, 0.0)], bases=(FusedMoEConfig,))
+    with engine(), mock.patch("fused_moe.integrations.vllm_runner._logger") as logger:
+        assert type(build(moe_config_cls=later).routed_experts.quant_method).__name__ == "FusedMethod"
+        runner = build(1, moe_config_cls=functools.partial(later, softcap=30.0))
+    assert type(runner.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
+    assert "softcap" in logger.info_once.call_args.args[1]
+
+
+@pytest.mark.parametrize(
+    ("home", "taken"),
+    [
+        ("vllm.model_executor.models.qwen3_moe", True),
+        ("vllm.models.deepseek_v4.nvidia.model", True),
+        ("vllm.models.ergo.nvidia.model", False),
+        ("vllm.models.flint.model", False),
+        ("a_plugin.model", False),
+    ],
+)
+def test_only_known_models_are_taken(home, taken):
+    from fused_moe.integrations import vllm_layers, vllm_runner
+
+    model = type("Model", (torch.nn.Module,), {"__module__": home})
+    # vLLM derives its pooling models like this.
+    pooling = type("Pooling", (model,), {"__module__": "vllm.model_executor.models.adapters"})
+    for kind in (model, pooling):
+        with engine() as config, mock.patch.object(vllm_layers, "get_model_cls", return_value=kind):
+            serving = SimpleNamespace(**{**vars(config), "model_config": object()})
+            with mock.patch.object(vllm_runner, "get_current_vllm_config", return_value=serving):
+                assert isinstance(build().routed_experts.quant_method, vllm_runner.FusedMethod) == taken
+
+
+@pytest.mark.parametrize("where", ["instance", "class"])
+def test_a_replaced_router_keeps_its_routes(where, monkeypatch):
+    x, logits, matrices = draw()
+    weights, ids = torch.rand(TOKENS, 2), torch.rand(TOKENS, E).topk(2).indices.int()
+    with engine() as config:
+        runner = build()
+        replay = functools.wraps(type(runner.router)._compute_routing)(lambda *_, **__: (weights, ids))
+        monkeypatch.setattr(
+            type(runner.router) if where == "class" else runner.router, "_compute_routing", replay
+        )
+        y = run(config, load(runner, *matrices), x, logits, source="ids")
+    assert oracle.error(y, oracle.layer(x, None, *matrices, 2, ids=ids.long(), weights=weights)["y"]) < 1e-5
 
 
 def fp8_method(kind, block=(128, 128)):

@@ -72,11 +72,19 @@ ACTIVATIONS = {
     **{name: Activation(name) for name in ("gelu", "relu", "relu2")},
     "quick_gelu": Activation("silu", alpha=1.702),
 }
+# transformers' FP8 experts obey these keys in any family.
+_GATING = ("swiglu_alpha", "swiglu_limit", "mlp_gate_softcap", "mlp_up_softcap")
 
 
 def _activation(settings: Settings, key: str = "hidden_act") -> Activation:
     require_choice(f"{key} in {settings.origin}", settings[key], tuple(ACTIVATIONS))
     return ACTIVATIONS[settings[key]]
+
+
+def _gpt_oss_activation(settings: Settings) -> Activation:
+    return Activation(
+        alpha=settings.number("swiglu_alpha"), limit=settings.number("swiglu_limit"), up_offset=1.0
+    )
 
 
 def _dbrx_activation(settings: Settings) -> Activation:
@@ -129,7 +137,8 @@ class Family:
         return Shape(hidden, width, experts, top_k, shared_width=self.shared_width(settings))
 
     def options(self, settings: Settings, block: bool) -> Options:
-        for key, value in self.assumes.items():
+        unread = {key: None for key in _GATING if key not in self.defaults}
+        for key, value in {**unread, **self.assumes}.items():
             found = settings.values.get(key, value)
             require(found == value, f"{settings.origin} sets {key} to {found!r}; only {value!r} is supported")
         options = replace(self.routing(settings), activation=self.activation(settings))
@@ -224,7 +233,7 @@ _DBRX = Layout(
     transposed=("down",),
     flat=True,
 )
-_LONGCAT_ROUTER = {"router": "router.classifier.weight", "select_bias": "router.e_score_correction_bias"}
+_LONGCAT = _STACKED.but(router="router.classifier.weight", select_bias="router.e_score_correction_bias")
 _UNGATED = {"up": "up_proj", "down": "down_proj"}
 _NEMOTRON = Layout(
     "mixer", {**_ROUTER, "select_bias": _SELECT_BIAS, **_linears("shared_experts", "shared_", **_UNGATED)}
@@ -276,8 +285,8 @@ FAMILIES = {
         _GPT_OSS,
         _GPT_OSS,
         "intermediate_size",
-        activation=lambda _: Activation(alpha=1.702, limit=7.0, up_offset=1.0),
-        assumes={"swiglu_limit": 7.0},
+        activation=_gpt_oss_activation,
+        defaults={"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
         router="router",
         returns=("y", "weights"),
         declares_transposed=True,
@@ -335,8 +344,9 @@ FAMILIES = {
     "longcat_flash": Family(
         "LongcatFlashMoE",
         _longcat,
-        replace(_STACKED.but(**_LONGCAT_ROUTER), padded=True),
-        _SEPARATE.but(**_LONGCAT_ROUTER),
+        # transformers 5.17 pads the stack and later versions do not. Unfused, the latter is as released.
+        replace(_LONGCAT, padded=True),
+        _LONGCAT,
         "expert_ffn_hidden_size",
         norm=None,
         # transformers ignores all three.

@@ -26,7 +26,7 @@ class Layout:
     transposed: tuple[str, ...] = ()  # roles stored as [E, in, out]
     interleaved: bool = False  # gate at even places and up at odd ones, not in halves
     flat: bool = False  # the expert axis is merged into the next one
-    padded: bool = False  # gate and up have a place, never used, for each identity expert
+    padded: bool = False  # gate and up have an unused place for each identity expert; `views` needs none
     identities: int = 0  # the router's rows beyond the experts
 
     def but(self, prefix: str | None = None, **names: str) -> "Layout":

@@ -17,15 +17,14 @@ Blocks = Mapping[str, tuple[int, int]]  # by matrix, the rows and columns that s
 class BlockFp8:
     """Turns views named like `up` and `up_scales` into a call's tensors.
 
-    Small planes that the kernel derives from the scales are kept until the scales change.
+    Planes that are not views of the scales are derived on every call: torch records no write to `.data`.
     """
 
     def __init__(self, blocks: Blocks, views: Mapping[str, Tensor]) -> None:
         self._blocks = blocks
         self._formats = self._pack({name: view.detach().to("meta") for name, view in views.items()})[0]
         self._key: list[object] = []
-        self._scales: list[Tensor] = []  # held, so that other scales cannot get their addresses
-        self._planes: dict[str, Tensor] = {}
+        self._views: dict[str, Tensor] = {}  # of the scales, which so keep their addresses
 
     def add_to(self, options: Options) -> Options:
         """Both frameworks quantise the activations of such experts."""
@@ -36,25 +35,19 @@ class BlockFp8:
         scales = [views[f"{name}_scales"] for name in self._blocks]
         if torch.compiler.is_compiling() or scales[0].is_meta:
             return {**views, **self._pack(views)[1]}
-        key: list[object] = [(s.data_ptr(), s.dtype, s.is_inference() or s._version) for s in scales]
-        if key != self._key:
-            self.refresh(views)
-            self._key = key
-        return {**views, **{name: views[name].view(torch.uint8) for name in self._blocks}, **self._planes}
-
-    def refresh(self, views: Mapping[str, Tensor]) -> None:
-        """Derived planes keep their addresses, which a CUDA graph may hold."""
+        key: list[object] = [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in scales]
+        if key == self._key:
+            return {**views, **{name: views[name].view(torch.uint8) for name in self._blocks}, **self._views}
         with torch.inference_mode(False):
             formats, planes = self._pack(views)
-            require(formats == self._formats, "the type or size of a layer's FP8 matrices has changed")
-            shared = {scales.untyped_storage().data_ptr() for scales in self._scales}
-            for name, plane in planes.items():
-                old = self._planes.get(name)
-                if old is None or old.device != plane.device or old.untyped_storage().data_ptr() in shared:
-                    continue
-                planes[name] = old.copy_(plane)
-        self._planes = {name: plane for name, plane in planes.items() if name not in self._blocks}
-        self._scales, self._key = [views[f"{name}_scales"].detach() for name in self._blocks], []
+        require(formats == self._formats, "the type or size of a layer's FP8 matrices has changed")
+        others = {name: plane for name, plane in planes.items() if name not in self._blocks}
+        in_place = {plane.data_ptr() for plane in others.values()} <= {each.data_ptr() for each in scales}
+        self._key, self._views = (key, others) if in_place else ([], {})
+        return {**views, **planes}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_key": [], "_views": {}}  # a copy's scales lie elsewhere
 
     def _pack(self, views: Mapping[str, Tensor]) -> tuple[dict[str, Format], dict[str, Tensor]]:
         formats: dict[str, Format] = {}

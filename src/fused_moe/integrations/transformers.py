@@ -37,7 +37,7 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
         try:
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
             with unwrapped(block):
-                plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock.__module__)
+                plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock)
         except ValueError as error:
             pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
             raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error

@@ -1,6 +1,7 @@
 """Works out which `Activation` a transformers module computes, by running it. Its name proves nothing."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -21,15 +22,22 @@ def function_of(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     return next((getattr(module, name) for name in FUNCTIONS if hasattr(module, name)), None)
 
 
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Compute on the CPU, whatever the caller has set up."""
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), backend("torch"):
+        yield
+
+
 def identify(module: nn.Module, gated: bool) -> Activation:
     """The activation of an experts module or an MLP, or a ValueError."""
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), backend("torch"):
+    with plain_torch():
         # Dense where the functions bend, and far past any clamp.
         far = torch.logspace(0.7, 4, 12, dtype=torch.float32)
         points = torch.cat([-far, torch.linspace(-4, 4, 17, dtype=torch.float32), far])
         pairs = torch.cartesian_prod(points, points[::4])
         theirs = _theirs(module, pairs, gated)
-        if theirs is not None:
+        if theirs is not None and len(theirs) == len(pairs):
             tolerance = 1e-5 * (theirs.abs() + pairs[:, 1:].abs() * gated + 1)
             for candidate in _candidates(module):
                 if ((theirs - _ours(candidate, pairs, gated)).abs() < tolerance).all():
@@ -41,13 +49,15 @@ def identify(module: nn.Module, gated: bool) -> Activation:
 
 def _theirs(module: nn.Module, pairs: Tensor, gated: bool) -> Tensor | None:
     function, apply_gate = function_of(module), getattr(module, "_apply_gate", None)
-    if isinstance(function, nn.Module) and function.state_dict():
-        return None  # it learns, so today's values prove nothing
+    if isinstance(function, nn.Module) and (function.state_dict() or function._modules):
+        return None  # it learns, or has parts that may change, so today's values prove nothing
     if gated and apply_gate is not None:
-        return apply_gate(pairs.clone())  # at width 1, halves and interleaving are the same
+        # As one wide row, so that a wrong order or any mixing of columns shows.
+        row = pairs.T if getattr(module, "is_concatenated", True) else pairs
+        return apply_gate(row.reshape(1, -1).clone()).reshape(-1, 1)
     if function is None:
         return None
-    values = function(pairs[:, :1].clone())
+    values = function(pairs[:, :1].T.clone()).reshape(-1, 1)
     return values * pairs[:, 1:] if gated else values
 
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fused_moe.adapters.factors import Factors, by_matrix, split_rows, unstack
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.integrations.stock import is_stock
+from fused_moe.integrations.transformers_parts import hook_problem, is_overridden
 from fused_moe.spec import FACTORS, RANKS
 
 Wrapped = list[tuple[Any, tuple[tuple[str, str], ...]]]  # each wrapper, and its module's roles and attributes
@@ -51,7 +53,7 @@ def adapter_tensors(
         if reason := _obstacle(wrapper):
             return _decline(reason)
         for name in _active(wrapper):
-            if layout.padded:  # its stacks differ in length, and its router skips a wrapper
+            if layout.padded:  # its stacks may differ in length, and its router skips a wrapper
                 return _decline("an adapter in a LongCat block")
             attribute = getattr(wrapper, "parameter_name", "weight")
             role = next((role for role, own in roles if own == attribute), "")
@@ -91,8 +93,10 @@ def _obstacle(wrapper: Any) -> str | None:
     kind = type(wrapper)
     if kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in ("Linear", "ParamWrapper"):
         return f"a {kind.__module__}.{kind.__name__}"
-    if wrapper._forward_pre_hooks or wrapper._forward_hooks:
+    if hook_problem(wrapper):
         return "a hook on an adapter, such as adapter_names sets"
+    if _is_replaced(wrapper):
+        return "an adapter whose forward was replaced"
     if wrapper.disable_adapters and wrapper.merged:
         return "a disabled adapter that is still merged"
     for name in _active(wrapper):
@@ -102,11 +106,15 @@ def _obstacle(wrapper: Any) -> str | None:
         if dropout.training and not isinstance(dropout, nn.Identity):
             return "lora_dropout"
         for factor in (wrapper.lora_A[name], wrapper.lora_B[name]):
-            if type(factor) is not nn.Linear or factor._forward_pre_hooks or factor._forward_hooks:
-                return "a sharded or hooked factor"
+            if type(factor) is not nn.Linear or hook_problem(factor) or _is_replaced(factor):
+                return "a sharded, hooked or replaced factor"
             if factor.weight.is_meta:
                 return "an offloaded factor"
     return None
+
+
+def _is_replaced(module: nn.Module) -> bool:
+    return is_overridden(module, "forward") or not is_stock(type(module).forward, type(module).__module__)
 
 
 def _factors(wrapper: Any, name: str, role: str, layout: Layout, experts: int) -> Factors:

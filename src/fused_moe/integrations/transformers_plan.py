@@ -1,6 +1,5 @@
 """Reads a transformers MoE block, and refuses it unless one launch computes exactly what it does."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +10,18 @@ from fused_moe.calls import example_inputs
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.integrations.fp8 import BlockFp8
-from fused_moe.integrations.transformers_activation import ALPHAS, FUNCTIONS, LIMITS, function_of, identify
+from fused_moe.integrations.transformers_activation import FUNCTIONS, function_of, identify
 from fused_moe.integrations.transformers_fp8 import SCALES, blocks_of, is_fp8
+from fused_moe.integrations.transformers_parts import (
+    Part,
+    check_global_hooks,
+    check_implementation,
+    is_overridden,
+    study,
+    weight_of,
+)
 from fused_moe.integrations.transformers_peft import Wrapped, inside
+from fused_moe.integrations.transformers_probe import check_arithmetic
 from fused_moe.options import Activation, Options, require
 from fused_moe.spec import describe
 
@@ -28,19 +36,20 @@ _ROUTING = {
     "moe_normalize_expert_weights": "moe_normalize_expert_weights",
     "zero_expert_num": "zero_expert_num",
 }
-_JITTERS = ("jitter_noise", "moe_jitter_eps")
-_REPLACED = "has had its forward replaced, as under tensor parallelism or hub kernels"
-_WATCHED = (*_ROUTING, *FUNCTIONS, *LIMITS, *ALPHAS, "use_expert_bias", "block_size")
+# What else a block's code may read, besides its family's tensors and the modules that hold them.
+_KNOWN = (
+    *_ROUTING, "use_expert_bias", "ffn_hidden_size", "block_size", "activation_scheme", "identity_expert",
+    "fc1_latent_proj", "fc2_latent_proj",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Part:
-    """One module of the block, as `patch` found it."""
+class Place:
+    """Where a module lies in the block."""
 
     path: tuple[str, ...]
-    owner: int  # the place of its parent among the parts
-    kind: type | None  # None for the block itself
-    settings: tuple[tuple[str, Any], ...]
+    owner: int  # the index of its parent's place
+    part: Part
     tensors: tuple[tuple[str, str], ...]  # role, attribute
 
 
@@ -50,82 +59,54 @@ class Plan:
 
     options: Options
     options_json: str
-    parts: tuple[Part, ...]
-    jitters: bool
+    stock: type  # the block's class in transformers
+    places: tuple[Place, ...]
     fp8: BlockFp8 | None = None
     dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
 
     def modules(self, block: nn.Module, wrapped: Wrapped) -> list[nn.Module]:
-        """The module of each part. The launch skips them, so it checks on each call that it still may.
+        """The module at each place. The launch skips them, so it checks on each call that it still may.
 
         PEFT's wrappers are looked through, and added to `wrapped`.
         """
+        check_global_hooks()
+        stock = self.stock
         modules: list[nn.Module] = []
-        for part in self.parts:
-            module: Any = modules[part.owner]._modules.get(part.path[-1]) if part.path else block
-            while type(module) is not part.kind and part.path and (inner := inside(module)) is not None:
-                wrapped.append((module, part.tensors))
+        for place in self.places:
+            part, path = place.part, place.path
+            module = modules[place.owner]._modules.get(path[-1]) if path else block
+            while type(module) is not part.kind and path and (inner := inside(module)) is not None:
+                wrapped.append((module, place.tensors))
                 module = inner
-            if problem := _problem(module, part):
-                name = ".".join((type(block).__name__, *part.path))
-                raise ValueError(f"{name} {problem}")
+            problem = "was removed" if module is None else part.problem(module, None if path else stock)
+            if module is None or problem:
+                advice = "; call fused_moe.patch(model) again, or unpatch" if type(block) is not stock else ""
+                raise ValueError(f"{'.'.join((stock.__name__, *path))} {problem}{advice}")
+            if part.gate is not None:
+                check_implementation(module)
             modules.append(module)
-        if self.jitters and block.training:
-            raise ValueError(f"{type(block).__name__} adds noise to its input in training; call model.eval()")
         return modules
 
     def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
         stored = {
-            role: _tensor(module, attribute)
-            for part, module in zip(self.parts, modules, strict=True)
-            for role, attribute in part.tensors
+            role: weight_of(module, attribute)
+            for place, module in zip(self.places, modules, strict=True)
+            for role, attribute in place.tensors
         }
         views = family.memory.views(stored, stored["router"].shape[0] - self.options.identity_experts)
         return views if self.fp8 is None else self.fp8.tensors(views)
 
 
-def _tensor(module: nn.Module, name: str) -> Tensor:
-    parameter = module._parameters.get(name)  # a module's own `__getattr__` costs each call a microsecond
-    return getattr(module, name) if parameter is None else parameter
-
-
-def _is_recorder(hook: Callable[..., Any]) -> bool:
-    """Whether a hook is the one behind `output_router_logits`."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
-
-
-def _problem(module: nn.Module | None, part: Part) -> str | None:
-    if module is None or (part.kind is not None and type(module) is not part.kind):
-        return "was replaced after the patch; call fused_moe.unpatch(model)"
-    for name, value in part.settings:
-        if getattr(module, name) != value:
-            return f"has a new {name}; call fused_moe.patch(model) again"
-    if part.kind is None:
-        return None
-    if module._forward_pre_hooks or not all(_is_recorder(hook) for hook in module._forward_hooks.values()):
-        return "has a forward hook, which one launch would skip"
-    return _REPLACED if _forward_replaced(module) else None
-
-
-def _forward_replaced(module: nn.Module) -> bool:
-    if "forward" not in module.__dict__:
-        return False
-    # accelerate wraps `forward`, and keeps the one that it found.
-    forward = module.__dict__.get("_old_forward", module.forward)
-    return getattr(forward, "__func__", None) is not type(module).forward
-
-
-def make_plan(block: nn.Module, family: Family, home: str) -> Plan:
-    """`home` is the Python module that defines the block's stock class."""
+def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
     tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
     roles = _roles(family, block, tensors)
-    named = dict(block.named_modules())
-    owners = {name: list(named).index(name.rpartition(".")[0]) for name in named}
-    parts = tuple(_part(name, owners[name], module, roles, home) for name, module in named.items())
-    options = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
-    jitters = any(getattr(module, name, None) for module in block.modules() for name in _JITTERS)
-    plan = Plan(options, options.to_json(), parts, jitters)
-    modules = replace(plan, jitters=False).modules(block, [])
+    require(not is_overridden(block, "forward"), "it has had its forward replaced")
+    places = _places(block, family, stock, roles)
+    plain = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
+    options, plan = plain, Plan(plain, plain.to_json(), stock, places)
+    # Jitter is refused only in a call.
+    quiet = tuple(replace(place, part=replace(place.part, jitters=False)) for place in places)
+    modules = replace(plan, places=quiet).modules(block, [])
     # Offloaded tensors are on the meta device until they are called, so only the others must share one.
     devices = sorted({str(tensor.device) for tensor in tensors.values()} - {"meta"})
     require(len(devices) <= 1, f"its tensors are split over {' and '.join(devices)}")
@@ -136,7 +117,8 @@ def make_plan(block: nn.Module, family: Family, home: str) -> Plan:
         experts: Any = block.experts
         dtype = (experts.config.dtype or outline["router"].dtype) if "up" in blocks else None
         plan = replace(plan, options=options, options_json=options.to_json(), fp8=fp8, dtype=dtype)
-    describe(options, example_inputs(options, outline, 0, plan.dtype) | outline, family.returns)
+    shape = describe(options, example_inputs(options, outline, 0, plan.dtype) | outline, family.returns).shape
+    check_arithmetic(block, stock, family, plain, len(outline["up"]), shape.shared_width > 0)
     return plan
 
 
@@ -173,16 +155,22 @@ def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict
     return roles
 
 
-def _part(name: str, parent: int, module: nn.Module, roles: dict[str, str], home: str) -> Part:
-    path, kind = tuple(name.split(".")) if name else (), type(module)
-    if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
-        stock = kind in (nn.Linear, nn.Identity) or kind.__module__ == home or is_fp8(module)
-        require(stock, f"its {name} is a {kind.__name__}, not the model's own class")
-    require(path or not _forward_replaced(module), f"it {_REPLACED}")
-    settings = tuple((key, value) for key, value in vars(module).items() if key in _WATCHED)
-    places = ((role, *full.rpartition(".")[::2]) for full, role in roles.items())
-    tensors = tuple((role, attribute) for role, owner, attribute in places if owner == name)
-    return Part(path, parent, kind if path else None, settings, tensors)
+def _places(block: nn.Module, family: Family, stock: type, roles: dict[str, str]) -> tuple[Place, ...]:
+    named = dict(block.named_modules(remove_duplicate=False))
+    steps = {step for name in family.memory.names.values() for step in name.split(".")}
+    known = {*_KNOWN, *steps, *(step + SCALES for step in steps)}
+    holders = [(role, *name.rpartition(".")[::2]) for name, role in roles.items()]
+    places = []
+    for name, module in named.items():
+        path, kind = (tuple(name.split(".")), type(module)) if name else ((), stock)
+        if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
+            own = kind in (nn.Linear, nn.Identity) or kind.__module__ == stock.__module__ or is_fp8(module)
+            require(own, f"its {name} is a {kind.__name__}, not the model's own class")
+        label, records = ".".join((stock.__name__, *path)), path[:1] == (family.router,)
+        part = study(module, label, kind, known, called=not path, records=records)
+        tensors = tuple((role, attribute) for role, holder, attribute in holders if holder == name)
+        places.append(Place(path, list(named).index(name.rpartition(".")[0]), part, tensors))
+    return tuple(places)
 
 
 def _settings(block: nn.Module, family: Family) -> Settings:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from torch import Tensor
+from vllm import envs
+from vllm.config import ModelConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
@@ -10,14 +12,18 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import F
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.model_loader.utils import get_model_cls
 
+from fused_moe.integrations import vllm_settings as known
 from fused_moe.integrations.fp8 import BlockFp8
+from fused_moe.integrations.stock import home_of, is_stock
 from fused_moe.options import Activation, Groups, Options, require
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
 # vLLM's methods for FP8 weights, and what follows "w13" and "w2" in the names of their block scales.
 _FP8_SCALES = {"Fp8MoEMethod": "_weight_scale_inv", "CompressedTensorsW8A8Fp8MoEMethod": "_weight_scale"}
 _SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+_ROUTER_METHODS = ("select_experts", "_select_experts", "_compute_routing")
 
 
 def fp8_scales(layer: RoutedExperts) -> str:
@@ -25,6 +31,12 @@ def fp8_scales(layer: RoutedExperts) -> str:
     kind = type(layer.quant_method)
     suffix = _FP8_SCALES.get(kind.__name__, "") if kind.__module__.startswith("vllm.") else ""
     return suffix if suffix and layer.quant_method.block_quant else ""
+
+
+def check_model(config: ModelConfig | None) -> None:
+    if config is not None:
+        model = get_model_cls(config)
+        require(known.is_known_model(model), f"{model.__name__} may reach into vLLM's own expert kernels")
 
 
 def check_supported(layer: RoutedExperts) -> None:
@@ -46,12 +58,24 @@ def check_supported(layer: RoutedExperts) -> None:
     }
     for reason, present in obstacles.items():
         require(not present, reason)
+    check_settings(layer)
+
+
+def check_settings(layer: RoutedExperts) -> None:
+    moe = layer.moe_config
+    _activation(moe)  # for its clearer reasons
+    unknown = known.unknown_settings(moe, known.CONFIG) + known.unknown_settings(layer, known.EXPERTS)
+    unknown += known.unknown_settings(moe.moe_parallel_config, known.PARALLEL)
+    require(not unknown, f"it sets {' and '.join(unknown)}, which fused_moe does not reproduce")
+    for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's backends read either
+        require(getattr(layer, name) == getattr(moe, name), f"it has two values of {name}")
 
 
 def read_experts(layer: RoutedExperts) -> Options:
     """The options of a call that brings its own routes."""
     activation = _activation(layer.moe_config)
-    return Options(layer.top_k, activation=activation, weight_on_input=layer.apply_router_weight_on_input)
+    options = Options(layer.top_k, activation=activation, weight_on_input=layer.apply_router_weight_on_input)
+    return replace(options, batch_invariant=envs.VLLM_BATCH_INVARIANT)
 
 
 def _activation(moe: FusedMoEConfig) -> Activation:
@@ -75,19 +99,21 @@ def _activation(moe: FusedMoEConfig) -> Activation:
 def add_routing(options: Options, router: FusedMoERouter) -> Options | None:
     """`options` with the router's rule, or None if only the router itself can compute its routes."""
     kind, biased = type(router), select_bias(router) is not None
+    if kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
+        return None
+    if known.unknown_settings(router, known.ROUTER) or router.scoring_func not in _SCORES:
+        return None
+    if not all(is_stock(getattr(kind, name), home_of(kind, name)) for name in _ROUTER_METHODS):
+        return None
     groups = None
     if kind is GroupedTopKRouter:
         size, rest = divmod(router.global_num_experts, router.num_expert_group)
         if rest or size < 2 or router.top_k > size * router.topk_group:
             return None
         groups = Groups(router.num_expert_group, router.topk_group, best=2 if biased else 1)
-    elif kind is FusedTopKBiasRouter:
-        if router._hash_indices_table is not None or router.bias_vl is not None:
-            return None
-    elif kind is not FusedTopKRouter:
-        return None
     return replace(
         options,
+        top_k=router.top_k,
         score=_SCORES[router.scoring_func],
         renormalize=bool(router.renormalize),
         scale=getattr(router, "routed_scaling_factor", 1.0),

@@ -16,6 +16,8 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from fused_moe import registry, warming
 from fused_moe.integrations.vllm_layers import (
     add_routing,
+    check_model,
+    check_settings,
     check_supported,
     fp8_scales,
     read_experts,
@@ -29,6 +31,7 @@ from fused_moe.spec import describe
 
 # vLLM shows only the loggers under its own name.
 _logger = init_logger("vllm.plugins.fused_moe")
+_DECLINED = "fused_moe leaves a MoE layer to vLLM: %s"
 
 
 @MoERunner.register_oot
@@ -38,11 +41,12 @@ class FusedRunner(MoERunner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         try:
+            check_model(get_current_vllm_config().model_config)
             check_supported(self.routed_experts)
             method = FusedMethod(self)
             method.check_runs(self.routed_experts)
         except ValueError as reason:
-            _logger.info_once("fused_moe leaves a MoE layer to vLLM: %s", str(reason))
+            _logger.info_once(_DECLINED, str(reason))
         else:
             self._replace_quant_method(method)
 
@@ -58,6 +62,7 @@ class FusedMethod(UnquantizedFusedMoEMethod):
         self._router = weakref.ref(runner.router)  # not a submodule: the runner owns it
         self._records_routes = get_current_vllm_config().aux_output_config.enable_return_routed_experts
         layer = runner.routed_experts
+        self._stock = [layer.quant_method]  # until the weights have loaded; a list is no submodule
         self._scales = fp8_scales(layer)
         self._fp8 = read_fp8(layer) if self._scales else None
         self.weight_scale_refine = getattr(layer.quant_method, "weight_scale_refine", None)  # for the loader
@@ -65,7 +70,8 @@ class FusedMethod(UnquantizedFusedMoEMethod):
 
     def _read_options(self, layer: RoutedExperts) -> None:
         experts = read_experts(layer) if self._fp8 is None else self._fp8.add_to(read_experts(layer))
-        whole = None if self._records_routes else add_routing(experts, self._router())
+        apart = self._records_routes or layer.moe_config.require_decomposed_backend
+        whole = None if apart else add_routing(experts, self._router())
         self._routes, self._options = whole is not None, whole or experts
         self._options_json = self._options.to_json()
 
@@ -83,9 +89,18 @@ class FusedMethod(UnquantizedFusedMoEMethod):
         require(choice.backend == "triton", choice.declined.get("triton", ""))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        self._read_options(layer)  # a model may finish its router after building the layer
-        if self._fp8 is not None:  # vLLM's loaders write through `.data`, which leaves no trace
-            self._fp8.refresh(read_tensors(layer, self._scales))
+        # A model may finish a layer after building it.
+        if self._stock:
+            stock = self._stock.pop()
+            try:
+                check_settings(layer)
+            except ValueError as reason:
+                _logger.info_once(_DECLINED, str(reason))
+                del layer.quant_method  # torch lets only a module replace a module
+                layer._replace_quant_method(stock)
+                stock.process_weights_after_loading(layer)
+                return
+        self._read_options(layer)
         warming.warm([functools.partial(self._example_calls, layer)])
         _logger.info_once(
             "fused_moe runs the MoE layers' %s", "top-k and experts" if self._routes else "experts"
