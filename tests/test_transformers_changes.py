@@ -228,6 +228,26 @@ def test_patching_draws_none_of_the_users_random_numbers():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_an_offloaded_block_compiles(compile_block):
+    hooks = pytest.importorskip("accelerate.hooks")
+    block, x = block_of(tiny_model(QWEN)), tokens()
+    expected = block(x)
+    hooks.attach_align_device_hook(block, "cpu", offload=True, weights_map=dict(block.state_dict()))
+    patch(block)
+    assert error(compile_block(block)(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "dbrx", "longcat_flash", "lfm2_moe"])
+def test_the_checks_break_no_graph_and_recompile_nothing(model_type, compile_block):
+    block, x = block_of(tiny_model(model_type, hidden_act="gelu_pytorch_tanh")), tokens()
+    expected = first(block(x))
+    patch(block)
+    compiled = compile_block(block, fullgraph=True)
+    compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert error(first(compiled(x)), expected) < 1e-5
+
+
 def experts_only(implementation):
     torch.manual_seed(0)
     model = tiny_model("qwen3_moe")
@@ -241,6 +261,8 @@ def test_the_experts_implementation_obeys(name, compiled, monkeypatch, compile_b
     block, stock, x = experts_only("fused_moe"), experts_only("batched_mm"), tokens()
     call = compile_block(block, fullgraph=True) if compiled else block
     call(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        call(x)
     for each in (block, stock):
         CHANGES[name][1](each, monkeypatch)
     assert error(first(call(x)), first(stock(x))) < 1e-5

@@ -67,6 +67,7 @@ def _update_plan(address: int, top_k: int) -> str | None:
     return plan.problem(module)  # type: ignore[no-any-return]
 
 
+@torch.compiler.disable
 def _make_plan(module: Any, top_k: int) -> _Plan:
     kind = type(module)
     experts = study(module, kind.__name__, kind, _TENSORS, called=True)

@@ -29,6 +29,12 @@ _IMPLEMENTATIONS = (
     None, "eager", "auto", "grouped_mm", "batched_mm", "deepgemm", "deepgemm_megamoe", "sonicmoe",
     "fused_moe",
 )  # fmt: skip
+_GLOBAL_HOOKS = (
+    torch_module._global_forward_hooks,
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_backward_hooks,
+    torch_module._global_backward_pre_hooks,
+)
 _REPLACED = "has had its {} replaced, as router replay, tensor parallelism and hub kernels do"
 _SKIPPED = "has a {}, which one launch would skip"
 
@@ -47,7 +53,7 @@ class Part:
 
     def problem(self, module: Any, stock: type | None = None) -> str | None:
         """Why a launch may no longer stand in for the module. This runs on every call."""
-        kind, state = stock or type(module), vars(module)
+        kind, state = stock or type(module), module.__dict__
         if self.kind is not None:
             if kind is not self.kind:
                 if "parametrizations" in module._modules:
@@ -59,7 +65,7 @@ class Part:
             if not is_stock(getattr(kind, name), home):
                 return _REPLACED.format(name)
             # The module that is called has run its own `forward` by now.
-            if name in state and (self.kind or name != "forward") and is_overridden(module, name):
+            if (self.kind or name != "forward") and is_overridden(module, name):
                 return _REPLACED.format(name)
         for name, value in self.settings:
             if getattr(module, name, None) != value:
@@ -129,22 +135,27 @@ def _attributes(module: nn.Module, code: list[Function]) -> set[str]:
 
 
 def _gate(module: Any) -> Any:
-    return vars(module).get(_GATE) or type(module)._apply_gate
+    gate = module._apply_gate  # read in any case, as in `is_overridden`
+    return gate if _GATE in vars(module) else type(module)._apply_gate
 
 
 def hook_problem(module: nn.Module, records: bool = False) -> str | None:
-    if module._forward_pre_hooks:
+    state = module.__dict__  # quicker than a module's attributes
+    if state["_forward_pre_hooks"]:
         return _SKIPPED.format("forward hook")
-    for hook in module._forward_hooks.values():
-        if not records or getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
-            return _SKIPPED.format("forward hook")
-    if module._backward_hooks or module._backward_pre_hooks:
+    if state["_forward_hooks"] and not (records and all(map(_is_recorder, state["_forward_hooks"].values()))):
+        return _SKIPPED.format("forward hook")
+    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return _SKIPPED.format("backward hook")
-    if "_hf_hook" in vars(module) and not _only_moves(module._hf_hook):
+    if "_hf_hook" in state and not _only_moves(state["_hf_hook"]):
         return _SKIPPED.format(f"{type(module._hf_hook).__name__} hook")
     if type(module).__call__ is not nn.Module.__call__:
         return _SKIPPED.format("__call__ of its own")
     return None
+
+
+def _is_recorder(hook: Function) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def _only_moves(hook: Any) -> bool:
@@ -159,28 +170,21 @@ def _only_moves(hook: Any) -> bool:
 
 def is_overridden(module: nn.Module, name: str) -> bool:
     """Whether the instance has another method than its class."""
-    state = vars(module)
-    if name not in state:
+    method = getattr(module, name)  # torch.compile guards this, but no look into `vars`
+    if name not in module.__dict__:
         return False
-    method = state[name]
     # accelerate wraps `forward`, and keeps the one that it found.
     if getattr(getattr(method, "func", None), "__module__", None) == "accelerate.hooks":
-        method = state["_old_forward"]
+        method = module._old_forward
     own = getattr(method, "__func__", None) is getattr(type(module), name)
     return not own or method.__self__ is not module
 
 
 def check_global_hooks() -> None:
     """torch's own, such as the flop counter's, only watch."""
-    for hooks in (
-        torch_module._global_forward_hooks,
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_backward_hooks,
-        torch_module._global_backward_pre_hooks,
-    ):
-        for hook in hooks.values():
-            if not getattr(hook, "__module__", "").startswith("torch."):
-                raise ValueError("a global module hook is registered, which one launch would skip in a block")
+    for hooks in _GLOBAL_HOOKS:
+        if hooks and not all(getattr(hook, "__module__", "").startswith("torch.") for hook in hooks.values()):
+            raise ValueError("a global module hook is registered, which one launch would skip in a block")
 
 
 def check_implementation(experts: Any) -> None:
@@ -196,6 +200,6 @@ def weight_of(module: nn.Module, name: str) -> Tensor:
     tensor = getattr(module, name)
     kind = type(tensor)
     # torch's own subclasses are those of tracing. Another may redefine the product.
-    if kind is not Tensor and not kind.__module__.startswith("torch."):
+    if kind not in (Tensor, nn.Buffer) and not kind.__module__.startswith("torch."):
         raise ValueError(f"{type(module).__name__}.{name} is a {kind.__name__}, not a plain tensor")
     return tensor  # type: ignore[no-any-return]
