@@ -237,9 +237,15 @@ def test_an_offloaded_block_compiles(compile_block):
     assert error(compile_block(block)(x), expected) < 1e-5
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "dbrx", "longcat_flash", "lfm2_moe"])
-def test_the_checks_break_no_graph_and_recompile_nothing(model_type, compile_block):
-    block, x = block_of(tiny_model(model_type, hidden_act="gelu_pytorch_tanh")), tokens()
+@pytest.mark.parametrize(
+    ("model_type", "activation"),
+    [
+        *((name, "silu") for name in ("gpt_oss", "dbrx", "longcat_flash", "lfm2_moe", "llama4_text")),
+        *(("mixtral", name) for name in ("gelu", "gelu_python", "gelu_pytorch_tanh", "relu")),
+    ],
+)
+def test_the_checks_break_no_graph_and_recompile_nothing(model_type, activation, compile_block):
+    block, x = block_of(tiny_model(model_type, hidden_act=activation)), tokens()
     expected = first(block(x))
     patch(block)
     compiled = compile_block(block, fullgraph=True)
@@ -276,7 +282,6 @@ def interleaved_gate(both):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (hook("experts.act_fn", "forward_pre"), "act_fn has a forward hook"),
         (on_class("experts.act_fn"), "act_fn has had its forward replaced"),
         (setting("experts", "_apply_gate", interleaved_gate), "activation of Qwen3MoeExperts"),
         (setting("experts", "act_fn", nn.Sequential(nn.SiLU(), nn.Dropout()).eval()), "Sequential"),
@@ -289,6 +294,14 @@ def test_the_experts_implementation_refuses(change, reason, compiled, monkeypatc
     change(block, monkeypatch)
     with pytest.raises(ValueError, match=reason):
         call(tokens())
+
+
+def test_the_experts_implementation_refuses_a_hook_on_the_activation():
+    block = experts_only("fused_moe")
+    block(tokens())
+    block.experts.act_fn.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="act_fn has a forward hook"):
+        block(tokens())
 
 
 def test_a_copy_of_experts_that_have_run_follows_its_own_settings():

@@ -63,7 +63,7 @@ def _update_plan(address: int, top_k: int) -> str | None:
         plan = _make_plan(module, top_k)
     except ValueError as error:
         return str(error)
-    vars(module)["_fused_moe_plan"] = plan
+    module._fused_moe_plan = plan
     return plan.problem(module)  # type: ignore[no-any-return]
 
 

@@ -3,9 +3,11 @@
 A module is accepted only if its code is stock, and every attribute that the code reads is known or off.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -68,7 +70,7 @@ class Part:
             if (self.kind or name != "forward") and is_overridden(module, name):
                 return _REPLACED.format(name)
         for name, value in self.settings:
-            if getattr(module, name, None) != value:
+            if (now := getattr(module, name, None)) is not value and _unbound(now) != _unbound(value):
                 return f"has a new {name}"
         for name in self.unset:
             if state["_parameters"].get(name, True) is not None:
@@ -134,20 +136,25 @@ def _attributes(module: nn.Module, code: list[Function]) -> set[str]:
     return {key for key in names if not hasattr(nn.Module, key)}
 
 
+def _unbound(value: Any) -> Any:
+    """torch.compile takes no two partial functions or methods for equal."""
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    return value.__func__ if isinstance(value, MethodType) else value
+
+
 def _gate(module: Any) -> Any:
     gate = module._apply_gate  # read in any case, as in `is_overridden`
     return gate if _GATE in vars(module) else type(module)._apply_gate
 
 
 def hook_problem(module: nn.Module, records: bool = False) -> str | None:
-    state = module.__dict__  # quicker than a module's attributes
-    if state["_forward_pre_hooks"]:
+    hooks = module._forward_hooks
+    if module._forward_pre_hooks or (hooks and not (records and all(map(_is_recorder, hooks.values())))):
         return _SKIPPED.format("forward hook")
-    if state["_forward_hooks"] and not (records and all(map(_is_recorder, state["_forward_hooks"].values()))):
-        return _SKIPPED.format("forward hook")
-    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+    if module._backward_hooks or module._backward_pre_hooks:
         return _SKIPPED.format("backward hook")
-    if "_hf_hook" in state and not _only_moves(state["_hf_hook"]):
+    if "_hf_hook" in module.__dict__ and not _only_moves(module._hf_hook):
         return _SKIPPED.format(f"{type(module._hf_hook).__name__} hook")
     if type(module).__call__ is not nn.Module.__call__:
         return _SKIPPED.format("__call__ of its own")
