@@ -34,7 +34,7 @@ def _serve(rank, folder, pipe):
 @functools.cache
 def _started():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fused_moe", "pytest"])
+    context.set_forkserver_preload(["fused_moe.parallel.parts", "torch._dynamo", "pytest"])
     folder, workers = tempfile.TemporaryDirectory(), []
     for rank in range(MOST):
         ours, theirs = context.Pipe()

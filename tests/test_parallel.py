@@ -267,7 +267,7 @@ def frees(group, kind):
     del layer, both, down
     gc.collect()
     assert [storage() for storage in storages] == [None, None]
-    assert sum(each.untyped_storage().nbytes() for each in parallel.state_dict().values()) < 0.28 * whole
+    assert sum(each.untyped_storage().nbytes() for each in parallel.local.tensors.values()) < 0.28 * whole
 
 
 @pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])
@@ -360,13 +360,11 @@ def overwritten(group, kind):
     parallel.load_state_dict(kind(layer, group).state_dict())
     dist.broadcast_object_list(first := [parallel.state_dict()], group=group, group_src=0)
     if rank:
-        with pytest.raises(ValueError, match="rank 1 was given the state_dict of rank 0 of 2"):
+        with pytest.raises(ValueError, match="was given the part of another rank"):
             parallel.load_state_dict(first[0])
+    with pytest.raises(ValueError, match="keep DistributedDataParallel and other broadcasts away"):
+        DistributedDataParallel(parallel, process_group=group)
     assert_same(parallel(x), layer(x))
-    DistributedDataParallel(parallel, process_group=group)
-    if rank or kind is ExpertParallel:
-        with pytest.raises((ValueError, RuntimeError), match="overwritten" if rank else "rank 1 refused"):
-            parallel(x)
 
 
 @pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])

@@ -65,30 +65,6 @@ def test_experts(size, placement, options, max_tokens):
         ).all()
 
 
-def clipped(group, kind):
-    layer, rank = make("everything").requires_grad_(), dist.get_rank(group)
-    last, x = torch.nn.Linear(H, 1), torch.randn(sum(TOKENS), H)
-    parallel = ExpertParallel(layer, group, ODD) if kind is ExpertParallel else kind(layer, group)
-    layer(x).sin().sum().backward()
-    parallel(x.split(TOKENS)[rank] if kind is ExpertParallel else x).sin().sum().backward()
-    last(x).sum().backward()
-    whole = torch.nn.Sequential(layer, copy.deepcopy(last))
-    whole[1](x).sum().backward()
-    expected = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.5)
-    found = fused_moe.parallel.clip_grad_norm_(torch.nn.Sequential(parallel, last), 0.5)
-    assert expected > 1
-    torch.testing.assert_close(
-        (found, last.weight.grad), (expected, whole[1].weight.grad), rtol=1e-5, atol=1e-7
-    )
-    return parallel.local.router.grad.numpy()
-
-
-@pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])
-def test_clipping_finds_the_whole_norm_and_keeps_copies_equal(kind):
-    first, *others = on_ranks(4, clipped, kind)
-    assert all((first == other).all() for other in others)
-
-
 def partly_frozen(group, name):
     layer, rank = make("everything"), dist.get_rank(group)
     getattr(layer, name).requires_grad_()
@@ -201,6 +177,7 @@ def checkpointed(group):
     again = torch.utils.checkpoint.checkpoint(parallel, x, use_reentrant=False)
     gradients = [torch.autograd.grad(y.sin().sum(), wanted) for y in (again, parallel(x))]
     assert all(map(torch.equal, *gradients))
+    assert [each.shape for each in gradients[0]] == [each.shape for each in wanted]
 
 
 def test_activation_checkpointing():

@@ -1,6 +1,5 @@
 """A layer over several ranks of torch.distributed, and where its experts go."""
 
-from fused_moe.parallel.clipping import clip_grad_norm_
 from fused_moe.parallel.exchange import Traffic
 from fused_moe.parallel.experts import ExpertParallel
 from fused_moe.parallel.placement import Placement, load_placements, save_placements
@@ -15,7 +14,6 @@ __all__ = [
     "Recording",
     "TensorParallel",
     "Traffic",
-    "clip_grad_norm_",
     "load_placements",
     "save_placements",
 ]

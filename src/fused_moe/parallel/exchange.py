@@ -47,6 +47,14 @@ def _width(tensor: Tensor) -> int:
     return size + -size % 4
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Flat, and a view where it can be. One element counts as contiguous with any stride."""
+    flat = tensor.flatten()
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
 def as_one(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
     """Move matrices of any types side by side, so that they take one collective. The results are views."""
     if len(tensors) == 1:
@@ -54,7 +62,7 @@ def as_one(tensors: Sequence[Tensor], move: Callable[[Tensor], Tensor]) -> Seque
     parts, spans, end = [], [], 0
     for tensor in tensors:
         size = tensor.shape[1] * tensor.itemsize
-        data = tensor.flatten().contiguous().view(torch.uint8).view(len(tensor), size)
+        data = as_bytes(tensor).view(len(tensor), size)
         parts.append(F.pad(data, (0, -size % 4)) if size % 4 else data)
         spans.append(slice(end, end + size))
         end += _width(tensor)

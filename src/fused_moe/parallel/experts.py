@@ -18,7 +18,9 @@ from fused_moe.ops import run_layer
 from fused_moe.options import Options, require, require_count
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
+from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import Placement, load_placements
+from fused_moe.parallel.state import Split
 from fused_moe.reference_controls import room_for
 from fused_moe.warming import Call
 
@@ -38,6 +40,7 @@ class ExpertParallel(shards.Shard):
     local: MoE  # the router and what else every rank has, with this rank's experts
     placement: Placement
     traffic: Traffic | None = None  # of the last call
+    _derived = ("expert_map",)
 
     def __init__(
         self, layer: MoE, group: Group = None, placement: PlacementLike = None, *, index: int | None = None
@@ -77,11 +80,27 @@ class ExpertParallel(shards.Shard):
             self._stride = max(map(len, self.placement.ranks))
             self._has_replicas = len(self.placement.physical_to_logical) > self.placement.experts
             mine = self.placement.ranks[dist.get_rank(group)]
-            self._hold(_keep(layer, mine), group, mine)
+            facts = self._hold(_keep(layer, mine), group, mine)
             where = {f"the placement of rank {r}": held for r, held in enumerate(self.placement.ranks)}
-            return {"the placement's nodes": self.placement.nodes, **where, **shards.facts_of(layer)}
+            return {"the placement's nodes": self.placement.nodes, **where, **shards.facts_of(layer), **facts}
 
-        shards.agree(group, prepare)
+        self._show(shards.agree(group, prepare))
+
+    def _split(self, name: str, ranks: Sequence[shards.Held]) -> Split | None:
+        if name not in shards.EXPERT_TENSORS:
+            return None
+        formats = (held.formats.get(shards.MATRIX_OF.get(name, "")) for held in ranks)
+        if any(each and max(each.experts, each.outer_experts) > 1 for each in formats):
+            return self._end_to_end(name, ranks)  # experts share their scales
+        return Split(Layout.of_experts(self.group, self.placement.ranks))
+
+    @torch.inference_mode(False)
+    def _derive(self) -> None:
+        subset = choose(self.placement.ranks[self.rank], self.placement.experts)
+        (fresh,) = subset.map_on(self.local.tensors["up"].device).values()
+        held = self.local.get_buffer("expert_map")
+        if held.is_meta or held.device != fresh.device or held.tolist() != subset.expert_map:
+            self.local.expert_map = fresh  # only then, since a CUDA graph may read the one that is held
 
     def _plan(self) -> None:
         layer, self._spec = self.local, self.local.spec
@@ -157,12 +176,6 @@ class ExpertParallel(shards.Shard):
             (Options.from_json(options), tensors, names),
             (Options.from_json(self._experts_json), arrived | experts, ("y",)),
         ]
-
-    def owned(self, name: str) -> slice | list[int]:
-        if name not in shards.EXPERT_TENSORS:
-            return super().owned(name)
-        earlier = set[int]().union(*self.placement.ranks[: self.rank])
-        return [slot for slot, expert in enumerate(self.placement.ranks[self.rank]) if expert not in earlier]
 
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Those that every rank has, and the experts', wired so that all copies get the whole gradient."""

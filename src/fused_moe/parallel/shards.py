@@ -1,19 +1,22 @@
-"""What both kinds of parallel layer need at set-up: the role of each setting, and the ranks' agreement."""
+"""What both kinds of parallel layer share: the role of each setting, the state, and the ranks' agreement."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fused_moe.calls import by_token
-from fused_moe.formats.packed import Packed
-from fused_moe.module import MoE
+from fused_moe.formats.packed import Format, Packed
+from fused_moe.module import MoE, _packing
 from fused_moe.options import require
-from fused_moe.parallel.exchange import Group
+from fused_moe.parallel.exchange import Group, as_bytes
+from fused_moe.parallel.layouts import Layout
+from fused_moe.parallel.state import Registry, Split
 from fused_moe.spec import PLANE_NAMES
 
 
@@ -40,51 +43,135 @@ ONCE_A_TOKEN = (
     "norm", "norm_epsilon", "norm_offset", "norm_weight", "norm_bias", "residual", "identity_experts",
     *_with_planes("shared_gate", "shared_up", "shared_down"), "shared_router",
 )  # fmt: skip
-KNOWN = frozenset((*ROUTING, *EXPERT_OPTIONS, *EXPERT_TENSORS, *ONCE_A_TOKEN, "expert_map"))
+KNOWN = frozenset((*ROUTING, *EXPERT_OPTIONS, *EXPERT_TENSORS, *ONCE_A_TOKEN, "expert_map", "packing"))
 OUTPUTS = ("logits", "ids", "weights", "normed", "dropped")
 
 Facts = dict[str, Any]  # what must be equal on all the ranks that state it
+MATRIX_OF = {name: matrix for matrix, names in PLANE_NAMES.items() for name in names.values()}
+
+
+class Held(NamedTuple):
+    """What one rank tells the others of its local layer."""
+
+    shapes: dict[str, torch.Size]
+    formats: dict[str, Format]
+    part: list[int]  # its rank, the number of ranks, and a checksum of its experts
 
 
 class Shard(nn.Module):
-    """One rank's part of a layer. It refuses another rank's tensors, which have the same names and shapes."""
+    """One rank's part of a layer. A call uses the plain tensors of `local`, which is no submodule.
+
+    The parameters, buffers and `state_dict` show them as the whole layer's: DTensors, where ranks differ.
+    """
 
     local: MoE
-    part: Tensor  # says whose tensors these are, and travels with them
+    packing: Tensor | None  # the whole layer's entry of that name
+    _derived: tuple[str, ...] = ()  # the local buffers that follow from the split, and so are no state
 
-    def _hold(self, local: MoE, group: Group, experts: Sequence[int] = ()) -> None:
-        self.local, self.group, self.rank = local, group, dist.get_rank(group)
+    def _hold(self, local: MoE, group: Group, experts: Sequence[int] = ()) -> Facts:
+        vars(self)["local"], self.group, self.rank = local, group, dist.get_rank(group)
         self._part = [self.rank, dist.get_world_size(group), zlib.crc32(repr(experts).encode())]
-        with torch.inference_mode(False):  # so that it counts the writes to it
-            self.register_buffer("part", torch.tensor(self._part, device=local.tensors["up"].device))
         self._planned: object = None
         self.train(local.training)
         self._refresh()
+        shapes = {name: tensor.shape for name, tensor in local.tensors.items()}
+        return {f"rank {self.rank}": Held(shapes, dict(local.options.formats), self._part)}
+
+    def _show(self, facts: Facts) -> None:
+        """Register the tensors, once the ranks agree."""
+        ranks: list[Held] = [facts[f"rank {rank}"] for rank in range(dist.get_world_size(self.group))]
+        names = dict.fromkeys(name for held in ranks for name in held.shapes)
+        splits = {name: split for name in names if (split := self._split(name, ranks))}
+        formats = tuple((name, self._whole_format(name, ranks)) for name in ranks[0].formats)
+        packing = list("\n".join(_packing(dataclasses.replace(self.local.options, formats=formats))).encode())
+        self.packing = torch.tensor(packing, dtype=torch.uint8, device="cpu") if packing else None
+        trained = {name: splits.pop(name) for name in self.local._parameters if name in splits}
+        vars(self)["_parameters"] = Registry(self.local._parameters, trained, ())
+        vars(self)["_buffers"] = Registry(self.local._buffers, splits, ("packing", *self._derived))
+
+    def _split(self, name: str, ranks: Sequence[Held]) -> Split | None:
+        """How a local tensor lies in the whole. None if every rank has it all."""
+        raise NotImplementedError
+
+    def _whole_format(self, matrix: str, ranks: Sequence[Held]) -> Format:
+        return ranks[0].formats[matrix]
+
+    def _end_to_end(self, name: str, ranks: Sequence[Held]) -> Split:
+        """For a plane that is packed for its rank. The name keeps it from loading under any other split."""
+        layout = Layout.of_slices(self.group, 0, [math.prod(held.shapes.get(name, [0])) for held in ranks])
+        formats = (held.formats[MATRIX_OF[name]] for held in ranks)
+        sizes = [(each.n, each.k, each.experts, each.outer_experts) for each in formats]
+        split = zlib.crc32(repr([sizes, [held.part for held in ranks]]).encode())
+        return Split(layout, f"_packed_for_{len(ranks)}_ranks_{split:08x}")
 
     def _plan(self) -> None:
         """Derive what a call needs from the local layer's options and the names of its tensors."""
         raise NotImplementedError
 
-    def owned(self, name: str) -> slice | list[int]:
-        """The part of a local tensor's first axis that no lower rank has a copy of."""
-        return slice(0 if self.rank else None)
+    def _derive(self) -> None:
+        """Write the `_derived` buffers, of which `to_empty` and the meta device leave nothing."""
 
     def _refresh(self) -> None:
-        local, part = self.local, self.part
-        writes = 0 if part.is_inference() else part._version
-        if (outline := (writes, local.options, *local.tensors, *local._modules)) != self._planned:
+        local = self.local
+        counts = len(local._parameters), len(local._buffers)
+        if (outline := (local.options, counts, *local.tensors, *local._modules)) != self._planned:
             require_known(local, self)
-            cause = "keep DistributedDataParallel and other broadcasts away from this layer"
-            own = part.is_meta or part.tolist() == self._part
-            require(own, f"the tensors of rank {self.rank} were overwritten with another rank's; {cause}")
             self._plan()
             self._planned = outline
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        if (part := state.get(f"{prefix}part")) is not None and (found := part.tolist()) != self._part:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in KNOWN and name != "packing" and not any(name in each for each in self._registries()):
+            raise AttributeError(f"a call would ignore {name} of a split layer; set it on layer.local")
+        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> Self:
+        self.local.train(mode)
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.local._apply(fn, recurse)
+        self._derive()
+        for registry in self._registries():
+            registry.follow()
+        return self
+
+    def _registries(self) -> tuple[Registry, Registry]:
+        return vars(self)["_parameters"], vars(self)["_buffers"]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._refresh()  # refuses what was added to the local layer, and would be left out
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.packing is not None:  # a copy, since a checkpoint is read into it
+            destination[f"{prefix}packing"] = self.packing.to(self.local.tensors["up"].device, copy=True)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
+        tensors = self._from_one_rank(given, prefix) if "part" in given else self._from_whole(given, prefix)
+        tensors |= {name: self.local.get_buffer(name) for name in self._derived}
+        metadata = {key: value for key, value in metadata.items() if key != "version"}
+        named = {prefix + name: tensor for name, tensor in tensors.items()}
+        self.local._load_from_state_dict(named, prefix, metadata, *others)
+        self._derive()
+
+    def _from_whole(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        if (packing := state.pop("packing", None)) is not None and not packing.is_meta:
+            same = self.packing is not None and packing.tolist() == self.packing.tolist()
+            require(same, f"{prefix}up: this state_dict's experts are not quantised as the layer's are")
+        tensors = {}
+        for key, value in state.items():
+            registry = next((each for each in self._registries() if key in each), None)
+            advice = "load the whole layer, and split that"
+            foreign = registry is None and key in self.local.tensors
+            require(not foreign, f"{prefix}{key} cannot be cut for this rank as it is packed; {advice}")
+            tensors |= {key: value} if registry is None else registry.to_local(key, value, prefix)
+        return tensors
+
+    def _from_one_rank(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """Version 0.2.0 stored the local layer, and whose it was."""
+        if (found := state.pop("part").tolist()) != self._part:
             whose = f"rank {found[0]} of {found[1]}" if found[:2] != self._part[:2] else "another placement"
             raise ValueError(f"{prefix}local: rank {self.rank} was given the state_dict of {whose}")
-        super()._load_from_state_dict(state, prefix, *others)
+        return {key.removeprefix("local."): value for key, value in state.items()}
 
 
 def in_use(layer: MoE) -> list[str]:
@@ -95,7 +182,8 @@ def in_use(layer: MoE) -> list[str]:
         for field in dataclasses.fields(layer.options)
         if getattr(layer.options, field.name) != getattr(plain, field.name)
     ]
-    return [*options, *layer.tensors, *dict(layer.named_children())]
+    stored = (name for name, each in (layer._parameters | layer._buffers).items() if each is not None)
+    return [*options, *stored, *dict(layer.named_children())]
 
 
 def require_known(layer: MoE, owner: nn.Module) -> None:
@@ -139,8 +227,8 @@ def rebuild(layer: MoE, cut: Callable[[str, Any], Tensor | Packed], **added: Ten
     return MoE.from_tensors(layer.options, tensors | added, layer.dtype).train(layer.training)
 
 
-def agree(group: Group, prepare: Callable[[], Facts]) -> None:
-    """Run `prepare`. If it fails on any rank, or two ranks' facts differ, raise on every rank."""
+def agree(group: Group, prepare: Callable[[], Facts]) -> Facts:
+    """All the ranks' `prepare()`. If it fails on any, or two ranks' facts differ, raise on every rank."""
     ready = dist.is_available() and dist.is_initialized()
     require(ready, "call torch.distributed.init_process_group before splitting a layer")
     is_group = group is None or isinstance(group, dist.ProcessGroup | int)  # a non-member is given a number
@@ -161,6 +249,7 @@ def agree(group: Group, prepare: Callable[[], Facts]) -> None:
             other, known = first.setdefault(name, (rank, value))
             if value != known:
                 raise ValueError(f"ranks {other} and {rank} disagree on {name}: {known} and {value}")
+    return {name: value for name, (_, value) in first.items()}
 
 
 def facts_of(layer: MoE) -> Facts:
@@ -188,5 +277,5 @@ def facts_of(layer: MoE) -> Facts:
 def _checksum(tensors: Iterable[Tensor]) -> str:
     total = 0
     for tensor in tensors:
-        total = zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(as_bytes(tensor.detach().cpu()).numpy().data, total)
     return f"{total:08x}"

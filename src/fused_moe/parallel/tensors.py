@@ -10,16 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_moe.calls import example_inputs
-from fused_moe.formats.packed import Packed, pack, stack, unpack
+from fused_moe.formats.packed import Format, Packed, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.module import MoE
 from fused_moe.ops import run_layer
 from fused_moe.options import Options, require
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Group
+from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import even_slots
+from fused_moe.parallel.state import Split
 from fused_moe.reference import is_padding
-from fused_moe.spec import PARAMETERS
+from fused_moe.spec import PARAMETERS, PLANE_NAMES
 from fused_moe.warming import Call
 
 # The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
@@ -46,11 +48,32 @@ class TensorParallel(shards.Shard):
 
         def prepare() -> shards.Facts:
             shards.require_known(layer, self)
-            self._hold(_slice(layer, dist.get_rank(group), dist.get_world_size(group)), group)
+            facts = self._hold(_slice(layer, dist.get_rank(group), dist.get_world_size(group)), group)
+            self._formats = dict(layer.options.formats)
             held = layer.tensors.get("expert_map")
-            return shards.facts_of(layer) | {"expert_map": None if held is None else held.tolist()}
+            return shards.facts_of(layer) | facts | {"expert_map": None if held is None else held.tolist()}
 
-        shards.agree(group, prepare)
+        self._show(shards.agree(group, prepare))
+
+    def _split(self, name: str, ranks: Sequence[shards.Held]) -> Split | None:
+        matrix = shards.MATRIX_OF.get(name, name)
+        if matrix not in _SLICED:
+            return None
+        dim = _SLICED[matrix][1]
+        if matrix in ranks[0].formats:
+            whole = self._whole_format(matrix, ranks)
+            if not all(map(_is_row_major, (whole, *(held.formats[matrix] for held in ranks)))):
+                return self._end_to_end(name, ranks)
+            sizes = planes_of(whole, ())
+            if any(
+                PLANE_NAMES[matrix][plane] == name and size[dim] == 1 for plane, (size, _) in sizes.items()
+            ):
+                return None  # one block spans the width
+        lengths = [held.shapes[name][dim] for held in ranks]
+        return Split(Layout.of_slices(self.group, dim % len(ranks[0].shapes[name]), lengths))
+
+    def _whole_format(self, matrix: str, ranks: Sequence[shards.Held]) -> Format:
+        return self._formats[matrix]
 
     def _plan(self) -> None:
         options = self.local.options
@@ -89,9 +112,6 @@ class TensorParallel(shards.Shard):
         )
         return [(Options.from_json(self._options_json), tensors, ("y",))]
 
-    def owned(self, name: str) -> slice | list[int]:
-        return slice(None) if name in _SLICED else super().owned(name)
-
     def _tensors(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of a call, wired so that what every rank has whole gets the whole gradient."""
         self._refresh()
@@ -115,6 +135,12 @@ class TensorParallel(shards.Shard):
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}"
+
+
+def _is_row_major(format: Format) -> bool:
+    """Then the planes of a slice are slices of the planes."""
+    grids = format.layouts().values()
+    return format.bits == 8 and not format.has_gains and not any(grid.groups for grid in grids)
 
 
 def _slice(layer: MoE, rank: int, ranks: int) -> MoE:
