@@ -259,6 +259,16 @@ def resumes_its_own(group, kind):
         if dist.get_rank(group):
             with pytest.raises(ValueError, match=r"given the (part of another rank|state_dict of rank 0)"):
                 other.load_state_dict(first[0])
+    _, other = models(kind, group)
+    other.load_state_dict(whole.state_dict())
+    (resumed := adam(other)).load_state_dict(copy.deepcopy(expected.state_dict()))
+    if dist.get_world_size(group) > 2:
+        step(other, resumed, group)
+        step(whole, expected, group)
+        assert_same_state(other, whole)
+    elif dist.get_rank(group) == 0:
+        with pytest.raises(ValueError, match="could be in its order or the layer's"):
+            resumed.step()
 
 
 @pytest.mark.parametrize(("size", "kind"), [(4, ExpertParallel), (2, ExpertParallel), (4, TensorParallel)])
@@ -313,6 +323,9 @@ def calls_plainly(group, kind):
         parallel(x, **call).sum().backward()
     with torch.no_grad():
         assert_same(torch.compile(parallel, backend="aot_eager")(x, **call), layer(x))
+    expected = (parallel.up - 0.5 * parallel.up.grad).full_tensor()
+    torch.compile(torch.optim.SGD(parallel.parameters(), 0.5).step, backend="aot_eager")()
+    assert_same(parallel.up.full_tensor(), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

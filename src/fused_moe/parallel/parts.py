@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
@@ -28,11 +29,9 @@ from fused_moe.parallel.layouts import Layout, Run, restore_part
 _OF_THE_SHAPE = {
     "shape", "size", "ndim", "dim", "numel", "nelement", "nbytes", "stride", "len", "hash", "dir", "data_ptr",
 }  # fmt: skip
-_OF_THE_LOCAL = {
-    "dtype", "device", "layout", "itemsize", "element_size", "get_device", "is_cpu", "is_cuda", "is_meta",
-    "is_sparse", "is_complex", "is_floating_point", "is_contiguous", "is_pinned", "is_inference", "is_leaf",
-    "is_nested", "is_quantized", "is_mkldnn", "grad_fn", "retains_grad", "version", "base", "register_hook",
-    "register_post_accumulate_grad_hook",
+_OF_THE_LOCAL = {  # besides those that start with "is_"
+    "dtype", "device", "layout", "itemsize", "element_size", "get_device", "grad_fn", "retains_grad",
+    "version", "base", "register_hook", "register_post_accumulate_grad_hook",
 }  # fmt: skip
 _ELEMENTWISE = {  # besides those that torch tags as pointwise
     "data", "grad", "requires_grad", "detach", "clone", "contiguous", "copy", "zero", "fill", "to", "cpu",
@@ -62,6 +61,7 @@ class Part(DTensor):
     """It has the whole tensor's shape, and the values of `to_local()`."""
 
     _layout: Layout
+    resumed = False  # from a `state_dict` of version 0.2.0, so the optimiser's will be a rank's too
 
     def __new__(cls, local: Tensor, layout: Layout) -> Self:
         return Tensor._make_wrapper_subclass(cls, layout.shape(local), dtype=local.dtype, device=local.device)
@@ -97,6 +97,11 @@ class Part(DTensor):
     @property
     def placements(self) -> tuple[Placement, ...]:
         return ((Shard if self._layout.even else _Irregular)(self._layout.dim),)
+
+    @property
+    def _spec(self) -> NoReturn:  # type: ignore[override]
+        advice = "name the layer's parameters in the ignored_params of fully_shard"
+        raise AttributeError(f"a split layer's tensors cannot be sharded again; {advice}")
 
     def to_local(self) -> Tensor:  # type: ignore[override]
         return self._local_tensor
@@ -144,13 +149,14 @@ class Part(DTensor):
         return self._local_tensor.detach().narrow(dim, run.local, run.length)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, is_property = kwargs or {}, func.__name__ in ("__get__", "__set__", "__delete__")
         name = (func.__self__ if is_property else func).__name__.strip("_")
         if name in _OF_THE_SHAPE:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name in _OF_THE_LOCAL:
+        if name in _OF_THE_LOCAL or (name.startswith("is_") and name != "is_nonzero"):
             return _on(Part.to_local, func, args, kwargs)
         if name == "new_empty" and list(args[1:]) == [args[0].shape]:  # as `async_save` starts its copy
             return _like(func(args[0].to_local(), args[0].to_local().shape, **kwargs), args[0])
@@ -268,11 +274,22 @@ def _adopt_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             if isinstance(value, Part) and value._layout is part._layout:
                 continue
             if isinstance(value, Tensor) and value.ndim == part.ndim:
-                own = type(value) is Tensor and value.shape == part._local_tensor.shape  # as in version 0.2.0
-                state[name] = _like(value if own else part.local_of(value, name), part)
+                state[name] = _like(_moment(part, value, name), part)
+
+
+def _moment(part: Part, value: Tensor, name: str) -> Tensor:
+    """Version 0.2.0 stored a rank's optimiser state as plain tensors, and one process stores whole ones."""
+    if type(value) is not Tensor or value.shape != part.to_local().shape:
+        return part.local_of(value, name)
+    reordered = value.shape == part.shape and any(run.whole != run.local for run in part._layout.held)
+    problem = f"this rank holds every expert, so the optimiser's {name} could be in its order or the layer's"
+    require(part.resumed or not reordered, f"{problem}; load it with torch.distributed.checkpoint")
+    return value
 
 
 register_optimizer_step_pre_hook(_adopt_state)
+# torch.compile would apply DTensor's rules. It leaves a function that meets a part to run eagerly.
+torch._dynamo.config.nontraceable_tensor_subclasses.add(Part)
 # One tensor of a type that is not listed would send all of a model's through the slow loop.
 _optimizer_types.append(Part)
 _clipping_types.append(Part)

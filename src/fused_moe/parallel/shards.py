@@ -171,6 +171,9 @@ class Shard(nn.Module):
         if (found := state.pop("part").tolist()) != self._part:
             whose = f"rank {found[0]} of {found[1]}" if found[:2] != self._part[:2] else "another placement"
             raise ValueError(f"{prefix}local: rank {self.rank} was given the state_dict of {whose}")
+        for parameter in self._parameters.values():
+            if hasattr(parameter, "resumed"):
+                parameter.resumed = True  # type: ignore[union-attr]
         return {key.removeprefix("local."): value for key, value in state.items()}
 
 
