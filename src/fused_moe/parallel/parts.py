@@ -92,7 +92,7 @@ class Part(DTensor):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(self._layout.ranks() or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        return DeviceMesh.from_group(self._layout.group or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -177,7 +177,7 @@ class Part(DTensor):
         return _foreach(func, name, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         _refuse(str(func))
 
 
@@ -270,7 +270,9 @@ def _unscale(gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> Non
 def _adopt_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """An optimiser keeps the tensors that it loads as they are. Make parts of those that belong to one."""
     for part, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(part, Part) else ():
+        if not isinstance(part, Part):
+            continue
+        for name, value in state.items():
             if isinstance(value, Part) and value._layout is part._layout:
                 continue
             if isinstance(value, Tensor) and value.ndim == part.ndim:
@@ -292,4 +294,4 @@ register_optimizer_step_pre_hook(_adopt_state)
 torch._dynamo.config.nontraceable_tensor_subclasses.add(Part)
 # One tensor of a type that is not listed would send all of a model's through the slow loop.
 _optimizer_types.append(Part)
-_clipping_types.append(Part)
+_clipping_types.append(Part)  # type: ignore[arg-type]

@@ -157,7 +157,7 @@ class Shard(nn.Module):
         if (packing := state.pop("packing", None)) is not None and not packing.is_meta:
             same = self.packing is not None and packing.tolist() == self.packing.tolist()
             require(same, f"{prefix}up: this state_dict's experts are not quantised as the layer's are")
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for key, value in state.items():
             registry = next((each for each in self._registries() if key in each), None)
             advice = "load the whole layer, and split that"
