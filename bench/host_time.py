@@ -9,12 +9,13 @@ queries for the device, the stream and a capture are not counted.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from unittest import mock
 
 import torch
 
 import fused_moe
-from fused_moe import launch, plans, registry, slots
+from fused_moe import cuda, launch, plans, registry, slots
 from fused_moe.calls import flatten
 from fused_moe.config import CARDS
 from fused_moe.launcher import Launcher
@@ -27,11 +28,21 @@ def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
     launcher = Launcher(run, (None,) * 5)
     with (
         mock.patch.multiple(
-            registry, _triton_declines=lambda *_: None, interpreting=bool, card_of=lambda _: CARDS["h100"]
+            cuda,
+            index_of=lambda _: 0,
+            properties=lambda _: astuple(CARDS["h100"]),
+            unusable=type(None),
+            current_device=int,
+            current_stream=bool,
+            capturing=bool,
+            selected=contextlib.nullcontext,
+            attach_thread=bool,
+            empty_strided=torch._C._dynamo.guards._empty_strided_cpu,
+            zeroed=lambda *_: 4096,
         ),
-        mock.patch.multiple(launch, _current_device=type(None), _current_stream=bool, _bound={}),
-        mock.patch.object(launch, "_empty_strided", torch._C._dynamo.guards._empty_strided_cpu),
-        mock.patch.multiple(slots, _capturing=bool, _zeroed_slab=lambda _: 4096, _unused={}, _of_stream={}),
+        mock.patch.object(registry, "interpreting", bool),
+        mock.patch.multiple(launch, _bound={}, _thread=launch._Thread()),
+        mock.patch.multiple(slots, _unused={}, _of_stream={}),
         mock.patch.object(launch.Compiled, "load", lambda *_: launcher),
         mock.patch.multiple(plans, _plans={}, _recent={}),
     ):

@@ -1,4 +1,6 @@
+import inspect
 import os
+import shutil
 
 import pytest
 import torch
@@ -37,7 +39,32 @@ def _quick_interpreter():
     interpreter._patch_lang = patch_once
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "simulator: runs compiled kernels on the CPU, in a process of its own")
+
+
+@pytest.fixture(scope="session")
+def simulator_process():
+    from gpusim.worker import Worker
+
+    worker = Worker()
+    yield worker
+    worker.close()
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("simulator"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    pyfuncitem.funcargs["simulator_process"].run(pyfuncitem.obj, arguments)
+    return True
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulator"):
+        if shutil.which("g++") is None:
+            pytest.skip("the simulator needs g++")
+        item.fixturenames.append("simulator_process")
     if item.get_closest_marker("gpu") and (INTERPRETER or not GPU):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("interpreter") and not INTERPRETER:

@@ -16,7 +16,7 @@ from triton.runtime.jit import mangle_type
 import cases
 import fused_moe
 import offline
-from fused_moe import arguments, launch, plans, scratch, slots
+from fused_moe import arguments, cuda, launch, plans, scratch, slots
 from fused_moe.compiled import plain_tensors
 from fused_moe.config import BUCKETS, CARDS, bucket, check
 from fused_moe.heuristics import heuristic
@@ -86,14 +86,14 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
 
     monkeypatch.setattr(launch.Compiled, "compile", compile)
     with (
-        mock.patch.multiple(launch.Compiled, load=REAL_LOAD, allocate=keep(launch.Launch.allocate)),
-        mock.patch.multiple(launch, _empty_strided=keep(launch._empty_strided), _current_stream=lambda _: 9),
+        mock.patch.object(launch.Compiled, "load", REAL_LOAD),
+        mock.patch.multiple(cuda, empty_strided=keep(cuda.empty_strided), current_stream=lambda _: 9),
     ):
         for tensors in [{key: in_memory(each) for key, each in outline.items()} for _ in range(2)]:
             results = run_layer(tensors, options.to_json(), " ".join(outputs))
             (plan,) = plans._plans.values()  # the second layer shares the plan, but not the addresses
-            memory = made[-1][1] if plan.zeroes else made[-1]
-            slot = mock.Mock(torch.Tensor, data_ptr=lambda: slots.slot_for(None, 9)[0])
+            memory = made[-1]
+            slot = mock.Mock(torch.Tensor, data_ptr=lambda: slots.slot_for(0, 9)[0])
             own = plan.arguments(tensors, results, memory, slot)
             compile(plan, tensors).run(plan.grid, 1, 1, 9, 7, 8, None, None, None, *own)
             assert seen.pop() == seen.pop() and not seen
@@ -103,7 +103,7 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
 
 def test_what_the_kernel_leaves_unwritten_is_zero_or_poisoned(launches):
     layer, x = fused_moe.MoE(*cases.weights(), 2), torch.empty(3, 64)
-    with mock.patch.object(launch, "_empty_strided", lambda size, _, dtype: torch.ones(size, dtype=dtype)):
+    with mock.patch.object(cuda, "empty_strided", lambda size, _, dtype: torch.ones(size, dtype=dtype)):
         assert layer(x, outputs=["dropped"])[1] == 0
         torch.use_deterministic_algorithms(True)  # as the tuner does
         try:
@@ -199,9 +199,7 @@ def test_warmup_refuses_a_model_with_no_layer():
 def test_launches_that_can_overlap_get_different_slots(launches):
     eager = [slots.slot_for(0, stream)[0] for stream in (0, 7, 0)]
     assert eager[0] == eager[2] != eager[1]
-    with mock.patch.multiple(
-        slots, _capturing=lambda: True, _zeroed_slab=mock.Mock(side_effect=[1 << 30, 1 << 31])
-    ):
+    with mock.patch.multiple(cuda, capturing=lambda: True, zeroed=mock.Mock(side_effect=[1 << 30, 1 << 31])):
         captured = [slots.slot_for(0, 7) for _ in range(2000)]
     captured, private = zip(*captured, strict=True)
     assert all(private) and not slots.slot_for(0, 7)[1]

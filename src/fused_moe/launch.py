@@ -13,20 +13,28 @@ import torch
 import triton
 from torch import Tensor
 
-from fused_moe import arguments, registry, scratch, slots
-from fused_moe.config import Card, Config, power_of_two, register_limit
+from fused_moe import arguments, cuda, registry, scratch, slots
+from fused_moe.config import Card, Config, bucket, register_limit
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
-from fused_moe.launcher import Launcher, flatten, launcher_of
+from fused_moe.launcher import Launcher, flatten, launcher_of, specialization
 from fused_moe.options import require
 from fused_moe.spec import HELD, Spec, Tensors, principal
 from fused_moe.tickets import most_tickets
 
 _MAX_BOUND = 4096
-# (layout and config of a call, addresses of its parameters) -> (launcher, static arguments)
+# (`Compiled.key`, addresses of the parameters) -> (launcher, static arguments)
 _bound: dict[tuple[object, ...], tuple[Launcher, tuple[Any, ...]]] = {}
 _compile_lock = threading.Lock()
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
+_deterministic = torch._C._get_deterministic_algorithms
+
+
+class _Thread(threading.local):
+    attached = False
+
+
+_thread = _Thread()
 
 
 class Launch:
@@ -38,6 +46,7 @@ class Launch:
         self.spec, self.config, self.names, self.device = spec, config, tuple(tensors), first.device
         self.tokens = math.prod(lead)
         self.layout = scratch.layout(spec, config, self.tokens, override.wave)
+        self.setup = config, bucket(self.tokens), self.layout.looped
         self.tickets = most_tickets(spec, config, self.layout)
         self.grid = override.grid or min(card.sms * config.programs, self.tickets)
         require(
@@ -63,10 +72,8 @@ class Launch:
         outputs = [make(size, dtype=dtype, device=device) for make, size, dtype in self.allocations]
         return outputs, torch.empty(self.layout.size, dtype=torch.uint8, device=device)
 
-    def arguments(
-        self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, slot: Tensor
-    ) -> tuple[Any, ...]:
-        """The kernel's arguments as tensors, the form that Triton compiles and interprets."""
+    def operands(self, tensors: Tensors, outputs: list[Tensor], memory: Tensor) -> tuple[Any, ...]:
+        """The kernel's first arguments, whose addresses change from call to call."""
         views = {
             name: memory[region.offset : region.offset + region.count * region.dtype.itemsize].view(
                 region.dtype
@@ -77,12 +84,18 @@ class Launch:
             arguments.inputs(tensors),
             bundles.Outputs(*(None if place is None else outputs[place] for place in self.output_places)),
             bundles.Scratch(*map(views.get, bundles.Scratch._fields)),
-            slot,
-            0,  # the slot is not private
-            self.tokens,
-            self.layout.wave,
-            *arguments.static(self.spec, tensors, self.config, self.tokens, self.layout.looped),
         )
+
+    def static(self, tensors: Tensors) -> tuple[Any, ...]:
+        """The kernel's last arguments. They are made from nothing but what `Compiled.key` holds."""
+        return arguments.static(self.spec, _held(tensors), *self.setup)
+
+    def arguments(
+        self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, slot: Tensor
+    ) -> tuple[Any, ...]:
+        """The kernel's arguments as tensors, the form that Triton compiles and interprets."""
+        scalars = 0, self.tokens, self.layout.wave  # 0: the slot is not private
+        return *self.operands(tensors, outputs, memory), slot, *scalars, *self.static(tensors)
 
     def outline(self, tensors: Tensors) -> tuple[Any, ...]:
         """The arguments, with no memory behind the outputs, the scratch and the slot."""
@@ -129,7 +142,7 @@ class Compiled(Launch):
 
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         super().__init__(spec, tensors, config, card)
-        self.index = self.device.index
+        self.index: Any = cuda.index_of(self.device)
         views = zip(bundles.Inputs._fields, arguments.inputs(tensors), strict=True)
         self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
         self.held = [name in HELD for name in self.names]
@@ -138,21 +151,24 @@ class Compiled(Launch):
         self.offsets = [regions[name].offset for name in bundles.Scratch._fields if name in regions]
         outputs, memory = self.allocate(torch.device("meta"))
         self.forms = [(tuple(each.shape), each.stride(), each.dtype) for each in (*outputs, memory)]
-        self.zeroes = any(make is torch.zeros for make, _, _ in self.allocations)
-        variant = self.layout.looped, self.timeline is None, *_specialization(tensors, self.tokens)
-        self.key = _intern(spec, config, self.device, *variant)
+        self.zeroed = [place for place, (make, *_) in enumerate(self.allocations) if make is torch.zeros]
+        # Plans with one key share a kernel and its static arguments, for parameters at the same addresses.
+        held = [(name, each.shape, each.stride(), each.dtype) for name, each in _held(tensors).items()]
+        operands = specialization(self.operands(tensors, outputs, memory))
+        self.key = _intern(self.index, spec, *self.setup, *held, operands)
 
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        if _current_device() != self.index:  # Triton launches on the current device, not the tensors'
-            with torch.cuda.device(self.index):
-                return self(tensors, addresses)
+        if cuda.current_device() != self.index or not _thread.attached:
+            return self._call_on_device(tensors, addresses)
         key = (self.key, *itertools.compress(addresses, self.held))
         (run, handles), static = _bound.get(key) or self._bind(key, tensors)
-        if self.zeroes or _deterministic():  # that mode fills new memory with NaN, which the tuner relies on
+        if _deterministic():  # that mode fills new memory with NaN, which the tuner relies on
             outputs, memory = self.allocate(self.device)
         else:
-            *outputs, memory = itertools.starmap(_empty_strided, self.forms)
-        base, stream = memory.data_ptr(), _current_stream(self.index)
+            *outputs, memory = itertools.starmap(cuda.empty_strided, self.forms)
+            for place in self.zeroed:
+                outputs[place].zero_()
+        base, stream = memory.data_ptr(), cuda.current_stream(self.index)
         values = [self.grid, 1, 1, stream, *handles]  # then `arguments`, flattened
         for place, strides in self.inputs:
             values.append(addresses[place])
@@ -169,33 +185,28 @@ class Compiled(Launch):
             return launcher_of(self.compile(tensors), self.outline(tensors))
 
     def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
-        return self.key, *(tensor.data_ptr() % 16 for tensor in tensors.values())
+        """Equal for two calls only if they run the same kernel on the same GPU."""
+        return self.key, specialization(self.static(tensors))
+
+    def _call_on_device(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        """Triton launches on the thread's current device, not the tensors'."""
+        with cuda.selected(self.index):
+            if not _thread.attached:
+                cuda.attach_thread(self.index)
+                _thread.attached = True
+            return self(tensors, addresses)
 
     def _bind(self, key: tuple[object, ...], tensors: Sequence[Tensor]) -> tuple[Launcher, tuple[Any, ...]]:
         named = dict(zip(self.names, tensors, strict=True))
         launcher = self.load(named)
         if len(_bound) >= _MAX_BOUND:
             _bound.clear()
-        static = arguments.static(self.spec, named, self.config, self.tokens, self.layout.looped)
-        _bound[key] = found = launcher, flatten(static)
+        _bound[key] = found = launcher, flatten(self.static(named))
         return found
 
 
-def _specialization(tensors: Tensors, tokens: int) -> list[object]:
-    """All that the compiled kernel depends on, beside the spec, the config and the parameters' addresses."""
-
-    def integer(value: Any) -> object:
-        if isinstance(value, tuple):
-            return tuple(map(integer, value))
-        return (value == 1, value % 16 == 0, value >> 31 > 0)
-
-    views = [
-        (view.ptr.dtype, view.ptr.data_ptr() % 16, integer((view.col, view.sizes, view.strides)))
-        for view in arguments.inputs(tensors)
-        if isinstance(view, bundles.Tokens)
-    ]
-    layouts = [(name, tensor.dtype, tensor.stride()) for name, tensor in tensors.items() if name in HELD]
-    return [min(power_of_two(tokens), 32), *views, *layouts]
+def _held(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name in HELD}
 
 
 _interned: dict[tuple[object, ...], object] = {}
@@ -206,22 +217,21 @@ def _intern(*values: object) -> object:
     return _interned.setdefault(values, object())
 
 
-# What Triton and Inductor call too. The public forms take up to three times as long.
-_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-_empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_deterministic = torch._C._get_deterministic_algorithms
-
-
 def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
-    """Compile in threads, since Triton's passes and ptxas release the GIL, then load each kernel."""
-    with _compile_lock, ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool):
-        for launch, tensors in calls:
-            with torch.cuda.device(launch.index):
-                launch.compile(tensors)
-    for launch, tensors in calls:
-        with torch.cuda.device(launch.index):
-            launch.load(tensors)
+    """Compile in threads, since Triton's passes and ptxas release the GIL, then load each kernel.
+
+    The GPUs take turns. Within one AsyncCompileMode, two of a kind would be given one loaded function.
+    """
+    for index in dict.fromkeys(launch.index for launch, _ in calls):
+        here = [(launch, tensors) for launch, tensors in calls if launch.index == index]
+        # The kernel's source asks which card the compiling thread has.
+        pool = ThreadPoolExecutor(os.cpu_count(), initializer=cuda.attach_thread, initargs=(index,))
+        with cuda.selected(index):
+            with _compile_lock, pool, triton.AsyncCompileMode(pool):
+                for launch, tensors in here:
+                    launch.compile(tensors)
+            for launch, tensors in here:
+                launch.load(tensors)
 
 
 def plan(spec: Spec, tensors: Tensors, config: Config, card: Card) -> Interpreted | Compiled:

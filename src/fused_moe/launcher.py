@@ -5,13 +5,15 @@ The one that comes with a kernel takes the bundles whole, and walks their hundre
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.compiler import BaseBackend
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -27,6 +29,11 @@ def flatten(arguments: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(_address(leaf) for leaf in _leaves(arguments) if _at_run_time(leaf))
 
 
+def specialization(arguments: tuple[Any, ...]) -> Hashable:
+    """What Triton compiles in of nested arguments, by its own rules: constants, types and alignments."""
+    return native_specialize_impl(BaseBackend, arguments, False, True, True)
+
+
 def launcher_of(kernel: Any, arguments: Iterable[Any]) -> Launcher:
     """Load a kernel that was compiled for these arguments onto the current device."""
     pairs = zip(_leaves(kernel.src.signature.values()), _leaves(arguments), strict=True)
@@ -35,8 +42,11 @@ def launcher_of(kernel: Any, arguments: Iterable[Any]) -> Launcher:
 
 @functools.cache
 def _build(kernel: Any, kinds: tuple[str, ...]) -> Launcher:
+    kernel._init_handles()  # reading `run` would load it too, but would not try again after a failure
+    if isinstance(kernel.run, functools.partial):
+        kernel.run()  # Triton has refused this kernel before, and this raises the reason again
     source = SimpleNamespace(signature=dict(enumerate(kinds)))
-    run = type(kernel.run)(source, kernel.metadata)  # reading `run` loads the kernel
+    run = type(kernel.run)(source, kernel.metadata)
     return Launcher(run, (kernel.function, kernel.packed_metadata, None, None, None))  # no launch hooks
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_moe import tables
+from fused_moe import cuda, tables
 from fused_moe.config import Card, Config, bucket, check
 from fused_moe.heuristics import heuristic
 from fused_moe.invariance import pin
@@ -26,6 +27,9 @@ _environment: Any = os.environ
 raw_backend = functools.partial(_environment._data.get, _environment.encodekey(BACKEND_VARIABLE))
 # Few SMs keep the interpreter quick, while work still passes between programs.
 INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
+_OLDEST_TRITON = (3, 6)
+# Older ones put no fence between `cp.async` and the `tcgen05.mma` that reads its bytes (triton#10537).
+_OLDEST_FOR_TCGEN05 = (3, 7, 1)
 
 
 class Override(NamedTuple):
@@ -107,32 +111,36 @@ def interpreting() -> bool:
 
 
 def card_of(device: torch.device) -> Card:
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return Card(
-        gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
-    )
+    return Card(*cuda.properties(device))
 
 
 def _triton_declines(device: torch.device, forced: bool) -> str | None:
-    if device.type != "cuda" and not (forced and device.type == "cpu"):
+    on_gpu = cuda.index_of(device) is not None
+    if not on_gpu and not (forced and device.type == "cpu"):
         return f"the tensors are on {device.type}, and the kernel needs a CUDA GPU"
+    if on_gpu and (reason := cuda.unusable()):
+        return reason
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    import triton
-
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < (3, 6):
-        return f"the kernel needs Triton 3.6 or later, and this is {triton.__version__}"
-    if device.type == "cpu":
+    if reason := _too_old(_OLDEST_TRITON):
+        return reason
+    if not on_gpu:
         return None if interpreting() else "the tensors are on cpu, and TRITON_INTERPRET=1 is not set"
     if interpreting():
         return "TRITON_INTERPRET=1 is set, and the interpreter takes cpu tensors only"
-    if torch.version.hip is not None:
-        return "the kernel needs an NVIDIA GPU"
     if (card := card_of(device)).capability < 80:
         return f"the kernel needs sm_80 or later, and {card.name} is sm_{card.capability}"
-    if importlib.util.find_spec("cuda") is None or importlib.util.find_spec("cuda.bindings") is None:
-        return "cuda-bindings is not installed"
+    if 100 <= card.capability < 120 and (reason := _too_old(_OLDEST_FOR_TCGEN05)):
+        return f"on sm_{card.capability} {reason}, whose tensor-core products can read unfinished copies"
     return None
+
+
+def _too_old(oldest: tuple[int, ...]) -> str | None:
+    import triton
+
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:3])) >= oldest:
+        return None
+    return f"the kernel needs Triton {'.'.join(map(str, oldest))} or later, and this is {triton.__version__}"
 
 
 @functools.cache

@@ -192,4 +192,5 @@ def _is_aligned(matrices: Tensor | Packed) -> bool:
 
 @functools.cache
 def _generation(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    nvidia = device.type == "cuda" and torch.version.hip is None  # an MI300 reports 9, as Hopper does
+    return torch.cuda.get_device_capability(device)[0] if nvidia else 0
