@@ -1,5 +1,8 @@
 """The simulator itself: kernels whose results torch knows, and kernels with planted faults."""
 
+import os
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -10,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gpusim import Fault, Gpu, ptx
 from gpusim.assemble import Unsupported
+from gpusim.worker import Worker
 
 pytestmark = pytest.mark.simulator
 CARDS = ["a100", "h200", "b200", "rtx5090"]
@@ -173,3 +177,15 @@ def test_a_missing_wait_is_noticed(removed):
         except Fault:
             return
     assert not torch.equal(c, a.float() @ b.float().T)
+
+
+def misbehave(how):
+    {"crash": lambda: os._exit(1), "fail": lambda: pytest.fail("as planned")}[how]()
+
+
+def test_a_worker_reports_a_failure_even_after_a_crash():
+    with closing(Worker()) as worker:
+        with pytest.raises(BrokenProcessPool):
+            worker.run(misbehave, {"how": "crash"})
+        with pytest.raises(AssertionError, match="as planned"):
+            worker.run(misbehave, {"how": "fail"})

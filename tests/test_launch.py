@@ -11,12 +11,14 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from triton.runtime.jit import mangle_type
 
+import adapted
 import cases
 import fused_moe
 import offline
-from fused_moe import arguments, cuda, launch, plans, scratch, slots
+from fused_moe import arguments, cuda, launch, plans, registry, scratch, slots
 from fused_moe.compiled import plain_tensors
 from fused_moe.config import BUCKETS, CARDS, bucket, check
 from fused_moe.heuristics import heuristic
@@ -24,6 +26,7 @@ from fused_moe.ops import run_layer
 from fused_moe.options import Options
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import MAX_TOKENS, Shape, describe
+from fused_moe.training import runs
 
 host_time = runpy.run_path(str(Path(__file__).parents[1] / "bench" / "host_time.py"))
 
@@ -130,6 +133,51 @@ def test_a_parameter_that_changes_in_place_gets_another_plan(launches, monkeypat
         for layer.down.data in (before, before.clone(), after, after, before):
             layer(x)
     assert [plan.call_count for plan in plans._plans.values()] == [3, 2] and make.call_count == 2
+
+
+@pytest.mark.parametrize("targets", ["gate up", "down", "router", "shared_down", "shared_router"])
+def test_fewer_slots_at_the_same_addresses_get_other_arguments(launches, targets):
+    layer = fused_moe.MoE(*cases.weights(), 2, **cases.every_option(64, 32, 8))
+    layer = adapted.with_factors(layer, targets=targets.split())
+    fewer = {
+        name: each.narrow(-min(each.ndim, 3), 0, 2) if "_lora_" in name else each
+        for name, each in layer.tensors.items()
+    }
+    for each in (layer, fused_moe.MoE.from_tensors(layer.options, fewer)):
+        each(torch.empty(3, 64))
+    assert len(launch._bound) == 2
+
+
+def test_the_key_follows_what_triton_specialises_on(launches):
+    layer, room = fused_moe.MoE(*cases.weights(), 2), torch.empty(40, 129)
+    same = [torch.empty(40, 64), torch.empty(33, 64), torch.empty(40, 128)[:, :64], torch.empty(5, 8, 64)]
+    others = [room[:, :64], room[:, :128:2], room.view(-1)[1:2561].view(40, 64), torch.empty(64, 40).T]
+    for count, x in [*((1, x) for x in same), *enumerate(others, 2)]:
+        layer(x)
+        assert len(launch._bound) == count
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "safe"),
+    [
+        *((100, "3.6.0", False), (103, "3.7.0+git1f2e", False), (110, "3.6.0", False), (90, "3.5.1", False)),
+        *((100, "3.7.1", True), (103, "3.10.0", True), (90, "3.6.0", True), (120, "3.6.0", True)),
+    ],
+)
+def test_tcgen05_needs_a_triton_that_fences_its_copies(launches, monkeypatch, capability, version, safe):
+    monkeypatch.setattr(triton, "__version__", version)
+    with mock.patch.object(cuda, "properties", lambda _: ("A card", capability, 148, 232448)):
+        choice = registry.choose(Shape(64, 32, 8, 2), 1, torch.device("cpu"))
+    assert choice.backend == ("triton" if safe else "torch")
+    assert safe or f"or later, and this is {version}" in choice.declined["triton"]
+
+
+def test_an_amd_gpu_is_not_taken_for_hopper(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
+    with pytest.warns(RuntimeWarning, match="torch reference: the kernel needs an NVIDIA GPU"):
+        assert registry.choose(Shape(64, 32, 8, 2), 1, torch.device("cuda")).backend == "torch"
+    assert runs._generation.__wrapped__(torch.device("cuda")) == 0
 
 
 def test_a_tensor_may_be_passed_twice(launches):

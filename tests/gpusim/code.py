@@ -15,6 +15,7 @@ from triton.runtime.cache import get_cache_manager
 from . import native, ptx
 from .assemble import assemble
 from .cards import Card
+from .link import Assembly
 
 
 class Fault(RuntimeError):
@@ -72,10 +73,13 @@ class Code:
         return dict(walk(self.source.signature, self.source.signature.values(), ()))
 
     @functools.cached_property
-    def _assembled(self) -> tuple[Any, ...]:
-        function = ptx.parse(self.files["ptx"].read_text())
-        parameters = numpy.zeros(sum(max(function.parameters.values())), "u1")
-        return function.parameters.values(), parameters, assemble(function, parameters.ctypes.data)
+    def function(self) -> ptx.Function:
+        return ptx.parse(self.files["ptx"].read_text())
+
+    @functools.cached_property
+    def _assembled(self) -> tuple[numpy.ndarray, Assembly]:
+        parameters = numpy.zeros(sum(max(self.function.parameters.values())), "u1")
+        return parameters, assemble(self.function, parameters.ctypes.data)
 
     def run(
         self,
@@ -86,8 +90,8 @@ class Code:
         **settings: Any,
     ) -> Run:
         """`values` are the parameters, as integers or bytes. `ranges` is the memory that it may touch."""
-        core, metadata, (places, parameters, assembly) = native.core(), self.metadata, self._assembled
-        for (offset, size), value in zip(places, values, strict=True):
+        core, metadata, (parameters, assembly) = native.core(), self.metadata, self._assembled
+        for (offset, size), value in zip(self.function.parameters.values(), values, strict=True):
             raw = value if isinstance(value, bytes) else (value % 256**size).to_bytes(size, "little")
             parameters[offset : offset + size] = list(raw)
         threads = 32 * metadata.num_warps

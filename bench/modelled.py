@@ -1,0 +1,132 @@
+"""Modelled times of the compiled kernel, from the tests' simulator. It needs g++ and no GPU.
+
+    python bench/modelled.py granite-1b qwen3-30b:int4 --tokens 1 16 --timeline
+    python bench/modelled.py --hidden 1024 --width 256 --experts 64 --top-k 6 --card b200
+    python bench/modelled.py granite-1b --tokens 1 64 --compare
+
+No time that it models is a measurement. docs/simulator.md says how far they can be trusted.
+"""
+
+import argparse
+import contextlib
+import math
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+
+import fused_moe
+from fused_moe import registry, shapes, tables
+from fused_moe.bench import results
+from fused_moe.config import Config
+from fused_moe.options import require
+from fused_moe.spec import MAX_TOKENS, Shape
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from gpusim import CARDS, simulated
+from gpusim.layers import Layer
+
+RESULTS = Path(__file__).with_name("results") / "h200.json"
+HEADING = (
+    "tokens  modelled µs   error  DRAM MB    L2 MB  tensor   issue  shared  registers  spilled  resident"
+)
+
+
+class Call(NamedTuple):
+    tokens: int
+    config: Config | None = None  # the registry's own, if none
+    measured: float | None = None  # µs
+    origin: str = ""
+
+
+def measurements() -> Iterator[tuple[Shape, Call]]:
+    """What was timed on the H200, by the tuner and in the race, with the config that ran."""
+    for path in sorted(tables.SHIPPED.glob("*.json")):
+        card, shape, buckets = tables.read_any(path)
+        for tokens, entry in buckets.items() if card.name == CARDS["h200"].name else ():
+            config = tables.parse_config(entry["config"])
+            yield shape, Call(int(tokens), config, entry["measured"]["us"], "table")
+    for run in results.load(RESULTS):
+        for case in run.cases:
+            if case.routing == "uniform" and case.ours and case.ours.graph:
+                config = tables.parse_config(case.config)
+                yield case.shape, Call(case.tokens, config, case.ours.graph.median, "race")
+
+
+def model(layer: Layer, call: Call, arguments: argparse.Namespace) -> tuple[float, bool]:
+    """Print a call's row. Returns its modelled µs, and whether its output was wrong."""
+    shape, x = layer.shape, layer.tokens(call.tokens)
+    # Enough for the router, whose results decide what the experts do.
+    budget = 3 * max(len(x), 128) * shape.hidden * max(shape.experts, 128)
+    with (
+        simulated(arguments.card, graph=True, flop_budget=budget if arguments.time_only else math.inf) as gpu,
+        registry.override(backend="triton", config=call.config),
+        fused_moe.timeline.record() if arguments.timeline else contextlib.nullcontext() as timeline,
+    ):
+        y = layer.module(x)
+    (run,) = gpu.runs
+    us, error = run.ns / 1e3, None if run.skipped_math else layer.error(x, y, rows=8)
+    busy = (each / run.ns / gpu.card.sms for each in (run.tensor_busy, run.issue_busy, run.shared_busy))
+    columns = [
+        f"{len(x):6} {us:12.1f} {'' if error is None else f'{error:.4f}':>7}",
+        f"{(run.dram_read + run.dram_written) / 1e6:8.1f} {(run.l2_read + run.l2_written) / 1e6:8.1f}",
+        *(f"{each:7.0%}" for each in busy),
+        f"{run.code.registers:10} {run.code.spilled:8} {run.resident:9}",
+    ]
+    if call.measured:
+        columns.append(f"{call.measured:12.1f} {us / call.measured - 1:+10.1%}  {call.origin}")
+    print(*columns, flush=True)
+    if timeline is not None:
+        print(f"Modelled timeline:\n{timeline.summary()}")
+    return us, error is not None and not error < layer.tolerance
+
+
+def chosen_calls(arguments: argparse.Namespace) -> dict[Shape, list[Call]]:
+    for tokens in arguments.tokens or ():
+        require(1 <= tokens <= MAX_TOKENS, f"--tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
+    if not arguments.compare:
+        wanted = shapes.shapes_from(arguments).values()
+        return {shape: [*map(Call, arguments.tokens or [1])] for shape in wanted}
+    require(arguments.card == "h200", "--compare has measurements of the h200 only")
+    every = [f"{preset}:{format}" for preset in shapes.PRESETS for format in shapes.FORMATS]
+    wanted, calls = shapes.shapes_from(arguments, default=every).values(), {}
+    for shape, call in measurements():
+        if shape in wanted and call.tokens in (arguments.tokens or [call.tokens]):
+            calls.setdefault(shape, []).append(call)
+    require(calls, "the H200 was not measured at these shapes and token counts")
+    return calls
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    shapes.add_shape_arguments(parser)
+    parser.add_argument("--tokens", type=int, nargs="+", metavar="T", help="default: 1, or all to compare")
+    parser.add_argument("--card", type=str.lower, default="h200", choices=CARDS)
+    parser.add_argument("--time-only", action="store_true", help="skip the experts' arithmetic in long calls")
+    parser.add_argument("--timeline", action="store_true", help="show when each phase runs")
+    parser.add_argument("--compare", action="store_true", help="model the calls that were timed on the H200")
+    arguments, gaps, failed = parser.parse_args(argv), [], False
+    try:
+        for shape, calls in chosen_calls(arguments).items():
+            print(f"{shapes.summary(shape)}: a model of {arguments.card}, with Triton {triton.__version__}")
+            print(HEADING + "  measured µs  difference" * arguments.compare)
+            layer = Layer(shape)
+            for call in calls:
+                us, wrong = model(layer, call, arguments)
+                failed |= wrong
+                gaps += [abs(us / call.measured - 1)] if call.measured else []
+    except ValueError as error:
+        parser.error(str(error))
+    if gaps:
+        median = statistics.median(gaps)
+        print(f"{len(gaps)} calls: the median difference is {median:.1%}, and the worst {max(gaps):.1%}")
+    if failed:
+        print("Some outputs are wrong: see the error column.", file=sys.stderr)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
