@@ -32,7 +32,7 @@ def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
             index_of=lambda _: 0,
             properties=lambda _: astuple(CARDS["h100"]),
             unusable=type(None),
-            current_device=int,
+            current_device=bool,
             current_stream=bool,
             capturing=bool,
             selected=contextlib.nullcontext,

@@ -294,6 +294,25 @@ def test_nothing_compiles_after_warmup(monkeypatch):
     assert not compiles
 
 
+def test_a_new_thread_whose_first_use_of_cuda_is_the_launch():
+    layer, (x,) = make_layer().requires_grad_(False), inputs(700)  # from Hopper on, it has TMA maps
+    expected = layer(x)
+    layer(x)  # its memory stays in torch's cache, so the thread allocates nothing
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(layer, x).result(), expected)
+
+
+@pytest.mark.timeout(600, method="thread")
+def test_warmup_over_two_gpus():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    weights, x = cases.weights(80, 48, 4, torch.bfloat16), torch.randn(3, 80).bfloat16()
+    layers = torch.nn.ModuleList(fused_moe.MoE(*(w.to(index) for w in weights), 2) for index in (0, 1))
+    fused_moe.warmup(layers)
+    for index, layer in enumerate(layers):
+        cases.assert_close(layer(x.to(index)), oracle.layer(x, *weights, 2)["y"])
+
+
 def test_a_device_that_is_not_current():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import os
 import threading
 from collections.abc import Sequence
@@ -145,7 +146,8 @@ class Compiled(Launch):
         self.index: Any = cuda.index_of(self.device)
         views = zip(bundles.Inputs._fields, arguments.inputs(tensors), strict=True)
         self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
-        self.held = [name in HELD for name in self.names]
+        places = [place for place, name in enumerate(self.names) if name in HELD]
+        self.pick_held: Any = operator.itemgetter(*places) if places else lambda _: ()
         self.written = [place for place in self.output_places if place is not None]
         regions = self.layout.regions
         self.offsets = [regions[name].offset for name in bundles.Scratch._fields if name in regions]
@@ -160,7 +162,7 @@ class Compiled(Launch):
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         if cuda.current_device() != self.index or not _thread.attached:
             return self._call_on_device(tensors, addresses)
-        key = (self.key, *itertools.compress(addresses, self.held))
+        key = self.key, self.pick_held(addresses)
         (run, handles), static = _bound.get(key) or self._bind(key, tensors)
         if _deterministic():  # that mode fills new memory with NaN, which the tuner relies on
             outputs, memory = self.allocate(self.device)
@@ -177,8 +179,11 @@ class Compiled(Launch):
             values.append(outputs[place].data_ptr())
         for offset in self.offsets:
             values.append(base + offset)
-        run(*values, *slots.slot_for(self.index, stream), self.tokens, self.layout.wave, *static)
-        return self.finish(outputs)
+        values += slots.slot_for(self.index, stream)
+        values += self.tokens, self.layout.wave
+        values += static
+        run(*values)
+        return outputs if self.timeline is None else self.finish(outputs)
 
     def load(self, tensors: Tensors) -> Launcher:
         with _compile_lock:
