@@ -11,12 +11,14 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from triton.runtime.jit import mangle_type
 
+import adapted
 import cases
 import fused_moe
 import offline
-from fused_moe import arguments, launch, plans, scratch, slots
+from fused_moe import arguments, cuda, launch, plans, registry, scratch, slots
 from fused_moe.compiled import plain_tensors
 from fused_moe.config import BUCKETS, CARDS, bucket, check
 from fused_moe.heuristics import heuristic
@@ -24,6 +26,7 @@ from fused_moe.ops import run_layer
 from fused_moe.options import Options
 from fused_moe.shapes import PRESETS
 from fused_moe.spec import MAX_TOKENS, Shape, describe
+from fused_moe.training import runs
 
 host_time = runpy.run_path(str(Path(__file__).parents[1] / "bench" / "host_time.py"))
 
@@ -86,14 +89,14 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
 
     monkeypatch.setattr(launch.Compiled, "compile", compile)
     with (
-        mock.patch.multiple(launch.Compiled, load=REAL_LOAD, allocate=keep(launch.Launch.allocate)),
-        mock.patch.multiple(launch, _empty_strided=keep(launch._empty_strided), _current_stream=lambda _: 9),
+        mock.patch.object(launch.Compiled, "load", REAL_LOAD),
+        mock.patch.multiple(cuda, empty_strided=keep(cuda.empty_strided), current_stream=lambda _: 9),
     ):
         for tensors in [{key: in_memory(each) for key, each in outline.items()} for _ in range(2)]:
             results = run_layer(tensors, options.to_json(), " ".join(outputs))
             (plan,) = plans._plans.values()  # the second layer shares the plan, but not the addresses
-            memory = made[-1][1] if plan.zeroes else made[-1]
-            slot = mock.Mock(torch.Tensor, data_ptr=lambda: slots.slot_for(None, 9)[0])
+            memory = made[-1]
+            slot = mock.Mock(torch.Tensor, data_ptr=lambda: slots.slot_for(0, 9)[0])
             own = plan.arguments(tensors, results, memory, slot)
             compile(plan, tensors).run(plan.grid, 1, 1, 9, 7, 8, None, None, None, *own)
             assert seen.pop() == seen.pop() and not seen
@@ -103,7 +106,7 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
 
 def test_what_the_kernel_leaves_unwritten_is_zero_or_poisoned(launches):
     layer, x = fused_moe.MoE(*cases.weights(), 2), torch.empty(3, 64)
-    with mock.patch.object(launch, "_empty_strided", lambda size, _, dtype: torch.ones(size, dtype=dtype)):
+    with mock.patch.object(cuda, "empty_strided", lambda size, _, dtype: torch.ones(size, dtype=dtype)):
         assert layer(x, outputs=["dropped"])[1] == 0
         torch.use_deterministic_algorithms(True)  # as the tuner does
         try:
@@ -130,6 +133,51 @@ def test_a_parameter_that_changes_in_place_gets_another_plan(launches, monkeypat
         for layer.down.data in (before, before.clone(), after, after, before):
             layer(x)
     assert [plan.call_count for plan in plans._plans.values()] == [3, 2] and make.call_count == 2
+
+
+@pytest.mark.parametrize("targets", ["gate up", "down", "router", "shared_down", "shared_router"])
+def test_fewer_slots_at_the_same_addresses_get_other_arguments(launches, targets):
+    layer = fused_moe.MoE(*cases.weights(), 2, **cases.every_option(64, 32, 8))
+    layer = adapted.with_factors(layer, targets=targets.split())
+    fewer = {
+        name: each.narrow(-min(each.ndim, 3), 0, 2) if "_lora_" in name else each
+        for name, each in layer.tensors.items()
+    }
+    for each in (layer, fused_moe.MoE.from_tensors(layer.options, fewer)):
+        each(torch.empty(3, 64))
+    assert len(launch._bound) == 2
+
+
+def test_the_key_follows_what_triton_specialises_on(launches):
+    layer, room = fused_moe.MoE(*cases.weights(), 2), torch.empty(40, 129)
+    same = [torch.empty(40, 64), torch.empty(33, 64), torch.empty(40, 128)[:, :64], torch.empty(5, 8, 64)]
+    others = [room[:, :64], room[:, :128:2], room.view(-1)[1:2561].view(40, 64), torch.empty(64, 40).T]
+    for count, x in [*((1, x) for x in same), *enumerate(others, 2)]:
+        layer(x)
+        assert len(launch._bound) == count
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "safe"),
+    [
+        *((100, "3.6.0", False), (103, "3.7.0+git1f2e", False), (110, "3.6.0", False), (90, "3.5.1", False)),
+        *((100, "3.7.1", True), (103, "3.10.0", True), (90, "3.6.0", True), (120, "3.6.0", True)),
+    ],
+)
+def test_tcgen05_needs_a_triton_that_fences_its_copies(launches, monkeypatch, capability, version, safe):
+    monkeypatch.setattr(triton, "__version__", version)
+    with mock.patch.object(cuda, "properties", lambda _: ("A card", capability, 148, 232448)):
+        choice = registry.choose(Shape(64, 32, 8, 2), 1, torch.device("cpu"))
+    assert choice.backend == ("triton" if safe else "torch")
+    assert safe or f"or later, and this is {version}" in choice.declined["triton"]
+
+
+def test_an_amd_gpu_is_not_taken_for_hopper(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
+    with pytest.warns(RuntimeWarning, match="torch reference: the kernel needs an NVIDIA GPU"):
+        assert registry.choose(Shape(64, 32, 8, 2), 1, torch.device("cuda")).backend == "torch"
+    assert runs._generation.__wrapped__(torch.device("cuda")) == 0
 
 
 def test_a_tensor_may_be_passed_twice(launches):
@@ -199,9 +247,7 @@ def test_warmup_refuses_a_model_with_no_layer():
 def test_launches_that_can_overlap_get_different_slots(launches):
     eager = [slots.slot_for(0, stream)[0] for stream in (0, 7, 0)]
     assert eager[0] == eager[2] != eager[1]
-    with mock.patch.multiple(
-        slots, _capturing=lambda: True, _zeroed_slab=mock.Mock(side_effect=[1 << 30, 1 << 31])
-    ):
+    with mock.patch.multiple(cuda, capturing=lambda: True, zeroed=mock.Mock(side_effect=[1 << 30, 1 << 31])):
         captured = [slots.slot_for(0, 7) for _ in range(2000)]
     captured, private = zip(*captured, strict=True)
     assert all(private) and not slots.slot_for(0, 7)[1]
