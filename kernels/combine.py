@@ -58,12 +58,15 @@ def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) ->
     K: tl.constexpr = job.layer.router.top_k
     mask = (tokens < wave.live) & (columns < H)
     partial = job.scratch.partial + tokens.to(tl.int64) * (K * H) + columns
-    y = tl.zeros(mask.shape, tl.float32)
+    loaded = ()
     for choice in tl.static_range(K):
         filled = mask
         if job.layer.holes:
             filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
-        y += widen(tl.load(partial + choice * H, filled, 0))
+        loaded += (tl.load(partial + choice * H, filled, 0),)
+    y = tl.zeros(mask.shape, tl.float32)
+    for choice in tl.static_range(K):
+        y += widen(loaded[choice])
     if job.layer.controls.identities:
         y = controls.add_identities(
             job, wave, tokens, columns, controls.identity_weights(job, wave, tokens), y

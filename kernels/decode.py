@@ -70,8 +70,11 @@ def weights(
 @triton.jit
 def late_scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, gains: tl.tensor) -> tl.tensor:
     """What `weights` leaves out of a late matrix: [row, 1], or [slice, row, 1]."""
-    _, scales = _scales(matrix, block, k, K, gains)
-    return tl.trans(spread(scales, matrix.slices))[:, :, None] if matrix.slices > 1 else scales
+    if matrix.code != 0 and matrix.late:
+        _, scales = _scales(matrix, block, k, K, gains)
+        return tl.trans(spread(scales, matrix.slices))[:, :, None] if matrix.slices > 1 else scales
+    else:
+        return 1.0
 
 
 @triton.jit

@@ -73,15 +73,20 @@ def _loop(
         second is not None and second.ptr.dtype.element_ty != DTYPE
     )
     TURNS: tl.constexpr = CONVERTED and SWAP and first.slices == 1 and uses_wgmma(block.n)
+    # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
+    STACKED: tl.constexpr = (
+        second is not None and first.code != 0 and second.code != 0 and DTYPE.primitive_bitwidth == 16
+    ) and (first.bits // 8 == second.bits // 8 and first.late == second.late and on_mma(first.slices, 2 * block.n))
+    N: tl.constexpr = block.n * (2 if STACKED else 1)
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
     RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
     if first.slices > 1:
-        one = tl.zeros((first.slices, block.n, TOKENS), tl.float32)
+        one = tl.zeros((first.slices, N, TOKENS), tl.float32)
     elif SWAP:
-        one = tl.zeros((block.n, TOKENS), tl.float32)
+        one = tl.zeros((N, TOKENS), tl.float32)
     else:
-        one = tl.zeros((TOKENS, block.n), tl.float32)
+        one = tl.zeros((TOKENS, N), tl.float32)
     two = one
     gains_one, factors_one = decode.row_factors(first, block, DTYPE)
     if second is not None:
@@ -104,16 +109,48 @@ def _loop(
             one = eight_bit.accumulate(first, block, k, one, tokens, scales, w_one, SWAP)
             if second is not None:
                 two = eight_bit.accumulate(second, second_block, k, two, tokens, scales, w_two, SWAP)
+        elif STACKED:
+            scales = decode.late_scales(first, block, k, K, gains_one)
+            if first.late:
+                scales = _stack(scales, decode.late_scales(second, second_block, k, K, gains_two))
+            one = _accumulate(first, one, tokens, _stack(w_one, w_two), scales, SWAP)
         else:
-            one = _accumulate(first, block, k, gains_one, one, tokens, w_one, SWAP)
+            scales = decode.late_scales(first, block, k, K, gains_one)
+            one = _accumulate(first, one, tokens, w_one, scales, SWAP)
             if TURNS:
                 one = settle(one)
             if second is not None:
                 if TURNS:
                     w_two = _load_weights(second, second_map, second_block, k, K, RAGGED, gains_two, DTYPE)
-                two = _accumulate(second, second_block, k, gains_two, two, tokens, w_two, SWAP)
+                scales_two = decode.late_scales(second, second_block, k, K, gains_two)
+                two = _accumulate(second, two, tokens, w_two, scales_two, SWAP)
+    if STACKED:
+        one, two = _unstack(one)
     one = _finish(first, one, factors_one, SWAP, DTYPE)
     return one, tl.zeros_like(one) if second is None else _finish(second, two, factors_two, SWAP, DTYPE)
+
+
+@triton.constexpr_function
+def on_mma(slices: int, rows: int) -> bool:
+    """Whether a product with the weights on the M side runs on `mma.sync`."""
+    return slices > 1 or not uses_wgmma(rows)
+
+
+@triton.jit
+def _stack(top: tl.tensor, bottom: tl.tensor) -> tl.tensor:
+    """Join along the last axis but one."""
+    if len(top.shape) == 2:
+        return tl.join(top, bottom).permute(2, 0, 1).reshape(2 * top.shape[0], top.shape[1])
+    else:
+        return tl.join(top, bottom).permute(0, 3, 1, 2).reshape(top.shape[0], 2 * top.shape[1], top.shape[2])
+
+
+@triton.jit
+def _unstack(both: tl.tensor) -> tl.tuple:
+    if len(both.shape) == 2:
+        return tl.split(both.reshape(2, both.shape[0] // 2, both.shape[1]).permute(1, 2, 0))
+    else:
+        return tl.split(both.reshape(both.shape[0], 2, both.shape[1] // 2, both.shape[2]).permute(0, 2, 3, 1))
 
 
 @triton.jit
@@ -202,21 +239,12 @@ def _load_rows(
 
 @triton.jit
 def _accumulate(
-    matrix: Packed,
-    block: Block,
-    k: tl.tensor,
-    gains: tl.tensor,
-    acc: tl.tensor,
-    x: tl.tensor,
-    w: tl.tensor,
-    SWAP: tl.constexpr,
+    matrix: Packed, acc: tl.tensor, x: tl.tensor, w: tl.tensor, late_scales: tl.tensor, SWAP: tl.constexpr
 ) -> tl.tensor:
-    if matrix.code != 0 and x.dtype != tl.float32 and (matrix.slices > 1 or not uses_wgmma(w.shape[0])):
+    if matrix.code != 0 and x.dtype != tl.float32 and on_mma(matrix.slices, w.shape[0]):
         x, w = decode.for_mma(matrix, x, w)
     if matrix.code != 0 and matrix.late:
-        return acc + product(tl.zeros_like(acc), x, w, SWAP) * decode.late_scales(
-            matrix, block, k, w.shape[1], gains
-        )
+        return acc + product(tl.zeros_like(acc), x, w, SWAP) * late_scales
     elif x.dtype == w.dtype:
         return product(acc, x, w, SWAP)
     else:
