@@ -24,8 +24,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwe
 
 import fused_moe
 from fused_moe.bench import timing
-from fused_moe.shapes import add_shape_arguments, shapes_from
-from fused_moe.spec import Shape
+from fused_moe.bench.presets import add_shape_arguments, shapes_from
+from fused_moe.core.spec import Shape
 
 PEER = "grouped_mm"
 _TURNS = 3  # the contenders take turns, and each keeps its best, in case a neighbour is busy

@@ -27,8 +27,8 @@ sys.path.insert(0, str(ROOT / "src"))
 import torch  # noqa: E402
 
 from fused_moe.bench import peers, results, targets  # noqa: E402
-from fused_moe.bench.command import GPU_TOKENS  # noqa: E402
-from fused_moe.shapes import FORMATS, PRESETS, named  # noqa: E402
+from fused_moe.bench.presets import FORMATS, PRESETS, named  # noqa: E402
+from fused_moe.cli.bench import GPU_TOKENS  # noqa: E402
 from fused_moe.tuning import scores, tuner  # noqa: E402
 
 # Most valuable first. The heuristic was fitted to the first six, so the others put it to the test.
@@ -104,7 +104,7 @@ class Host:
 
     def tests(self) -> Step:
         # Naming the files spares every worker the import of all the others.
-        files = [path for path in sorted(ROOT.glob("tests/test_*.py")) if b"mark.gpu" in path.read_bytes()]
+        files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.gpu" in path.read_bytes()]
         workers = 0 if self.tiny else min(os.cpu_count() or 1, 16)
         options = f"-m gpu -n {workers} --dist worksteal -q -rfE --tb=no --disable-warnings -p hurried_pytest"
         options += " --continue-on-collection-errors -p no:cacheprovider -p no:benchmark"

@@ -15,11 +15,11 @@ from unittest import mock
 import torch
 
 import fused_moe
-from fused_moe import cuda, launch, plans, registry, slots
-from fused_moe.calls import flatten
-from fused_moe.config import CARDS
-from fused_moe.launcher import Launcher
-from fused_moe.quantization import outline
+from fused_moe.config.config import CARDS
+from fused_moe.core.calls import flatten
+from fused_moe.nn.quantization import outline
+from fused_moe.runtime import cuda, launch, plans, registry, slots
+from fused_moe.runtime.launcher import Launcher
 
 
 @contextlib.contextmanager

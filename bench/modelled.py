@@ -19,15 +19,17 @@ from typing import NamedTuple
 import triton
 
 import fused_moe
-from fused_moe import registry, shapes, tables
+from fused_moe.bench import presets as shapes
 from fused_moe.bench import results
-from fused_moe.config import Config
-from fused_moe.options import require
-from fused_moe.spec import MAX_TOKENS, Shape
+from fused_moe.checks import require
+from fused_moe.config import tables
+from fused_moe.config.config import Config
+from fused_moe.core.spec import MAX_TOKENS, Shape
+from fused_moe.runtime import registry
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from gpusim import CARDS, simulated
-from gpusim.layers import Layer
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.gpusim import CARDS, simulated
+from tests.gpusim.layers import Layer
 
 RESULTS = Path(__file__).with_name("results") / "h200.json"
 HEADING = (

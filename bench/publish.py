@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from fused_moe.bench import results, targets
-from fused_moe.files import replacing
-from fused_moe.options import require
+from fused_moe.checks import require
+from fused_moe.core.files import replacing
 
 
 def updated(page: str, tables: list[str]) -> str:

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 import fused_moe
-from fused_moe import registry, timeline
+from fused_moe import timeline
+from fused_moe.bench.presets import add_shape_arguments, shapes_from
 from fused_moe.bench.rehearsal import in_parallel
 from fused_moe.bench.workload import Workload, require_room
-from fused_moe.shapes import add_shape_arguments, shapes_from
-from fused_moe.spec import Shape
+from fused_moe.core.spec import Shape
+from fused_moe.runtime import registry
 
 
 def trace(shape: Shape, tokens: int, device: torch.device, most: int) -> timeline.Timeline:

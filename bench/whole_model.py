@@ -13,7 +13,7 @@ import transformers
 
 import fused_moe
 from fused_moe.bench import timing
-from fused_moe.shapes import PRESETS
+from fused_moe.bench.presets import PRESETS
 
 STOCK = ("grouped_mm", "batched_mm")  # transformers' expert implementations that a graph can capture
 CONTEXT = 256  # tokens in the key-value cache

@@ -76,7 +76,11 @@ def _loop(
     # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
     STACKED: tl.constexpr = (
         second is not None and first.code != 0 and second.code != 0 and DTYPE.primitive_bitwidth == 16
-    ) and (first.bits // 8 == second.bits // 8 and first.late == second.late and on_mma(first.slices, 2 * block.n))
+    ) and (
+        first.bits // 8 == second.bits // 8
+        and first.late == second.late
+        and on_mma(first.slices, 2 * block.n)
+    )
     N: tl.constexpr = block.n * (2 if STACKED else 1)
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)

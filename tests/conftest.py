@@ -45,7 +45,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def simulator_process():
-    from gpusim.worker import Worker
+    from tests.gpusim.worker import Worker
 
     worker = Worker()
     yield worker

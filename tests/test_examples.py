@@ -41,7 +41,7 @@ def test_generate(run, tmp_path):
     transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    from tiny_models import tiny_model
+    from tests.support.tiny_models import tiny_model
 
     words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(64)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

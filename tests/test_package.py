@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import cases
 import fused_moe
-from fused_moe import registry
-from fused_moe.spec import Shape
+from fused_moe.core.spec import Shape
+from fused_moe.runtime import registry
+from tests.support import cases
 
 ROOT = Path(__file__).parents[1]
 LAYER = "import torch, fused_moe; r = torch.rand\n"

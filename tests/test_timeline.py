@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-import cases
 import fused_moe
-from fused_moe import registry
+from fused_moe.runtime import registry
+from tests.support import cases
 
 
 def test_records_every_item_in_order(kernel, tmp_path):

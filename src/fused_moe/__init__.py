@@ -1,20 +1,20 @@
 """A whole Mixture-of-Experts layer in one Triton launch. Importing it registers `torch.ops.fused_moe`."""
 
 from fused_moe import clock, timeline  # noqa: F401  # the clock must come first
-from fused_moe.adapters.reduction import reduce_rank
-from fused_moe.adapters.writing import save_lora
 from fused_moe.checkpoints import load, save
+from fused_moe.checkpoints.peft.writing import save_lora
+from fused_moe.core.options import Activation, Groups
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.integrations.transformers import patch, unpatch
-from fused_moe.integrations.transformers import register as _register_with_transformers
-from fused_moe.module import Biases, MoE, Norm, Shared
-from fused_moe.options import Activation, Groups
+from fused_moe.integrations.transformers.patch import patch, unpatch
+from fused_moe.integrations.transformers.patch import register as _register_with_transformers
+from fused_moe.nn.balance import GlobalBalance, balance_loss
+from fused_moe.nn.moe import Biases, MoE, Norm, Shared
+from fused_moe.nn.noise import NoisyTopK
+from fused_moe.nn.quantization import dequantize, quantize
+from fused_moe.nn.reduction import reduce_rank
 from fused_moe.parallel import ExpertParallel, Placement, Recorder, Recording, TensorParallel
-from fused_moe.quantization import dequantize, quantize
-from fused_moe.registry import backend
-from fused_moe.training.balance import GlobalBalance, balance_loss
-from fused_moe.training.noise import NoisyTopK
-from fused_moe.warming import warmup
+from fused_moe.runtime.registry import backend
+from fused_moe.runtime.warming import warmup
 
 __all__ = [
     "Activation",

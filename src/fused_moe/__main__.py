@@ -1,5 +1,5 @@
 import sys
 
-from fused_moe.cli import main
+from fused_moe.cli.main import main
 
 sys.exit(main())

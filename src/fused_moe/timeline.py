@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fused_moe import plans, registry
-from fused_moe.files import Kind, Source, replacing
-from fused_moe.options import require
+from fused_moe.checks import require
+from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.runtime import plans, registry
 
 
 @dataclass(frozen=True)

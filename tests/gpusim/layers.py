@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fused_moe.bench.weights import Weights, random_weights
-from fused_moe.spec import Shape
+from fused_moe.core.spec import Shape
 
 
 class Layer:

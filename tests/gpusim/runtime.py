@@ -1,4 +1,4 @@
-"""Stands in for `fused_moe.cuda`, so that calls on CPU tensors take the package's real path to a GPU."""
+"""Stands in for `runtime.cuda`, so that calls on CPU tensors take the package's real path to a GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from fused_moe import cuda, plans
+from fused_moe.runtime import cuda, plans
 
 from .driver import Gpu, thread
 

@@ -10,8 +10,8 @@ from fused_moe.bench import timing
 from fused_moe.bench.peers import Contender
 from fused_moe.bench.results import Adapted
 from fused_moe.bench.workload import Batch, Layer
-from fused_moe.module import MoE
-from fused_moe.spec import ADAPTERS
+from fused_moe.core.spec import ADAPTERS
+from fused_moe.nn.moe import MoE
 
 _SECONDS = 0.05
 

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from fused_moe.bench.peers import OURS, PEERS
 from fused_moe.bench.results import Case, Run
-from fused_moe.files import Source, save_figure
+from fused_moe.core.files import Source, save_figure
 
 _COLOURS = dict(zip((OURS.name, *PEERS), ("C3", "C0", "C2", "C4", "C5", "C7", "C9", "C8", "C1"), strict=True))
 

@@ -18,8 +18,8 @@ from fused_moe.bench.results import Case
 from fused_moe.bench.routes import routing_from
 from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import Workload
-from fused_moe.options import require
-from fused_moe.spec import Shape
+from fused_moe.checks import require
+from fused_moe.core.spec import Shape
 
 _METRICS = ("dram__bytes_read.sum", "dram__bytes_write.sum")
 _MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches; it parts one contender's kernels from the next

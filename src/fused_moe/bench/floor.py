@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_moe.bench import timing
-from fused_moe.spec import EIGHT_BIT, Shape
+from fused_moe.core.spec import EIGHT_BIT, Shape
 
 # The bytes to stream, and the side of the matrices to multiply.
 _SIZES = {"cuda": (1 << 30, 8192), "cpu": (1 << 27, 768)}

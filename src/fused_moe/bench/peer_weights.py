@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fused_moe.bench.weights import Weights, chunks
+from fused_moe.core.views import join
 from fused_moe.formats.packed import unpack
-from fused_moe.views import join
 
 BLOCK = 128  # both sides of an FP8 block, and the columns of an int4 group
 MARLIN_LAYOUT = "vllm.model_executor.layers.quantization.utils.marlin_utils_test"

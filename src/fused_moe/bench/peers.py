@@ -19,8 +19,8 @@ from fused_moe.bench import peer_weights
 from fused_moe.bench.peer_weights import BLOCK
 from fused_moe.bench.weights import Weights
 from fused_moe.bench.workload import Layer
-from fused_moe.options import require
-from fused_moe.spec import Shape
+from fused_moe.checks import require
+from fused_moe.core.spec import Shape
 
 # A peer's settings, as JSON. Empty leaves every choice to the peer.
 Setting = dict[str, Any]

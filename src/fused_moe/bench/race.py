@@ -11,7 +11,6 @@ from pathlib import PurePath
 
 import torch
 
-from fused_moe import registry
 from fused_moe.bench import adapters, costs, floor, timing
 from fused_moe.bench.peers import OURS, Contender, Setting
 from fused_moe.bench.rehearsal import Entry, rehearse
@@ -19,8 +18,9 @@ from fused_moe.bench.results import Case, Result
 from fused_moe.bench.routes import Routing
 from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import MAX_LAYERS, Batch, Layer, Workload
-from fused_moe.options import require
-from fused_moe.spec import Shape
+from fused_moe.checks import require
+from fused_moe.core.spec import Shape
+from fused_moe.runtime import registry
 
 _TRIAL_SECONDS, _FINAL_SECONDS = 0.01, 0.1
 

@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 from fused_moe.bench import adapters
 from fused_moe.bench.peers import Setting, contender
+from fused_moe.bench.pool import Failure, Worker, wait, watched
 from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import Layer, Workload, call_bytes, free_bytes
-from fused_moe.spec import Shape
-from fused_moe.tuning.workers import Failure, Worker, wait, watched
+from fused_moe.core.spec import Shape
 
 _TIMEOUT = 120  # seconds for one job, compiling included
 _CONTEXT_BYTES = 1e9

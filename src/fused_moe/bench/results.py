@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fused_moe.bench.peers import OURS, Setting
+from fused_moe.bench.presets import format_name
 from fused_moe.bench.timing import Timing
-from fused_moe.files import Kind, Source, local_path, read_json, replacing
-from fused_moe.options import require
-from fused_moe.shapes import format_name
-from fused_moe.spec import Shape
+from fused_moe.checks import require
+from fused_moe.core.files import Kind, Source, local_path, read_json, replacing
+from fused_moe.core.spec import Shape
 
 FORMAT = "fused-moe results"
 VERSION = 1

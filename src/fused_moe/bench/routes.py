@@ -8,8 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Generator, Tensor
 
-from fused_moe.options import require
-from fused_moe.spec import Shape
+from fused_moe.checks import require
+from fused_moe.core.spec import Shape
 
 # Draws [tokens, top_k] expert ids on the CPU, distinct within each row.
 Routing = Callable[[Shape, int, Generator], Tensor]

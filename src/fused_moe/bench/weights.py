@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.adapters.factors import Factors
+from fused_moe.core.factors import Factors
+from fused_moe.core.options import Options
+from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import Packed, pack, unpack
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.formats.rounding import FORMATS
-from fused_moe.module import MoE
-from fused_moe.options import Options
-from fused_moe.quantization import TYPICAL, outline
-from fused_moe.spec import Shape
+from fused_moe.nn.moe import MoE
+from fused_moe.nn.quantization import TYPICAL, outline
 
 _CHUNK = 1 << 25  # weights to convert at once: expert by expert, a GPU would mostly wait for the host
 

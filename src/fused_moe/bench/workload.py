@@ -19,8 +19,8 @@ from torch import Tensor
 
 from fused_moe.bench.routes import Routing, require_steerable, uniform
 from fused_moe.bench.weights import Weights, random_weights, weight_bytes
-from fused_moe.options import require
-from fused_moe.spec import MAX_TOKENS, Shape
+from fused_moe.checks import require
+from fused_moe.core.spec import MAX_TOKENS, Shape
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from fused_moe.options import require
-from fused_moe.spec import MAX_EXPERTS
+from fused_moe.checks import require
+from fused_moe.core.spec import MAX_EXPERTS
 
 
 def require_layer(source: str, layers: Collection[int], layer: int | None, remark: str = "") -> None:

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from fused_moe.checkpoints import gguf, loading
+from fused_moe.checkpoints import gguf
+from fused_moe.checkpoints.safetensors import loading
 from fused_moe.checkpoints.saved import load_saved
 from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checkpoints.subset import Wanted
-from fused_moe.files import Source, local_path
-from fused_moe.module import MoE
-from fused_moe.options import require, require_choice
-from fused_moe.spec import FLOATS, Shape
+from fused_moe.checks import require, require_choice
+from fused_moe.core.files import Source, local_path
+from fused_moe.core.spec import FLOATS, Shape
+from fused_moe.nn.moe import MoE
 
 
 def load(

@@ -7,8 +7,9 @@ from typing import Any
 from fused_moe.checkpoints.checks import require_experts
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.settings import Settings
-from fused_moe.options import Activation, Groups, Options, require, require_choice
-from fused_moe.spec import Shape
+from fused_moe.checks import require, require_choice
+from fused_moe.core.options import Activation, Groups, Options
+from fused_moe.core.spec import Shape
 
 # Routing rules. `load` gives them config.json, and `patch` the attributes of the live router.
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from fused_moe.spec import PARAMETERS, Shape
-from fused_moe.views import split
+from fused_moe.core.spec import PARAMETERS, Shape
+from fused_moe.core.views import split
 
 
 def axes(role: str) -> str:

@@ -13,18 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.layouts import Layout
-from fused_moe.checkpoints.reader import Reader, open_file
+from fused_moe.checkpoints.safetensors.reader import Reader, open_file
 from fused_moe.checkpoints.subset import Subset, Wanted, choose
-from fused_moe.files import Kind, Source, replacing, require_writable
+from fused_moe.checks import require, require_choice, require_count
+from fused_moe.core.files import Kind, Source, replacing, require_writable
+from fused_moe.core.options import Options
+from fused_moe.core.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Packed, format_of, pack, stack, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
-from fused_moe.module import MoE
-from fused_moe.options import Options, require, require_choice, require_count
-from fused_moe.quantization import blank
-from fused_moe.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
+from fused_moe.nn.lora import Origin
+from fused_moe.nn.moe import MoE
+from fused_moe.nn.quantization import blank
 
 VERSIONS = ("1", "2")
 _FLOATS = {str(dtype): dtype for dtype in FLOATS}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fused_moe.options import require, require_choice, require_count
+from fused_moe.checks import require, require_choice, require_count
 
 
 @dataclass(frozen=True)

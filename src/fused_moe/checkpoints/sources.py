@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from fused_moe.checkpoints.reader import open_file
+from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checkpoints.settings import Settings, read_json
-from fused_moe.files import Source, local_path
-from fused_moe.options import require
+from fused_moe.checks import require
+from fused_moe.core.files import Source, local_path
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fused_moe.checks import require
 from fused_moe.formats.packed import Packed
-from fused_moe.options import require
 
 # Experts by their ids, a function of the layer's count of experts that gives those, or None for all.
 Wanted = Sequence[int] | Callable[[int], Sequence[int]] | None

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.options import require, require_count
+from fused_moe.checks import require, require_count
 
 _WORDS_AT_ONCE = 1 << 16
 

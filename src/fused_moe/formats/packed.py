@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_moe.checks import require, require_choice, require_count
 from fused_moe.formats import packed_orders as orders
 from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
 from fused_moe.formats.plain import BITS, Grid, Quantized
-from fused_moe.options import require, require_choice, require_count
 
 ORDER = 1  # of the planes; a change to it gets a new number
 GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fused_moe.options import require, require_choice, require_count
+from fused_moe.checks import require, require_choice, require_count
 
 BITS = {"e2m1": 4, "uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
 

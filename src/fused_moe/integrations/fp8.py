@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fused_moe.checks import require
+from fused_moe.core.options import Options
+from fused_moe.core.spec import PLANE_NAMES
 from fused_moe.formats.packed import Format, pack
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.options import Options, require
-from fused_moe.spec import PLANE_NAMES
 
 Blocks = Mapping[str, tuple[int, int]]  # by matrix, the rows and columns that share a scale
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fused_moe.options import require
+from fused_moe.checks import require
 
 Group = dist.ProcessGroup | None
 Move = Callable[[Sequence[Tensor]], Sequence[Tensor]]

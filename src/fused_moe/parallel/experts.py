@@ -10,19 +10,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_moe import checkpoints
-from fused_moe.calls import example_inputs
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
-from fused_moe.module import MoE
-from fused_moe.ops import run_layer
-from fused_moe.options import Options, require, require_count
+from fused_moe.checks import require, require_count
+from fused_moe.core.calls import example_inputs
+from fused_moe.core.options import Options
+from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import Placement, load_placements
 from fused_moe.parallel.state import Split
-from fused_moe.reference_controls import room_for
-from fused_moe.warming import Call
+from fused_moe.reference.controls import room_for
+from fused_moe.runtime.ops import run_layer
+from fused_moe.runtime.warming import Call
 
 PlacementLike = Placement | str | os.PathLike[str] | None
 

@@ -3,8 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from fused_moe.files import CHART, require_writable, save_figure
-from fused_moe.options import require, require_choice
+from fused_moe.checks import require, require_choice
+from fused_moe.core.files import CHART, require_writable, save_figure
 from fused_moe.parallel.recording import Recording
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe.options import require
+from fused_moe.checks import require
 from fused_moe.parallel import exchange
 from fused_moe.parallel.exchange import Group
 

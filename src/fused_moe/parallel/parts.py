@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
 from torch.utils._pytree import tree_map_only
 
-from fused_moe.options import require
+from fused_moe.checks import require
 from fused_moe.parallel.layouts import Layout, Run, restore_part
 
 # Torch's functions, by name, under the rule that each follows. Any other is refused.

@@ -10,9 +10,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fused_moe.files import Kind, Source, local_path, read_json, replacing
-from fused_moe.options import require
-from fused_moe.spec import MAX_EXPERTS
+from fused_moe.checks import require
+from fused_moe.core.files import Kind, Source, local_path, read_json, replacing
+from fused_moe.core.spec import MAX_EXPERTS
 
 VERSION = 1
 MAX_RANKS = 1024

@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fused_moe.integrations.transformers import FusedBlock
-from fused_moe.module import MoE
-from fused_moe.options import require, require_count
+from fused_moe.checks import require, require_count
+from fused_moe.integrations.transformers.patch import FusedBlock
+from fused_moe.nn.moe import MoE
 from fused_moe.parallel.experts import ExpertParallel
 from fused_moe.parallel.recording import SAMPLE, Recording
 from fused_moe.parallel.shards import Shard

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.reader import open_file
-from fused_moe.files import Kind, Source, local_path, replacing
-from fused_moe.options import require
-from fused_moe.spec import MAX_EXPERTS
+from fused_moe.checkpoints.safetensors.reader import open_file
+from fused_moe.checks import require
+from fused_moe.core.files import Kind, Source, local_path, replacing
+from fused_moe.core.spec import MAX_EXPERTS
 
 VERSION = "1"
 SAMPLE = 8192

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fused_moe import pairing
-from fused_moe.calls import by_token
+from fused_moe.checks import require
+from fused_moe.core import pairing
+from fused_moe.core.calls import by_token
+from fused_moe.core.spec import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed
-from fused_moe.module import MoE, _packing
-from fused_moe.options import require
+from fused_moe.nn.moe import MoE, _packing
 from fused_moe.parallel.exchange import Group, as_bytes
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.state import Registry, Split
-from fused_moe.spec import PLANE_NAMES
 
 
 def _with_planes(*matrices: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from fused_moe.options import require
+from fused_moe.checks import require
 from fused_moe.parallel import search
 from fused_moe.parallel.placement import Placement
 from fused_moe.parallel.recording import Recording

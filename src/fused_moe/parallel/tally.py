@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe.options import require
+from fused_moe.checks import require
 from fused_moe.parallel.recording import Recording, count_pairs, thin
 
 # A CUDA graph writes to the addresses that it captured, however long it outlives the recorder.

@@ -9,20 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe.calls import example_inputs
+from fused_moe.checks import require
+from fused_moe.core.calls import example_inputs
+from fused_moe.core.options import Options
+from fused_moe.core.spec import PARAMETERS, PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.module import MoE
-from fused_moe.ops import run_layer
-from fused_moe.options import Options, require
+from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Group
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import even_slots
 from fused_moe.parallel.state import Split
-from fused_moe.reference import is_padding
-from fused_moe.spec import PARAMETERS, PLANE_NAMES
-from fused_moe.warming import Call
+from fused_moe.reference.layer import is_padding
+from fused_moe.runtime.ops import run_layer
+from fused_moe.runtime.warming import Call
 
 # The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
 _SLICED = {

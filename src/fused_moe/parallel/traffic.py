@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fused_moe.options import require, require_choice
+from fused_moe.checks import require, require_choice
 from fused_moe.parallel.placement import Placement
 from fused_moe.parallel.recording import Recording
 

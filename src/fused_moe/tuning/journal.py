@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fused_moe.files import writing
-from fused_moe.tables import parse_config
+from fused_moe.config.tables import parse_config
+from fused_moe.core.files import writing
 from fused_moe.tuning.search import Kernel, Search, Trial
 
 VERSION = 1

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
-from fused_moe.config import EXACT_TOKENS, GROUP, Card, Config, Tile, check
+from fused_moe.config.config import EXACT_TOKENS, GROUP, Card, Config, Tile, check
+from fused_moe.config.heuristics import fit
+from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import CHUNK
-from fused_moe.heuristics import fit
-from fused_moe.spec import Shape
 
 Changes = dict[str, Any]
 Move = Callable[[Config], Changes]

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fused_moe import registry
 from fused_moe.bench import routes, timing
+from fused_moe.bench.pool import watched
 from fused_moe.bench.workload import Batch, Layer, Workload
-from fused_moe.config import BUCKETS, Card, Config
-from fused_moe.spec import Shape
-from fused_moe.tuning.workers import watched
+from fused_moe.config.config import BUCKETS, Card, Config
+from fused_moe.core.spec import Shape
+from fused_moe.runtime import registry
 
 if TYPE_CHECKING:
-    from fused_moe.compiled import Resources
+    from fused_moe.runtime.offline import Resources
 
 ROUNDS = 9
 _SECONDS = 0.01  # of replays in one timing
@@ -38,7 +38,7 @@ class Rig:
         """Compile into Triton's disk cache, where the timing process finds it."""
         if self.device.type != "cuda":
             return None  # the interpreter compiles nothing
-        from fused_moe import compiled
+        from fused_moe.runtime import offline as compiled
 
         # Where the longest bucket of a large layer needs waves, the others' kernel differs.
         if not config.few:
@@ -98,7 +98,7 @@ class Rig:
 
     def load(self, config: Config, x: torch.Tensor) -> None:
         """Fetch the kernel before the watch starts: should the disk cache miss, a compile is no hang."""
-        from fused_moe.launch import Launch
+        from fused_moe.runtime.launch import Launch
 
         layer = _workload(self.shape, self.device).layers[0]
         tensors = {"x": x, **layer.tensors}

@@ -9,10 +9,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from fused_moe import tables
-from fused_moe.config import Config
-from fused_moe.options import require
-from fused_moe.shapes import summary
+from fused_moe.bench.presets import summary
+from fused_moe.checks import require
+from fused_moe.config import tables
+from fused_moe.config.config import Config
 from fused_moe.tuning import moves
 from fused_moe.tuning.search import MARGIN, Search, kernel_for
 

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fused_moe.config import BUCKETS, Card, Config, few_tokens
-from fused_moe.heuristics import heuristic
-from fused_moe.spec import Shape
+from fused_moe.config.config import BUCKETS, Card, Config, few_tokens
+from fused_moe.config.heuristics import heuristic
+from fused_moe.core.spec import Shape
 from fused_moe.tuning import moves
 
 MARGIN = 0.01  # what a config must gain to steer the search, and to replace the default

@@ -12,15 +12,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fused_moe.config import Config
-from fused_moe.tuning import moves, workers
+from fused_moe.bench import pool as workers
+from fused_moe.bench.pool import Failure, Worker
+from fused_moe.config.config import Config
+from fused_moe.tuning import moves
 from fused_moe.tuning.journal import Journal
 from fused_moe.tuning.rig import Rig
 from fused_moe.tuning.search import Kernel, Search, Trial, clearly_faster, kernel_for
-from fused_moe.tuning.workers import Failure, Worker
 
 if TYPE_CHECKING:
-    from fused_moe.compiled import Resources
+    from fused_moe.runtime.offline import Resources
 
 # Shares of the budget. New moves stop first, which leaves time to combine the wins, then to confirm them.
 _EXPLORE, _SEARCH = 0.75, 0.87

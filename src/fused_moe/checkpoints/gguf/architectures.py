@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from fused_moe.checkpoints.settings import Settings
-from fused_moe.options import Activation, Groups, Options, require, require_choice
+from fused_moe.checks import require, require_choice
+from fused_moe.core.options import Activation, Groups, Options
 
 # By `expert_gating_func`. The third takes the softmax of the chosen logits, which is to renormalise.
 _SCORES = {1: "softmax", 2: "sigmoid", 3: "softmax", 4: "sqrt_softplus"}

@@ -14,7 +14,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from fused_moe.checkpoints.gguf.stored import MAGIC, Stored
-from fused_moe.options import require, require_count
+from fused_moe.checks import require, require_count
 
 _VERSIONS = (2, 3)
 # The format's own limits. It allows a tensor's name 64 bytes, which some writers exceed.

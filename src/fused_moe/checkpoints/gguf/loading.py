@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe import pairing
-from fused_moe.adapters.methods import Origin
 from fused_moe.checkpoints.checks import require_experts, require_layer
 from fused_moe.checkpoints.gguf.architectures import Architecture, identify
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
@@ -22,12 +20,15 @@ from fused_moe.checkpoints.gguf.stored import Stored
 from fused_moe.checkpoints.layouts import Layout, axes, is_per_expert
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.subset import Subset, Wanted, choose
-from fused_moe.files import Source
+from fused_moe.checks import require
+from fused_moe.core import pairing
+from fused_moe.core.files import Source
+from fused_moe.core.options import Options
+from fused_moe.core.spec import MATRICES, Shape
 from fused_moe.formats.packed import Packed, stack
 from fused_moe.formats.plain import BITS
-from fused_moe.module import MoE
-from fused_moe.options import Options, require
-from fused_moe.spec import MATRICES, Shape
+from fused_moe.nn.lora import Origin
+from fused_moe.nn.moe import MoE
 
 _PROJECTIONS = ("gate", "up", "gate_up", "down")
 # Each role's name after "blk.L.".

@@ -6,8 +6,8 @@ from pathlib import Path
 from fused_moe.checkpoints.gguf.stored import MAGIC, Stored
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checkpoints.sources import CONFIG
-from fused_moe.files import Source, local_path
-from fused_moe.options import require
+from fused_moe.checks import require
+from fused_moe.core.files import Source, local_path
 
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+from fused_moe.checks import require
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.options import require
 
 MAGIC = b"GGUF"
 # To bound memory where blocks run across experts: passes over a tensor, and weights decoded at a time.

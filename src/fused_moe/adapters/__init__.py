@@ -1,1 +1,0 @@
-"""Low-rank adapters, and layers of reduced rank."""

@@ -1,0 +1,155 @@
+"""One row per quantisation method: from its config to the ways in which a matrix may be stored."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fused_moe.checkpoints.settings import Settings
+from fused_moe.checkpoints.sources import Checkpoint
+from fused_moe.checks import require, require_choice, require_count
+from fused_moe.core.spec import EIGHT_BIT
+
+_MODELOPT_CONFIG = "hf_quant_config.json"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A config may hold several, for different modules. A matrix has the first one that its tensors fit."""
+
+    encoding: str  # a row of `ENCODINGS`, or what the config calls a type that has none
+    code: str = ""
+    rows: int = 0  # of the block that shares a scale; 0 for the whole axis
+    cols: int = 0
+    symmetric: bool = True
+    asks_eight_bits: bool = False  # of its activations
+
+    @property
+    def quantizes_activations(self) -> bool:
+        return self.asks_eight_bits and self.code in EIGHT_BIT
+
+
+def read_schemes(checkpoint: Checkpoint, settings: Settings) -> list[Scheme]:
+    """The routed experts' scheme comes first. An unquantised model has none."""
+    config = settings.within("quantization_config")
+    # ModelOpt has a file of its own, and older releases put little or nothing in config.json.
+    incomplete = config.values.get("quant_algo") == "MIXED_PRECISION" and not config.section(
+        "quantized_layers"
+    )
+    if (incomplete or not config.values) and (own := checkpoint.optional_json(_MODELOPT_CONFIG)):
+        config = own.within("quantization") if "quantization" in own.values else own
+    if not config.values:
+        return []
+    method = "modelopt" if "quant_algo" in config.values else config.values.get("quant_method")
+    require_choice(f"quant_method in {config.origin}", method, tuple(METHODS))
+    return list(dict.fromkeys(METHODS[str(method)](config)))
+
+
+def _fp8(config: Settings) -> Iterator[Scheme]:
+    scheme = Scheme("bytes", "e4m3", asks_eight_bits=config.values.get("activation_scheme") != "none")
+    if config.values.get("weight_block_size"):
+        yield replace(scheme, **_block(config, "weight_block_size"))
+    else:
+        yield from (scheme, replace(scheme, rows=1))
+
+
+def _gptq(config: Settings) -> Iterator[Scheme]:
+    version = config.values.get("checkpoint_format") or config.values.get("format") or "gptq"
+    # GPTQModel overrides the settings of some modules, and writes an empty object for those that it skips.
+    overrides = config.within("dynamic")
+    for override in ({}, *map(overrides.section, overrides.values)):
+        each = replace(config, values={**config.values, **override})
+        yield _grouped(str(version).lower(), each, symmetric=each.values.get("sym") is True)
+
+
+def _awq(config: Settings) -> Iterator[Scheme]:
+    version = config.values.get("version") or config.values.get("format") or "gemm"
+    yield _grouped(f"awq_{version}".lower(), config, symmetric=False)
+
+
+def _grouped(encoding: str, config: Settings, symmetric: bool) -> Scheme:
+    cols = 0 if config["group_size"] == -1 else config.count("group_size")
+    return _integers(encoding, config.count("bits"), symmetric, rows=1, cols=cols)
+
+
+def _integers(encoding: str, bits: int, symmetric: bool, **block: Any) -> Scheme:
+    if bits not in ((4,) if encoding.startswith("awq") else (4, 8)):
+        return Scheme(f"{bits}-bit {encoding}")
+    code = "int8" if bits == 8 and symmetric else f"uint{bits}"
+    return Scheme(encoding, code, symmetric=symmetric, **block)
+
+
+def _compressed_tensors(config: Settings) -> Iterator[Scheme]:
+    transforms = str(config.section("transform_config"))
+    rotates = re.search(r"'location': '(in|out)put'", transforms)
+    require(not rotates, f"{config.origin} rotates activations at run time, which fused_moe does not do")
+    groups = config.within("config_groups")
+    for group in sorted(map(groups.within, groups.values), key=lambda g: _rank(g.values.get("targets"))):
+        if group.section("weights"):
+            scheme = _compressed_group(group, group.values.get("format") or config.values.get("format"))
+            yield replace(scheme, asks_eight_bits=group.section("input_activations").get("num_bits") == 8)
+
+
+def _compressed_group(group: Settings, format: object) -> Scheme:
+    weights = group.within("weights")
+    kind, bits = weights.values.get("type", "int"), weights.count("num_bits")
+    symmetric, strategy = weights.values.get("symmetric") is not False, weights["strategy"]
+    if strategy in ("group", "tensor_group"):
+        block: dict[str, Any] = {"rows": 1, "cols": weights.count("group_size")}
+    elif strategy == "block":
+        block = _block(weights, "block_structure")
+    else:
+        require_choice(f"strategy in {weights.origin}", strategy, ("tensor", "channel"))
+        block = {"rows": int(strategy == "channel")}
+    if kind == "int":
+        # Where only the whole model has a format, weights are packed unless activations are quantised too.
+        unpacked = format in ("int-quantized", "naive-quantized")
+        if unpacked or (format == "mixed-precision" and group.section("input_activations")):
+            return _integers("bytes", max(bits, 8), symmetric, **block)
+        return _integers("words", bits, symmetric, **block)
+    if (kind, bits) == ("float", 4):
+        return Scheme("nvfp4" if strategy == "tensor_group" else "mxfp4", "e2m1", **block)
+    return Scheme("bytes", "e4m3", **block) if (kind, bits) == ("float", 8) else Scheme(f"{bits}-bit {kind}")
+
+
+_NVFP4 = Scheme("nvfp4", "e2m1", 1, 16)
+_MODELOPT = {
+    "FP8": Scheme("bytes", "e4m3", asks_eight_bits=True),
+    "W8A16_FP8": Scheme("bytes", "e4m3"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("bytes", "e4m3", 1, asks_eight_bits=True),
+    "FP8_PB_WO": Scheme("bytes", "e4m3", 128, 128),
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
+
+
+def _modelopt(config: Settings) -> Iterator[Scheme]:
+    layers = config.within("quantized_layers")
+    for each in [layers.within(name) for name in sorted(layers.values, key=_rank)] or [config]:
+        algorithm = str(each["quant_algo"]).upper()
+        yield _MODELOPT.get(algorithm, Scheme(f"ModelOpt's {algorithm}"))
+
+
+def _rank(targets: object) -> int:
+    """How little these patterns of module names have to do with the routed experts."""
+    words = (r"(?<!shared_)experts", r"moe|mlp|feed_forward", "Linear", "")
+    return next(rank for rank, word in enumerate(words) if re.search(word, str(targets)))
+
+
+def _block(config: Settings, key: str) -> dict[str, Any]:
+    size, name = config[key], f"{key} in {config.origin}"
+    require(isinstance(size, list) and len(size) == 2, f"{name} must be [rows, columns]; got {size!r}")
+    for side in size:
+        require_count(name, side)
+    return {"rows": size[0], "cols": size[1]}
+
+
+# By the `quant_method` of `quantization_config`.
+METHODS: dict[str, Callable[[Settings], Iterator[Scheme]]] = {
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "gptq": _gptq,
+    "awq": _awq,
+    "mxfp4": lambda _: iter([Scheme("gpt_oss", "e2m1", 1, 32)]),
+}

@@ -1,0 +1,1 @@
+"""The `fused-moe` command, with a module for each subcommand."""

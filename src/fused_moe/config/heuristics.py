@@ -1,0 +1,234 @@
+"""Configs for shapes that have no tuned table. Pure functions."""
+
+import math
+from dataclasses import replace
+
+from fused_moe.checks import require
+from fused_moe.config.config import (
+    EXACT_TOKENS,
+    GROUP,
+    RESERVED_SHARED,
+    Card,
+    Config,
+    Tile,
+    can_sweep,
+    few_fits,
+    has_eight_bit,
+    power_of_two,
+    shared_bytes,
+    step,
+    weight_bits,
+)
+from fused_moe.core.spec import Shape
+from fused_moe.formats.packed_orders import CHUNK
+
+
+def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
+    """A config for the bucket `tokens`, from the card's properties alone.
+
+    The pairs spread over `routed` experts, if that is more than are held here.
+    """
+    per_expert = tokens * shape.top_k / max(shape.experts, routed)
+    if tokens <= 8 and few_fits(shape, tokens):
+        config = _few_tokens(card, shape, tokens, per_expert)
+    elif per_expert <= 32 or shape.dtype == "float32":
+        config = _streaming(shape, tokens, per_expert)
+    else:
+        config = _tensor_cores(card, shape, per_expert)
+    if shape.format:
+        config = _quantized(config, card, shape, tokens, per_expert)
+    if config.router_split == 1:
+        config = replace(config, router_split=_router_split(config, card, shape, tokens))
+    hopper = card.capability >= 90
+    return fit(replace(config, pdl=hopper, prefetch=hopper and per_expert <= 128), card, shape)
+
+
+def _router_split(config: Config, card: Card, shape: Shape, tokens: int) -> int:
+    """As many parts as keep the router's items to one round. Top-k has to read them all."""
+    items = math.ceil(tokens / config.router_rows) * math.ceil(shape.experts / config.router.n)
+    fitting = min(card.sms * config.programs // items, 1024 // shape.experts)
+    return next((split for split in (4, 2) if split <= fitting), 1)
+
+
+def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Config:
+    """Latency rules: narrow the tiles until most SMs have one, and keep many bytes in flight in each."""
+    tiles = min(per_expert, 1) * shape.experts
+
+    def rows_for(columns: int) -> int:
+        return next((n for n in (64, 32) if tiles * columns / n >= 0.7 * card.sms), 16)
+
+    up, down = rows_for(shape.width), rows_for(shape.hidden)
+    config = Config(
+        few=True,
+        rows=16,
+        gate_up=Tile(up, 4096 // up, 5 if up == 64 else 4),
+        down=_short_down(shape) or Tile(down, min(256, 8192 // down), 4),
+        router=Tile(16, 256, 3),
+        router_split=min(8, max(2, 2048 // power_of_two(tokens * shape.experts))),
+        programs=2,
+        woven=shape.dtype != "float32",
+    )
+    if tokens > 1 or shape.dtype == "float32" or shape.format or not shape.width:
+        return config
+    config = replace(config, gate_up=Tile(min(up, 32), 128, 4))
+    if shape.top_k * shape.width * shape.hidden > 1 << 24:  # too long a call for one wait to matter
+        return replace(config, gate_up=Tile(32, 256, 5), down=Tile(64, 256, 4), programs=1)
+    if shape.width <= 256:
+        return replace(config, gate_up=Tile(32, 256, 5), down=Tile(256, 64, 5), programs=1, direct=True)
+    return replace(config, direct=True, down=Tile(64, 128, 4))
+
+
+def _short_down(shape: Shape) -> Tile | None:
+    """Down items of narrow experts are over in a step or two, so their round trips must be spread thin."""
+    return Tile(256, 64, 3) if shape.width <= 128 and shape.dtype != "float32" else None
+
+
+def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
+    """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
+    rows = min(64, max(16, power_of_two(int(2 * per_expert))))
+    return Config(
+        few=False,
+        rows=rows,
+        gate_up=Tile(64, 128, 3) if rows == 16 else Tile(64, 64, 4),
+        down=(_short_down(shape) or Tile(128, 128, 3)) if rows == 16 else Tile(128, 64, 4),
+        router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
+        router_rows=16 if tokens <= 256 else 64,
+        router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
+        programs=2,
+        group=1 if rows == 16 else 4,
+    )
+
+
+def _tensor_cores(card: Card, shape: Shape, per_expert: float) -> Config:
+    wide = 128 if card.capability in (90, 100) else 64
+    return Config(
+        few=False,
+        rows=128,
+        tail=64,
+        gate_up=Tile(wide, 64, 4),
+        down=Tile(2 * wide, 64, 4),
+        router=Tile(128, 64, 4) if per_expert > 128 and shape.experts > 64 else Tile(64, 128, 4),
+        router_rows=64,
+        warps=8,
+        group=8,
+        tma=card.capability >= 90,
+        woven=card.capability == 90,
+        ahead=shape.width <= 4096,  # long items gain nothing from it, and end less evenly
+    )
+
+
+def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert: float) -> Config:
+    """Expert tiles for quantised weights, in a config made for floats."""
+    narrow = weight_bits(shape, shape.format) < 8
+    config = replace(config, direct=False, woven=False)
+    if shape.dtype == "float32":
+        return replace(config, rows=16, tail=0, gate_up=Tile(32, 64, 3), down=Tile(64, 64, 3), programs=2)
+    if tokens > EXACT_TOKENS and has_eight_bit(card, shape):
+        return _eight_bit(config, card, per_expert)
+    config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
+    if config.rows > 64:
+        return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
+    config = replace(config, tail=0, warps=4, programs=2)
+    if config.rows > 16:
+        k = 128 if card.capability == 90 and (narrow or config.rows < 64) else 64
+        return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3))
+    return _decoding(config, card, shape, tokens, per_expert)
+
+
+def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert: float) -> Config:
+    """The widest tiles that leave each program an item or two.
+
+    A step has about 100 instructions beside its decoding, so a thread should take 128 to 256 weights in it.
+    """
+    tiles, bits = min(per_expert, 1) * shape.experts, weight_bits(shape, shape.format)
+
+    def rows_for(columns: int) -> int:
+        items_per_sm = {128: 4, 64: 4, 32: 2.5}
+        return next((n for n, least in items_per_sm.items() if tiles * columns / n >= least * card.sms), 16)
+
+    up, down = rows_for(shape.width), rows_for(shape.hidden)
+    if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
+        return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, 256, 4))
+
+    # Every warp holds sums for all of a sliced tile.
+    rows, widest = (8, 128 if bits == 4 else 64) if tokens <= 8 else (16, 64)
+
+    def tile(n: int, matrices: int, inner: int) -> Tile:
+        deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
+        return Tile(n, 512 if deep else 256, 4)
+
+    if shape.hidden >= 2048:  # a second round of items costs more than wide ones
+        down = max(down, 64)
+    gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
+    return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
+
+
+def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
+    config = replace(config, eight_bit=True, tma=card.capability >= 90)
+    config = replace(config, tail=0, warps=4, programs=2)
+    if config.router_rows > 16:  # a larger tile would leave room for one program only
+        config = replace(config, router=Tile(64, 64, 3))
+    if per_expert <= 8:
+        return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
+    # Two programs of 64 rows beat one of 128: each scales its sums while the other multiplies.
+    return replace(config, rows=64, gate_up=Tile(64, GROUP, 4), down=Tile(128, GROUP, 4))
+
+
+def fit(config: Config, card: Card, shape: Shape) -> Config:
+    """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
+    # fp32 runs on the FMA units, whose operands all sit in registers.
+    deepest = 16 if shape.dtype == "float32" else 512
+
+    def trim(tile: Tile, columns: int, inner: int) -> Tile:
+        n, k = min(tile.n, power_of_two(columns)), min(tile.k, power_of_two(inner), deepest)
+        return Tile(max(16, n), max(16, k), tile.stages)
+
+    def expert(tile: Tile, columns: int, inner: int) -> Tile:
+        tile = trim(tile, columns, inner)
+        if not shape.format:
+            return tile
+        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, CHUNK), tile.stages)
+
+    router = trim(config.router, shape.experts, shape.hidden)
+    config = replace(
+        config,
+        gate_up=expert(config.gate_up, shape.width, shape.hidden),
+        down=expert(config.down, shape.hidden, shape.width),
+        router=router,
+        router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
+    )
+    while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
+        config = _smaller(config, shape)
+
+    def sweep(blocks: int, tile: Tile, columns: int, single: bool) -> int:
+        able = can_sweep(
+            single and not shape.format,
+            config.eight_bit or config.late,
+            step(config, tile, shape, [shape.format]),
+        )
+        return min(blocks, power_of_two(math.ceil(columns / tile.n))) if able else 1
+
+    return replace(
+        config,
+        gate_up_sweep=sweep(config.gate_up_sweep, config.gate_up, shape.width, config.woven),
+        down_sweep=sweep(config.down_sweep, config.down, shape.hidden, True),
+    )
+
+
+def _smaller(config: Config, shape: Shape) -> Config:
+    """One step down in shared memory, taken from the greediest phase."""
+    least = Tile(16, 16, 1)
+    bare = replace(config, gate_up=least, down=least, router=least)
+    name = max(
+        ("gate_up", "down", "router"),
+        key=lambda name: shared_bytes(replace(bare, **{name: getattr(config, name)}), shape),
+    )
+    tile = getattr(config, name)
+    if tile.stages > 3:
+        return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
+    if config.eight_bit and name != "router" and tile.n > 64:  # its step is fixed
+        return replace(config, **{name: replace(tile, n=tile.n // 2)})  # type: ignore[arg-type]
+    if config.programs > 2 or (config.programs == 2 and (tile.k <= 64 or config.eight_bit)):
+        return replace(config, programs=config.programs - 1)
+    require(tile.k > 16, "the card has too little shared memory for the smallest tiles")
+    return replace(config, **{name: replace(tile, k=tile.k // 2)})  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""What a layer and a call are, apart from how they run."""

@@ -1,0 +1,199 @@
+"""Users' files. A save leaves the old contents or the new, even if it is killed, and spares foreign files."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fused_moe.checks import require
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Source = str | os.PathLike[str]
+
+MAX_BYTES = 1 << 28  # of a file that is read whole
+# A save works in a folder beside its target. It holds the lock in there before it makes the draft.
+_WORKSHOP, _LOCK, _DRAFT = ".saving-", "lock", "draft"
+
+
+class Kind(NamedTuple):
+    """What a save writes, and so the only thing that it may replace."""
+
+    name: str
+    recognises: Callable[[Path], object]  # false, or a ValueError, for any other file
+
+
+def local_path(source: Source) -> Path:
+    require(os.fspath(source), "the path is empty")
+    return Path(os.path.expanduser(source))
+
+
+def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
+    """A ValueError gives the cause, and leaves it to the caller to name the file."""
+    require(path.stat().st_size <= limit, f"such a file has at most {limit} bytes")
+    try:
+        return json.loads(path.read_bytes(), object_pairs_hook=_unique)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would let the last of two equal keys win in silence."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        require(key not in values, f"the key {key!r} appears twice")
+        values[key] = value
+    return values
+
+
+def require_writable(path: Source, kind: Kind | None = None) -> Path:
+    """The file that a save to `path` would replace. Call it before spending time on the contents."""
+    target = Path(os.path.realpath(local_path(path)))
+    writable = target.parent.is_dir() and os.access(target.parent, os.W_OK)
+    require(writable, f"cannot write {path}: no writable folder {target.parent}")
+    require(target.is_file() or not os.path.lexists(target), f"cannot write {path}: it is not a plain file")
+    if kind and target.exists() and target.stat().st_size:
+        with contextlib.suppress(ValueError):
+            if kind.recognises(target):
+                return target
+        raise ValueError(f"{path} exists and holds no {kind.name}; not overwriting it")
+    return target
+
+
+@contextlib.contextmanager
+def writing(path: Source) -> Iterator[None]:
+    """Left alone, the error for a full disk names a draft, or no file at all."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Source, kind: Kind | None = None) -> Iterator[Path]:
+    """A draft to write. If the block succeeds, it takes the place and the permissions of `path`."""
+    target = require_writable(path, kind)
+    with writing(path), _workshop(target.parent) as draft:
+        with _drafting(draft, target):
+            yield draft
+        draft.replace(target)
+
+
+def replace_together(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Replace files that make sense only as a set. The caller must be `taking_turns`.
+
+    One rename changes one name. So each name first becomes a link to its old contents, all by way of one
+    more link, and a rename turns that to the new contents. `_settle` then makes them plain files again.
+    """
+    with writing(folder), _workshop(folder) as new:
+        new.mkdir()
+        for name, content in contents.items():
+            with _drafting(new / name, folder / name):
+                (new / name).write_bytes(content)
+        first, *others = contents
+        if others and _link(folder, new.parent, [first, *others]):
+            (new.parent / "next").replace(new.parent / "current")
+            return
+        for name in others:  # with no links, a set that lacks a file is the worst that a kill can leave
+            (folder / name).unlink(missing_ok=True)
+        for name in contents:
+            (new / name).replace(folder / name)
+
+
+@contextlib.contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """For a save that reads what it replaces. It makes the folder."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as held:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / ".lock"))
+        yield
+
+
+def _is_chart(path: Path) -> bool:
+    return path.stat().st_size <= MAX_BYTES and b"https://matplotlib.org" in path.read_bytes()
+
+
+CHART = Kind("chart", _is_chart)  # Matplotlib signs its PNG, SVG and PDF
+
+
+def save_figure(figure: "Figure", path: Source, **options: Any) -> None:
+    with replacing(path, CHART) as draft:
+        figure.savefig(draft, format=Path(path).suffix[1:].lower() or None, **options)
+
+
+@contextlib.contextmanager
+def _drafting(draft: Path, target: Path) -> Iterator[None]:
+    draft.touch()
+    mode = (target if target.exists() else draft).stat().st_mode
+    yield
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.chmod(mode)
+
+
+@contextlib.contextmanager
+def _workshop(folder: Path) -> Iterator[Path]:
+    """A path for a draft. Those that killed saves left in `folder` go first, as they may fill the disk."""
+    from filelock import FileLock
+
+    for draft in folder.glob(f"{_WORKSHOP}*/{_DRAFT}"):
+        # A live save holds its lock, and another user's is not ours to take.
+        with contextlib.suppress(OSError), FileLock(draft.with_name(_LOCK), timeout=0):
+            _settle(draft.parent)
+            shutil.rmtree(draft.parent)
+    workshop = Path(tempfile.mkdtemp(prefix=_WORKSHOP, dir=folder))
+    try:
+        with FileLock(workshop / _LOCK):
+            try:
+                yield workshop / _DRAFT
+            finally:
+                _settle(workshop)
+    finally:
+        if not (workshop / "old").exists():  # or else links may still lead here
+            shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _link(folder: Path, workshop: Path, names: list[str]) -> bool:
+    """Make each name a link through `current`, which changes nothing that a reader sees."""
+    (workshop / "old").mkdir()
+    try:
+        (workshop / "current").symlink_to("old")
+        (workshop / "next").symlink_to(_DRAFT)
+        for name in names:
+            (workshop / name).symlink_to(Path(workshop.name, "current", name))
+            if (folder / name).is_symlink():
+                (workshop / "old" / name).symlink_to((folder / name).resolve())
+            elif (folder / name).exists():
+                (workshop / "old" / name).hardlink_to(folder / name)
+    except OSError:
+        return False
+    workshop.chmod(folder.stat().st_mode)  # other users read through it
+    for name in names:
+        (workshop / name).replace(folder / name)
+    return True
+
+
+def _settle(workshop: Path) -> None:
+    """Put in each link's place the file that it leads to, so that the workshop can go."""
+    for name in (path.name for path in workshop.glob(f"{_DRAFT}/*")):
+        link, file = workshop.with_name(name), workshop / "current" / name
+        if link.is_symlink() and workshop.parent / link.readlink() == file:
+            if os.path.lexists(file):
+                file.replace(link)
+            else:
+                link.unlink()
+    shutil.rmtree(workshop / "old", ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Runs the MoE blocks of transformers models."""

@@ -1,0 +1,190 @@
+"""Reads a transformers MoE block, and refuses it unless one launch computes exactly what it does."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.settings import Settings
+from fused_moe.checks import require
+from fused_moe.core.calls import example_inputs
+from fused_moe.core.options import Activation, Options
+from fused_moe.core.spec import describe
+from fused_moe.integrations.fp8 import BlockFp8
+from fused_moe.integrations.transformers.activation import FUNCTIONS, function_of, identify
+from fused_moe.integrations.transformers.fp8 import SCALES, blocks_of, is_fp8
+from fused_moe.integrations.transformers.parts import (
+    Part,
+    check_global_hooks,
+    check_implementation,
+    is_overridden,
+    study,
+    weight_of,
+)
+from fused_moe.integrations.transformers.peft import Wrapped, inside
+from fused_moe.integrations.transformers.probe import check_arithmetic
+
+# Attributes of a block, its router or its experts -> the keys of the config that they were copied from.
+_ROUTING = {
+    "top_k": "num_experts_per_tok",
+    "num_group": "n_group",
+    "topk_group": "topk_group",
+    "topk_method": "topk_method",
+    "norm_topk_prob": "norm_topk_prob",
+    "routed_scaling_factor": "routed_scaling_factor",
+    "moe_normalize_expert_weights": "moe_normalize_expert_weights",
+    "zero_expert_num": "zero_expert_num",
+}
+# What else a block's code may read, besides its family's tensors and the modules that hold them.
+_KNOWN = (
+    *_ROUTING, "use_expert_bias", "ffn_hidden_size", "block_size", "activation_scheme", "identity_expert",
+    "fc1_latent_proj", "fc2_latent_proj",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a module lies in the block."""
+
+    path: tuple[str, ...]
+    owner: int  # the index of its parent's place
+    part: Part
+    tensors: tuple[tuple[str, str], ...]  # role, attribute
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Refers to no module and no weight, so it is copied with its block."""
+
+    options: Options
+    options_json: str
+    stock: type  # the block's class in transformers
+    places: tuple[Place, ...]
+    fp8: BlockFp8 | None = None
+    dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
+
+    def modules(self, block: nn.Module, wrapped: Wrapped) -> list[nn.Module]:
+        """The module at each place. The launch skips them, so it checks on each call that it still may.
+
+        PEFT's wrappers are looked through, and added to `wrapped`.
+        """
+        check_global_hooks()
+        stock = self.stock
+        modules: list[nn.Module] = []
+        for place in self.places:
+            part, path = place.part, place.path
+            module = modules[place.owner]._modules.get(path[-1]) if path else block
+            while type(module) is not part.kind and path and (inner := inside(module)) is not None:
+                wrapped.append((module, place.tensors))
+                module = inner
+            problem = "was removed" if module is None else part.problem(module, None if path else stock)
+            if module is None or problem:
+                advice = "; call fused_moe.patch(model) again, or unpatch" if type(block) is not stock else ""
+                raise ValueError(f"{'.'.join((stock.__name__, *path))} {problem}{advice}")
+            if part.gate is not None:
+                check_implementation(module)
+            modules.append(module)
+        return modules
+
+    def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
+        stored = {
+            role: weight_of(module, attribute)
+            for place, module in zip(self.places, modules, strict=True)
+            for role, attribute in place.tensors
+        }
+        views = family.memory.views(stored, stored["router"].shape[0] - self.options.identity_experts)
+        return views if self.fp8 is None else self.fp8.tensors(views)
+
+
+def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
+    tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
+    roles = _roles(family, block, tensors)
+    require(not is_overridden(block, "forward"), "it has had its forward replaced")
+    places = _places(block, family, stock, roles)
+    plain = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
+    options, plan = plain, Plan(plain, plain.to_json(), stock, places)
+    # Jitter is refused only in a call.
+    quiet = tuple(replace(place, part=replace(place.part, jitters=False)) for place in places)
+    modules = replace(plan, places=quiet).modules(block, [])
+    # Offloaded tensors are on the meta device until they are called, so only the others must share one.
+    devices = sorted({str(tensor.device) for tensor in tensors.values()} - {"meta"})
+    require(len(devices) <= 1, f"its tensors are split over {' and '.join(devices)}")
+    outline = {name: tensor.detach().to("meta") for name, tensor in plan.tensors(family, modules).items()}
+    if blocks := _fp8_blocks(family, block, roles):
+        fp8 = BlockFp8(blocks, outline)
+        options, outline = fp8.add_to(options), fp8.tensors(outline)
+        experts: Any = block.experts
+        dtype = (experts.config.dtype or outline["router"].dtype) if "up" in blocks else None
+        plan = replace(plan, options=options, options_json=options.to_json(), fp8=fp8, dtype=dtype)
+    shape = describe(options, example_inputs(options, outline, 0, plan.dtype) | outline, family.returns).shape
+    check_arithmetic(block, stock, family, plain, len(outline["up"]), shape.shared_width > 0)
+    return plan
+
+
+def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict[str, tuple[int, int]]:
+    blocks: dict[str, tuple[int, int]] = {}
+    for name, role in roles.items():
+        if role.endswith("_scales"):
+            require("router" not in role, f"its {name} quantises a router, which one launch cannot read")
+            require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
+            blocks |= blocks_of(block.get_submodule(name.rpartition(".")[0]), role.removesuffix("_scales"))
+    return blocks
+
+
+def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Each tensor's role, by its name in the block."""
+    roles, idle = {name: role for role, name in family.memory.names.items()}, set()
+    for role, name in family.memory.names.items():
+        if name + SCALES in tensors and is_fp8(block.get_submodule(name.rpartition(".")[0])):
+            if tensors[name].element_size() == 1:
+                roles[name + SCALES] = f"{role}_scales"
+            else:  # the checkpoint left it in 16 bits, and the module ignores its scales
+                idle.add(name + SCALES)
+    for name, tensor in tensors.items():
+        require(
+            name in roles or name in idle,
+            f"one launch has no place for its {name} (an adapter, a bias or a scale?)",
+        )
+        kind = type(tensor)
+        require(kind in (nn.Parameter, Tensor), f"its {name} is a {kind.__name__}: sharded or quantised")
+    for name in roles:
+        require(name in tensors, f"it has no {name}")
+    if any("shared" in role and not tensors[name].numel() for name, role in roles.items()):
+        return {name: role for name, role in roles.items() if "shared" not in role}
+    return roles
+
+
+def _places(block: nn.Module, family: Family, stock: type, roles: dict[str, str]) -> tuple[Place, ...]:
+    named = dict(block.named_modules(remove_duplicate=False))
+    steps = {step for name in family.memory.names.values() for step in name.split(".")}
+    known = {*_KNOWN, *steps, *(step + SCALES for step in steps)}
+    holders = [(role, *name.rpartition(".")[::2]) for name, role in roles.items()]
+    places = []
+    for name, module in named.items():
+        path, kind = (tuple(name.split(".")), type(module)) if name else ((), stock)
+        if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
+            own = kind in (nn.Linear, nn.Identity) or kind.__module__ == stock.__module__ or is_fp8(module)
+            require(own, f"its {name} is a {kind.__name__}, not the model's own class")
+        label, records = ".".join((stock.__name__, *path)), path[:1] == (family.router,)
+        part = study(module, label, kind, known, called=not path, records=records)
+        tensors = tuple((role, attribute) for role, holder, attribute in holders if holder == name)
+        places.append(Place(path, list(named).index(name.rpartition(".")[0]), part, tensors))
+    return tuple(places)
+
+
+def _settings(block: nn.Module, family: Family) -> Settings:
+    """The live attributes, which the stock block obeys whatever its config says by now."""
+    attributes = vars(block.experts) | vars(block) | vars(block.get_submodule(family.router))
+    return Settings(
+        "the router", {key: attributes[name] for name, key in _ROUTING.items() if name in attributes}
+    )
+
+
+def _activation(block: nn.Module, family: Family) -> Activation:
+    gated = not {"gate", "gate_up"}.isdisjoint(family.memory.names)
+    owners = [module for module in block.modules() if function_of(module) or hasattr(module, "_apply_gate")]
+    found = {identify(module, gated) for module in owners}
+    require(len(found) == 1, "its routed and shared experts have different activations")
+    return found.pop()

@@ -1,0 +1,1 @@
+"""The layer as a module, and what makes or changes one."""

@@ -1,0 +1,102 @@
+"""Turns a layer of floats into a quantised one, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fused_moe.checks import require, require_choice
+from fused_moe.core import pairing
+from fused_moe.core.spec import EIGHT_BIT, MATRICES, PARAMETERS
+from fused_moe.formats.packed import Format, Packed, format_of, pack, planes_of, stack, unpack
+from fused_moe.formats.plain import Quantized
+from fused_moe.formats.rounding import FORMATS
+from fused_moe.nn.moe import MoE
+
+# For each code, the format that stands for it when a shape is tuned or timed.
+TYPICAL = {
+    "e4m3": "fp8",
+    "int8": "int8",
+    "uint8": "uint8",
+    "uint6": "int6",
+    "uint5": "int5",
+    "uint4": "int4",
+    "e2m1": "mxfp4",
+}
+
+
+@torch.no_grad()
+def quantize(layer: MoE, format: str, *, quantize_activations: bool = False) -> MoE:
+    """A copy of `layer` whose expert matrices, the shared expert's too, are rounded to `format`.
+
+    format                "fp8", "fp8-channel", "int8", "uint8", "int6", "int5", "int4" or "mxfp4"
+    quantize_activations  with many tokens, round the inputs of FP8 or INT8 experts to 8 bits too
+    """
+    require(isinstance(layer, MoE), f"quantize takes a fused_moe.MoE; got {type(layer).__name__}")
+    require_choice("format", format, tuple(FORMATS))
+    suits = not quantize_activations or outline((1, 1), format).format.code in EIGHT_BIT
+    require(suits, f"quantize_activations needs FP8 or INT8 experts; got {format}")
+    require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
+    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
+    options, tensors = replace(layer.options, quantize_activations=quantize_activations), layer.tensors
+    matrices = {name: _quantized(name, tensors[name], format) for name in MATRICES if name in tensors}
+    return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, layer.dtype, layer.origin)
+
+
+@torch.no_grad()
+def dequantize(layer: MoE) -> MoE:
+    """A copy of `layer` whose expert matrices are floats of its dtype."""
+    require(isinstance(layer, MoE), f"dequantize takes a fused_moe.MoE; got {type(layer).__name__}")
+    options = replace(layer.options, formats=(), quantize_activations=False)
+    held, dtype, device = layer.matrices, layer.dtype, layer.tensors["up"].device
+    matrices = pairing.empty(held["up"].shape, dtype, device) if "gate" in held else {}
+    for name, matrix in held.items():
+        if name not in matrices:
+            matrices[name] = torch.empty(matrix.shape, dtype=dtype, device=device)
+        _decode(matrix, matrices[name])
+    return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, origin=layer.origin)
+
+
+def outline(size: Sequence[int], format: str, dtype: torch.dtype = torch.bfloat16) -> Packed:
+    """What `quantize` makes of matrices [..., N, K], with no memory behind it."""
+    *lead, n, k = size
+    row = FORMATS[format](torch.zeros(1, k, dtype=dtype, device="cpu"), False)
+    return blank(replace(format_of(row), n=n), lead)
+
+
+def blank(format: Format, lead: Sequence[int]) -> Packed:
+    """Matrices on the meta device. Packing there would do too, but its first op takes torch a second."""
+    planes = planes_of(format, tuple(lead)).items()
+    return Packed(
+        format, {name: torch.empty(size, dtype=kind, device="meta") for name, (size, kind) in planes}
+    )
+
+
+def copy_of_the_rest(layer: MoE) -> dict[str, Tensor]:
+    """Shared parameters would let `.to()` on one layer change the other."""
+    names = PARAMETERS.keys() - MATRICES
+    return {name: tensor.detach().clone() for name, tensor in layer.tensors.items() if name in names}
+
+
+def _quantized(name: str, matrices: Tensor, format: str) -> Packed:
+    def pieces() -> Iterator[Quantized]:
+        for expert, matrix in enumerate(matrices if matrices.ndim == 3 else [matrices]):
+            finite = torch.stack(matrix.aminmax()).isfinite().all()
+            where = f"{name}[{expert}]" if matrices.ndim == 3 else name
+            require(finite, f"{where} holds NaN or infinity, which cannot be quantised")
+            yield FORMATS[format](matrix, True)
+
+    if matrices.is_meta:
+        return outline(matrices.shape, format, matrices.dtype)
+    return stack(pieces(), len(matrices), matrices.device) if matrices.ndim == 3 else pack(next(pieces()))
+
+
+def _decode(matrices: Tensor | Packed, floats: Tensor) -> None:
+    if isinstance(matrices, Tensor):
+        floats.copy_(matrices)
+    elif floats.ndim == 2:
+        floats.copy_(unpack(matrices).dequantize())
+    else:
+        for expert, matrix in enumerate(floats):
+            _decode(matrices[expert], matrix)

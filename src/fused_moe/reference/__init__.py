@@ -1,0 +1,1 @@
+"""The layer in plain torch. It runs wherever the kernel cannot."""

@@ -1,0 +1,1 @@
+"""The layer's gradients in plain torch."""

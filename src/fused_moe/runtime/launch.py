@@ -1,0 +1,243 @@
+"""Plans for the Triton backend: allocate a call's memory and launch the kernel, once."""
+
+import itertools
+import math
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy
+import torch
+import triton
+from torch import Tensor
+
+from fused_moe.checks import require
+from fused_moe.config.config import Card, Config, bucket, register_limit
+from fused_moe.core.spec import HELD, Spec, Tensors, principal
+from fused_moe.kernels import bundles, sync
+from fused_moe.kernels.layer import moe_layer
+from fused_moe.runtime import arguments, cuda, registry, scratch, slots
+from fused_moe.runtime.launcher import Launcher, flatten, launcher_of, specialization
+from fused_moe.runtime.tickets import most_tickets
+
+_MAX_BOUND = 4096
+# (`Compiled.key`, addresses of the parameters) -> (launcher, static arguments)
+_bound: dict[tuple[object, ...], tuple[Launcher, tuple[Any, ...]]] = {}
+_compile_lock = threading.Lock()
+_interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
+_deterministic = torch._C._get_deterministic_algorithms
+
+
+class _Thread(threading.local):
+    attached = False
+
+
+_thread = _Thread()
+
+
+class Launch:
+    """What calls of one layout, token count and config have in common."""
+
+    def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
+        first, override = principal(tensors), registry.OVERRIDE.get()
+        lead = tuple(first.shape[:-1])
+        self.spec, self.config, self.names, self.device = spec, config, tuple(tensors), first.device
+        self.tokens = math.prod(lead)
+        self.layout = scratch.layout(spec, config, self.tokens, override.wave)
+        self.setup = config, bucket(self.tokens), self.layout.looped
+        self.tickets = most_tickets(spec, config, self.layout)
+        self.grid = override.grid or min(card.sms * config.programs, self.tickets)
+        require(
+            self.tickets + self.grid <= sync.TICKET_MASK.value,
+            f"{self.tokens} tokens are too many for this layer",
+        )
+        self.timeline = override.timeline
+        # Empty pairs never write their activations, and only a capacity counts what it drops.
+        unwritten = {"activations": spec.has_holes, "dropped": not spec.capacity}
+        self.allocations = [
+            (torch.zeros if unwritten.get(name) else torch.empty, size, dtype)
+            for name, (size, dtype) in zip(spec.outputs, spec.output_types(lead), strict=True)
+        ]
+        places = {name: place for place, name in enumerate(spec.outputs)}
+        if spec.options.norm is not None:
+            places.setdefault("normed", places["y"])  # the combine overwrites it after its last reader
+        if self.timeline is not None:
+            places["trace"] = len(self.allocations)
+            self.allocations.append((torch.zeros, (self.tickets + self.grid, sync.RECORD.value), torch.int64))
+        self.output_places = [places.get(name) for name in bundles.Outputs._fields]
+
+    def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
+        outputs = [make(size, dtype=dtype, device=device) for make, size, dtype in self.allocations]
+        return outputs, torch.empty(self.layout.size, dtype=torch.uint8, device=device)
+
+    def operands(self, tensors: Tensors, outputs: list[Tensor], memory: Tensor) -> tuple[Any, ...]:
+        """The kernel's first arguments, whose addresses change from call to call."""
+        views = {
+            name: memory[region.offset : region.offset + region.count * region.dtype.itemsize].view(
+                region.dtype
+            )
+            for name, region in self.layout.regions.items()
+        }
+        return (
+            arguments.inputs(tensors),
+            bundles.Outputs(*(None if place is None else outputs[place] for place in self.output_places)),
+            bundles.Scratch(*map(views.get, bundles.Scratch._fields)),
+        )
+
+    def static(self, tensors: Tensors) -> tuple[Any, ...]:
+        """The kernel's last arguments. They are made from nothing but what `Compiled.key` holds."""
+        return arguments.static(self.spec, _held(tensors), *self.setup)
+
+    def arguments(
+        self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, slot: Tensor
+    ) -> tuple[Any, ...]:
+        """The kernel's arguments as tensors, the form that Triton compiles and interprets."""
+        scalars = 0, self.tokens, self.layout.wave  # 0: the slot is not private
+        return *self.operands(tensors, outputs, memory), slot, *scalars, *self.static(tensors)
+
+    def outline(self, tensors: Tensors) -> tuple[Any, ...]:
+        """The arguments, with no memory behind the outputs, the scratch and the slot."""
+        meta = torch.device("meta")
+        slot = torch.empty(sync.SLOT_WORDS, dtype=torch.int32, device=meta)
+        return self.arguments(tensors, *self.allocate(meta), slot)
+
+    def compile(self, tensors: Tensors) -> Any:
+        """The kernel for the current device, from Triton's cache if it is there."""
+        return moe_layer.warmup(
+            *self.outline(tensors),
+            grid=(1,),
+            num_warps=self.config.warps,
+            maxnreg=register_limit(self.config),
+            num_stages=1,  # each K loop names its own
+            enable_fp_fusion=not self.spec.options.batch_invariant,  # what is fused varies with the tiles
+            launch_pdl=self.config.pdl,
+        )
+
+    def finish(self, outputs: list[Tensor]) -> list[Tensor]:
+        if self.timeline is not None:
+            self.timeline.add(outputs.pop())
+        return outputs
+
+
+class Interpreted(Launch):
+    slot = torch.zeros(sync.SLOT_WORDS, dtype=torch.int32, device="cpu")
+
+    def __call__(self, tensors: Sequence[Tensor], _: list[int]) -> list[Tensor]:
+        named = dict(zip(self.names, tensors, strict=True))
+        outputs, memory = self.allocate(self.device)
+        memory.fill_(255)  # NaN or -1, so that a read of unwritten scratch shows
+        with _interpreter_lock, numpy.errstate(all="ignore"):
+            try:
+                moe_layer[(self.grid,)](*self.arguments(named, outputs, memory, self.slot))
+            except BaseException:
+                self.slot.zero_()
+                raise
+        return self.finish(outputs)
+
+
+class Compiled(Launch):
+    """Launches with integer addresses, past Triton's argument binder and its driver query for each tensor."""
+
+    def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
+        super().__init__(spec, tensors, config, card)
+        self.index: Any = cuda.index_of(self.device)
+        views = zip(bundles.Inputs._fields, arguments.inputs(tensors), strict=True)
+        self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
+        places = [place for place, name in enumerate(self.names) if name in HELD]
+        self.pick_held: Any = operator.itemgetter(*places) if places else lambda _: ()
+        self.written = [place for place in self.output_places if place is not None]
+        regions = self.layout.regions
+        self.offsets = [regions[name].offset for name in bundles.Scratch._fields if name in regions]
+        outputs, memory = self.allocate(torch.device("meta"))
+        self.forms = [(tuple(each.shape), each.stride(), each.dtype) for each in (*outputs, memory)]
+        self.zeroed = [place for place, (make, *_) in enumerate(self.allocations) if make is torch.zeros]
+        # Plans with one key share a kernel and its static arguments, for parameters at the same addresses.
+        held = [(name, each.shape, each.stride(), each.dtype) for name, each in _held(tensors).items()]
+        operands = specialization(self.operands(tensors, outputs, memory))
+        self.key = _intern(self.index, spec, *self.setup, *held, operands)
+
+    def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        if cuda.current_device() != self.index or not _thread.attached:
+            return self._call_on_device(tensors, addresses)
+        key = self.key, self.pick_held(addresses)
+        (run, handles), static = _bound.get(key) or self._bind(key, tensors)
+        if _deterministic():  # that mode fills new memory with NaN, which the tuner relies on
+            outputs, memory = self.allocate(self.device)
+        else:
+            *outputs, memory = itertools.starmap(cuda.empty_strided, self.forms)
+            for place in self.zeroed:
+                outputs[place].zero_()
+        base, stream = memory.data_ptr(), cuda.current_stream(self.index)
+        values = [self.grid, 1, 1, stream, *handles]  # then `arguments`, flattened
+        for place, strides in self.inputs:
+            values.append(addresses[place])
+            values += strides
+        for place in self.written:
+            values.append(outputs[place].data_ptr())
+        for offset in self.offsets:
+            values.append(base + offset)
+        values += slots.slot_for(self.index, stream)
+        values += self.tokens, self.layout.wave
+        values += static
+        run(*values)
+        return outputs if self.timeline is None else self.finish(outputs)
+
+    def load(self, tensors: Tensors) -> Launcher:
+        with _compile_lock:
+            return launcher_of(self.compile(tensors), self.outline(tensors))
+
+    def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
+        """Equal for two calls only if they run the same kernel on the same GPU."""
+        return self.key, specialization(self.static(tensors))
+
+    def _call_on_device(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+        """Triton launches on the thread's current device, not the tensors'."""
+        with cuda.selected(self.index):
+            if not _thread.attached:
+                cuda.attach_thread(self.index)
+                _thread.attached = True
+            return self(tensors, addresses)
+
+    def _bind(self, key: tuple[object, ...], tensors: Sequence[Tensor]) -> tuple[Launcher, tuple[Any, ...]]:
+        named = dict(zip(self.names, tensors, strict=True))
+        launcher = self.load(named)
+        if len(_bound) >= _MAX_BOUND:
+            _bound.clear()
+        _bound[key] = found = launcher, flatten(self.static(named))
+        return found
+
+
+def _held(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name in HELD}
+
+
+_interned: dict[tuple[object, ...], object] = {}
+
+
+def _intern(*values: object) -> object:
+    """A token for `values` that is quick to hash."""
+    return _interned.setdefault(values, object())
+
+
+def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
+    """Compile in threads, since Triton's passes and ptxas release the GIL, then load each kernel.
+
+    The GPUs take turns. Within one AsyncCompileMode, two of a kind would be given one loaded function.
+    """
+    for index in dict.fromkeys(launch.index for launch, _ in calls):
+        here = [(launch, tensors) for launch, tensors in calls if launch.index == index]
+        # The kernel's source asks which card the compiling thread has.
+        pool = ThreadPoolExecutor(os.cpu_count(), initializer=cuda.attach_thread, initargs=(index,))
+        with cuda.selected(index):
+            with _compile_lock, pool, triton.AsyncCompileMode(pool):
+                for launch, tensors in here:
+                    launch.compile(tensors)
+            for launch, tensors in here:
+                launch.load(tensors)
+
+
+def plan(spec: Spec, tensors: Tensors, config: Config, card: Card) -> Interpreted | Compiled:
+    return (Interpreted if registry.interpreting() else Compiled)(spec, tensors, config, card)

@@ -1,0 +1,149 @@
+"""Picks a backend and a config for a call, and says why. It never tunes."""
+
+import functools
+import importlib.util
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_moe.checks import require, require_choice
+from fused_moe.config import tables
+from fused_moe.config.config import Card, Config, bucket, check
+from fused_moe.config.heuristics import heuristic
+from fused_moe.config.invariance import pin
+from fused_moe.core.spec import Shape
+from fused_moe.runtime import cuda
+
+BACKENDS = ("triton", "torch")
+BACKEND_VARIABLE = "FUSED_MOE_BACKEND"
+# Every call reads the variable. Where it is unset, `os.environ.get` would raise and catch two KeyErrors.
+_environment: Any = os.environ
+raw_backend = functools.partial(_environment._data.get, _environment.encodekey(BACKEND_VARIABLE))
+# Few SMs keep the interpreter quick, while work still passes between programs.
+INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
+_OLDEST_TRITON = (3, 6)
+# Older ones put no fence between `cp.async` and the `tcgen05.mma` that reads its bytes (triton#10537).
+_OLDEST_FOR_TCGEN05 = (3, 7, 1)
+
+
+class Override(NamedTuple):
+    """What the calls of the current thread must use, in place of the registry's own choice."""
+
+    backend: str | None = None
+    config: Config | None = None
+    grid: int | None = None  # programs in the launch
+    wave: int | None = None  # most tokens that share the scratch
+    timeline: Any = None  # receives the trace of each launch
+
+
+OVERRIDE: ContextVar[Override] = ContextVar("fused_moe_override", default=Override())  # noqa: B039
+
+
+@contextmanager
+def override(**fields: Any) -> Iterator[None]:
+    token = OVERRIDE.set(OVERRIDE.get()._replace(**fields))
+    try:
+        yield
+    finally:
+        OVERRIDE.reset(token)
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Force "triton" or "torch" for this thread's calls. A forced backend that cannot run raises."""
+    require_choice("backend", name, BACKENDS)
+    return override(backend=name)
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    declined: dict[str, str]  # backend -> why it does not run
+    card: Card | None = None
+    config: Config | None = None
+    origin: str | None = None  # "heuristic", "override" or a table's path
+
+
+def choose(
+    shape: Shape, tokens: int, device: torch.device, invariant: bool = False, routed: int = 0
+) -> Choice:
+    forced = OVERRIDE.get().backend or os.environ.get(BACKEND_VARIABLE) or None
+    if forced is not None:
+        require_choice(BACKEND_VARIABLE, forced, BACKENDS)
+    if forced == "torch":
+        return Choice("torch", {"triton": "the torch backend is forced"})
+    reason = _triton_declines(device, forced == "triton")
+    if reason is None:
+        card = INTERPRETER if interpreting() else card_of(device)
+        return Choice("triton", {}, card, *pick_config(card, shape, tokens, invariant, routed))
+    require(forced is None, f"the triton backend is forced, but cannot run: {reason}")
+    if device.type != "cpu":
+        _warn_once(f"fused_moe runs on its slow torch reference: {reason}")
+    return Choice("torch", {"triton": reason})
+
+
+def pick_config(
+    card: Card, shape: Shape, tokens: int, invariant: bool = False, routed: int = 0
+) -> tuple[Config, str]:
+    """The config for a call, and where it came from. `routed` is as in `Spec`."""
+    if invariant:
+        free, origin = pick_config(card, shape, tokens, routed=routed)
+        if card is INTERPRETER:  # it rounds after each K step, not after every 16 columns
+            free = replace(heuristic(card, shape, 16), few=free.few)
+        return pin(free, card, shape), origin
+    if (config := OVERRIDE.get().config) is not None:
+        check(config, card, shape, bucket(tokens))
+        return config, "override"
+    if (found := tables.lookup(card, shape, bucket(tokens))) is not None:
+        return found[0], str(found[1])
+    return heuristic(card, shape, bucket(tokens), routed), "heuristic"
+
+
+def interpreting() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
+def card_of(device: torch.device) -> Card:
+    return Card(*cuda.properties(device))
+
+
+def _triton_declines(device: torch.device, forced: bool) -> str | None:
+    on_gpu = cuda.index_of(device) is not None
+    if not on_gpu and not (forced and device.type == "cpu"):
+        return f"the tensors are on {device.type}, and the kernel needs a CUDA GPU"
+    if on_gpu and (reason := cuda.unusable()):
+        return reason
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if reason := _too_old(_OLDEST_TRITON):
+        return reason
+    if not on_gpu:
+        return None if interpreting() else "the tensors are on cpu, and TRITON_INTERPRET=1 is not set"
+    if interpreting():
+        return "TRITON_INTERPRET=1 is set, and the interpreter takes cpu tensors only"
+    if (card := card_of(device)).capability < 80:
+        return f"the kernel needs sm_80 or later, and {card.name} is sm_{card.capability}"
+    if 100 <= card.capability < 120 and (reason := _too_old(_OLDEST_FOR_TCGEN05)):
+        return f"on sm_{card.capability} {reason}, whose tensor-core products can read unfinished copies"
+    return None
+
+
+def _too_old(oldest: tuple[int, ...]) -> str | None:
+    import triton
+
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:3])) >= oldest:
+        return None
+    return f"the kernel needs Triton {'.'.join(map(str, oldest))} or later, and this is {triton.__version__}"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

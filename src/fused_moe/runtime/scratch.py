@@ -1,0 +1,114 @@
+"""The one description of a call's scratch memory: its waves, its regions and its size."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fused_moe.checks import require
+from fused_moe.config import lora as adapter_tiles
+from fused_moe.config.config import GROUP, Config, bucket, hidden_group, power_of_two
+from fused_moe.core.spec import Spec
+from fused_moe.kernels.sync import COUNTERS
+
+SPANS = 128  # most items that the select and assign phases cut a wave into
+_WAVE_TOKENS = 32768
+_WAVE_BYTES = 5 << 28  # each wave reads the weights again, and 8192 tokens of DeepSeek-V3 just fit in one
+_EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+_ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
+
+
+@dataclass(frozen=True)
+class Region:
+    offset: int  # bytes
+    count: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Layout:
+    wave: int  # tokens that share the scratch at one time
+    waves: int
+    looped: bool  # the kernel can run several waves. That costs registers, so most calls have one that cannot
+    tiles: int  # the most that a wave can have
+    regions: dict[str, Region]
+    size: int
+
+
+def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
+    """The prefixes of the banks whose activations are quantised, and the type that they get.
+
+    All of such a bank's matrices have the layer's code, and no scale that changes within a step.
+    """
+    if not config.eight_bit:
+        return {}
+    code, formats = spec.shape.format.removesuffix("-a8"), spec.formats
+
+    def suits(name: str) -> bool:
+        if (format := formats.get(name)) is None or format.code != code:
+            return False
+        return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
+
+    banks = {
+        prefix: {prefix + role for role in ("gate", "up", "down")} & spec.names for prefix in ("", "shared_")
+    }
+    return {prefix: _EIGHT_BIT[code] for prefix, names in banks.items() if names and all(map(suits, names))}
+
+
+def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = None) -> Layout:
+    shape, names = spec.shape, spec.names
+    elements = shape.top_k * (shape.width + shape.hidden) + shape.shared_width + shape.hidden
+    limit = wave_limit or min(_WAVE_TOKENS, max(1, _WAVE_BYTES // max(1, elements * spec.dtype.itemsize)))
+    waves = 1 if config.few else math.ceil(tokens / limit)
+    wave = math.ceil(tokens / waves)
+    looped = not config.few and max(tokens, bucket(tokens)) > limit  # alike for all of a bucket
+    pairs = wave * shape.top_k
+    tiles = min(pairs, pairs // config.rows + shape.experts)
+
+    experts, sorted_, shared = "up" in names, "up" in names and not config.few, "shared_up" in names
+    int32, float32 = torch.int32, torch.float32
+    codes = eight_bit_banks(spec, config)
+
+    def scales(prefix: str, rows: int, width: int) -> tuple[bool, int, torch.dtype]:
+        return prefix in codes, rows * math.ceil(width / hidden_group(config)), float32
+
+    carried = power_of_two(shape.experts) if spec.capacity else 0
+    wanted = {
+        "counters": (looped, waves * (COUNTERS.value + carried), int32),
+        "logits": (
+            spec.source == "router",
+            wave * adapter_tiles.router_parts(spec, config) * spec.routed,
+            float32,
+        ),
+        "shared_logits": ("shared_router" in names, wave, float32),
+        "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),
+        "weights": (sorted_ or (experts and spec.identities), pairs, float32),
+        "ranks": (sorted_, pairs, int32),
+        "counts": (sorted_, min(wave, SPANS) * shape.experts, int32),
+        "tile_experts": (sorted_, tiles, int32),
+        "tile_sizes": (sorted_, tiles, int32),
+        "tile_ready": (sorted_, tiles, int32),
+        "tile_pairs": (sorted_, tiles * config.rows, int32),
+        "hidden": (experts, pairs * shape.width, codes.get("", spec.dtype)),
+        "partial": (experts, pairs * shape.hidden, spec.dtype),
+        "shared_hidden": (shared, wave * shape.shared_width, codes.get("shared_", spec.dtype)),
+        "shared_partial": (shared, wave * shape.hidden, spec.dtype),
+        "x_codes": (bool(codes), wave * shape.hidden, next(iter(codes.values()), spec.dtype)),
+        "x_scales": (bool(codes), wave * math.ceil(shape.hidden / GROUP), float32),
+        "hidden_scales": scales("", pairs, shape.width),
+        "shared_hidden_scales": scales("shared_", wave, shape.shared_width),
+    }
+    for prefix, rows in (("", pairs), ("shared_", wave)):
+        columns = adapter_tiles.low_columns(spec, prefix, prefix in codes)[1]
+        wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
+    regions, size = {}, 0
+    for name, (present, count, dtype) in wanted.items():
+        if present:
+            require(count < 1 << 31, f"the layer is too wide: {wave} tokens need {count} elements for {name}")
+            regions[name] = Region(size, count, dtype)
+            size += math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+    return Layout(wave, waves, looped, tiles, regions, size)
+
+
+def scratch_bytes(spec: Spec, config: Config, tokens: int) -> int:
+    return layout(spec, config, tokens).size if tokens else 0

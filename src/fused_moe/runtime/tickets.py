@@ -1,0 +1,30 @@
+"""A bound on a launch's work items, whatever the routes. It sizes the grid and the trace."""
+
+from triton import cdiv
+
+from fused_moe.config import lora as adapter_tiles
+from fused_moe.config.config import Config
+from fused_moe.core.spec import Spec
+from fused_moe.runtime.scratch import SPANS, Layout
+
+
+def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
+    shape, wave = spec.shape, layout.wave
+    shared_tiles = cdiv(wave, config.rows)
+
+    def products(tiles: int, width: int) -> int:
+        return tiles * (cdiv(width, config.gate_up.n) + cdiv(shape.hidden, config.down.n)) if width else 0
+
+    router_blocks = cdiv(spec.routed, config.router.n) * adapter_tiles.router_parts(spec, config)
+    shrinks = sum(adapter_tiles.shrinks(spec, config, name) for name, _ in spec.ranks)
+    items = {
+        "norm": wave,
+        "logits": cdiv(wave, config.router_rows) * (router_blocks + 1),
+        "quantize": cdiv(wave, 8) * config.eight_bit,
+        "select and assign": 2 * min(wave, SPANS),
+        "shrink": shrinks * max(layout.tiles, shared_tiles),
+        "experts": products(layout.tiles, shape.width) + products(shared_tiles, shape.shared_width),
+        "direct": shape.hidden * config.direct,
+        "combine": wave * cdiv(shape.hidden, 256 * config.warps),
+    }
+    return sum(items.values()) * layout.waves

@@ -1,1 +1,0 @@
-"""The backward pass, and what keeps experts evenly loaded in training."""

@@ -1,0 +1,196 @@
+"""The scripts under bench/ that GPU minutes depend on."""
+
+import importlib.util
+import json
+import os
+import select
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from fused_moe.bench import results, targets
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+def script(name):
+    spec = importlib.util.spec_from_file_location(name, BENCH / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def tiny_run(folder, *arguments):
+    command = [sys.executable, BENCH / "gpu_host.py", *arguments, "--tiny", "--budget", "3000"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.interpreter
+def test_a_second_command_races_and_traces_the_tables_of_the_first(tmp_path):
+    tiny_run(tmp_path, "first", "--steps", "tune")
+    shown = tiny_run(tmp_path, "out put", "--after", "first", "--steps", "tune", "race", "trace")
+    out = tmp_path / "out put"
+    names = {"summary.txt", "log.txt", "steps.json", "results.json", "chart.png", "tables.zip", "traces.zip"}
+    assert {path.name for path in out.iterdir()} == names
+    assert (out / "log.txt").read_text().count("==== tune") == 1
+    assert [line.split()[-1] for line in (out / "summary.txt").read_text().splitlines()[-3:]] == ["ok"] * 3
+    (run,) = results.load(out / "results.json")
+    (table,) = zipfile.ZipFile(out / "tables.zip").namelist()
+    assert [(case.routing, case.origin) for case in run.cases] == [("uniform", table), ("skewed", table)]
+    assert all(case.lora for case in run.cases) and "never tried" in shown and "| LoRA of rank 16" in shown
+    assert json.loads(zipfile.ZipFile(out / "traces.zip").read("tiny-2.json"))["traceEvents"]
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+def test_every_step_runs_at_a_tiny_size(tmp_path):
+    tiny_run(tmp_path, "out", "--models", "tiny", "tiny:int8")
+    steps = json.loads((tmp_path / "out" / "steps.json").read_bytes())["steps"]
+    assert {name.split()[0] for name in steps} == set(script("gpu_host").STEPS)
+    assert len(list((tmp_path / "out").iterdir())) == 8
+
+
+def test_steps_fail_alone_and_leave_their_findings(tmp_path, monkeypatch):
+    host_script = script("gpu_host")
+    monkeypatch.setattr(host_script, "GRACE", 0.2)
+    (work := tmp_path / "work" / "tables").mkdir(parents=True)
+    host = host_script.Host(tmp_path, work.parent, 600, tiny=True)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    stubborn = (
+        "import os, signal, sys, time; signal.signal(signal.SIGINT, signal.SIG_IGN);"
+        "held = open(sys.argv[1], 'w'); open(sys.argv[2], 'w').close(); os.fork(); time.sleep(60)"
+    )
+    steps = [
+        host_script.Step("tests", 1, 60, ["-c", "import os; print('last words'); os._exit(3)"]),
+        host_script.Step("tune", 1, 0.3, ["-c", stubborn, pipe, work / "kept.journal"]),
+        host_script.Step("race", 1, 60, ["-c", "pass"]),
+    ]
+    host.work_through(steps, None)
+    host.finish()
+
+    statuses = [outcome.status for outcome in host.outcomes.values()]
+    assert statuses == ["FAILED with exit code 3", "ran out of time", "ok"]
+    assert host.failures() == ["tests", "tune"] and "last words" in (tmp_path / "summary.txt").read_text()
+    assert zipfile.ZipFile(tmp_path / "tables.zip").namelist() == ["kept.journal"]
+    assert select.select([reader], [], [], 10)[0] and os.read(reader, 1) == b"", "the step's child lives on"
+
+
+@pytest.mark.parametrize("cut", [None, "race qwen3-30b"])
+def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
+    """Each step takes its expected time. The tests fail, and the budget ends once within the step `cut`."""
+    host_script, clock, ran = script("gpu_host"), [0.0], []
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(host_script.Host, "left", lambda self: 530 - clock[0])
+
+    def command(name, after=None, wanted=None):
+        (out := tmp_path / name).mkdir()
+        host, clock[0] = host_script.Host(out, out, 550, tiny=False), 0
+        steps = list(host.plan(host_script.ORDER, 50))
+
+        def run(*_):
+            ran.append(name := host.started[-1])
+            ended = name == cut and ran.count(name) == 1
+            clock[0] += next(step.expected for step in steps if step.name == name)
+            return host_script.TIMED_OUT if ended else "FAILED" if name == "tests" else "ok"
+
+        monkeypatch.setattr(host_script, "run", run)
+        if after:
+            host.resume(tmp_path / after)
+        host.work_through(steps, wanted)
+        return host.todo, [step.name for step in steps]
+
+    assert command("1")[0] and command("2", "1")[0]
+    todo, plan = command("3", "2")
+    assert set(todo) <= {"dram"}
+    command("4", "3")
+    assert ran == [name for name in plan for _ in range(1 + (name == cut))]
+    ran.clear()
+    command("5", "4", ["tests", "race"])
+    assert ran == ["tests"]
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another")
+    with pytest.raises(ValueError, match="a GPU, and this is another"):
+        command("6", "5")
+
+
+HURRIED = """
+import os, signal
+def test_wrong(): assert 1 + 1 == 3
+def test_endless(): os.kill(os.getpid(), signal.SIGINT)
+def test_memcheck(): pass
+"""
+
+
+def test_a_test_run_that_is_cut_short_has_shown_its_failures(tmp_path):
+    (tmp_path / "test_it.py").write_text(HURRIED)
+    command = [sys.executable, "-m", "pytest", "-q", "-rN", "-p", "hurried_pytest", "-o", "addopts="]
+    environment = os.environ | {"PYTHONPATH": str(BENCH), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment.pop("PYTEST_XDIST_WORKER", None)
+    out = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "1 + 1 == 3" in out.partition("cut short after 1 passed, in:\ntest_it.py::test_endless")[0]
+    assert "cut short" in out
+
+
+def test_the_published_tables_come_from_the_results(tmp_path, monkeypatch):
+    (page := tmp_path / "page.md").write_text(
+        "Before\n\n| Layer | 1 |\n|---|---|\n\n| Target |\n| old |\n\nAfter\n"
+    )
+    arguments = [str(BENCH / "results" / "h200.json"), "--into", str(page)]
+    monkeypatch.setattr(sys, "argv", ["publish.py", *arguments])
+    script("publish").main()
+    text = page.read_text()
+    assert (
+        text.startswith("Before\n\n| Layer | Tokens |")
+        and text.endswith("|\n\nAfter\n")
+        and "old" not in text
+    )
+    assert "| `qwen3-30b:int4` | 1 | 4.9 | 18.8 | 34.9 |  | 1.85 |" in text
+    for row in (
+        "1.05 x floor + 6 µs) at most 1 | 5 of 13 | 0.92 | 1.53 | `qwen3-next-tp4` at 1 |",
+        "Never behind the best peer | 24 of 26 | 1.85 | 0.87 | `qwen3-next-tp4` at 256 |",
+        "650 TFLOP/s | 0 of 1 | 580 |",
+        "1.2 x floor + 6 µs) at most 1 | 0 of 4 | 1.33 | 1.59 |",
+        "Marlin's speed | 0 of 2 | 1.85 | 1.41 |",
+        "15% more time | no case |",
+    ):
+        assert row in text
+
+
+def test_a_case_that_failed_is_not_left_out():
+    runs = results.load(BENCH / "results" / "h200.json")
+    del runs[0].cases[0].results["fused_moe"]
+    assert "| Every case runs | 25 of 26 |" in targets.against_targets(runs)
+    assert "**failed**" in targets.layers(runs)
+
+
+def test_earlier_findings_are_never_overwritten(tmp_path, monkeypatch, capsys):
+    (tmp_path / "results.json").write_text("mine")
+    monkeypatch.setattr(sys, "argv", ["gpu_host.py", str(tmp_path), "--tiny"])
+    with pytest.raises(SystemExit):
+        script("gpu_host").main()
+    assert "not an empty folder" in capsys.readouterr().err
+
+
+def test_recorded_routes_are_the_models_own():
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = Qwen3MoeModel(Qwen3MoeConfig(vocab_size=50, num_hidden_layers=3, **sizes, **heads))
+    tokens = torch.randint(50, (1, 9))
+    expected = torch.stack(model(tokens, output_router_logits=True).router_logits).topk(2).indices
+    assert torch.equal(script("record_routes").record(model, tokens).long(), expected)
+
+
+def test_the_whole_model_benchmark_times_stock_and_patched(tmp_path, monkeypatch):
+    arguments = ["--tiny", "--layers", "1", "--batches", "2", "--json", str(file := tmp_path / "model.json")]
+    monkeypatch.setattr(sys, "argv", ["whole_model.py", *arguments])
+    script("whole_model").main()
+    speeds = json.loads(file.read_bytes())["tokens/s"]
+    assert list(speeds) == ["grouped_mm", "batched_mm", "fused_moe"]
+    assert all(by_batch["2"] > 0 for by_batch in speeds.values())

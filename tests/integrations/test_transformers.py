@@ -1,0 +1,400 @@
+"""What users do with a patched model, and `experts_implementation="fused_moe"`."""
+
+import contextlib
+import copy
+import gc
+import importlib
+import inspect
+import io
+import subprocess
+import sys
+import types
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from fused_moe.integrations.transformers.patch import patch, register, unpatch
+from tests.support.tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
+
+IDS = torch.arange(3, 19).view(2, 8)
+GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+register()
+
+
+@pytest.fixture
+def stock():
+    return tiny_model("qwen2_moe")
+
+
+@pytest.fixture
+def model(stock):
+    model = copy.deepcopy(stock)
+    assert patch(model) == 2
+    return model
+
+
+@pytest.fixture
+def compile_whole():
+    yield lambda module: torch.compile(module, fullgraph=True, backend="aot_eager")
+    torch.compiler.reset()
+
+
+def launches(model):
+    with Ops() as ops:
+        model(IDS)
+    return ops.names.count("fused_moe::layer")
+
+
+def same(model, stock):
+    return error(model(IDS).logits, stock(IDS).logits) < 1e-4
+
+
+def test_generate(model, stock):
+    for cache in (None, "static"):
+        expected = stock.generate(IDS, cache_implementation=cache, **GREEDY)
+        assert torch.equal(model.generate(IDS, cache_implementation=cache, **GREEDY), expected)
+
+
+def test_generate_through_the_kernel(kernel):
+    model, ids = tiny_model("granitemoe", num_hidden_layers=1), torch.tensor([[3, 4, 5]])
+    settings = GREEDY | {"max_new_tokens": 2, "min_new_tokens": 2}
+    expected = model.generate(ids, **settings)
+    patch(model)
+    assert torch.equal(model.generate(ids, **settings), expected)
+
+
+def test_compile_has_no_graph_break_and_still_records_logits(model, stock, compile_whole):
+    compiled = compile_whole(model)
+    assert same(compiled, stock)
+    model(
+        IDS, output_router_logits=True
+    )  # transformers installs its hooks under a lock, which cannot be traced
+    actual, expected = (one(IDS, output_router_logits=True).router_logits for one in (compiled, stock))
+    assert len(actual) == 2 and error(torch.stack(actual), torch.stack(expected)) < 1e-4
+
+
+def test_compile_with_gradients_enabled_as_from_pretrained_leaves_them(model, stock, compile_whole):
+    x = torch.randn(1, 3, HIDDEN)
+    assert error(compile_whole(block_of(model).requires_grad_())(x), block_of(stock)(x)) < 1e-5
+
+
+def test_recording_logits_takes_no_second_launch(model):
+    model(IDS, output_router_logits=True)
+    x = torch.randn(1, 3, HIDDEN)
+    with Ops() as ops:
+        block_of(model)(x)
+    assert ops.names == ["fused_moe::layer"]
+    assert model(IDS).router_logits is None
+
+
+def test_the_parameters_are_shared_and_read_on_each_call(stock):
+    model = copy.deepcopy(stock)
+    before = dict(model.named_parameters())
+    patch(model)
+    assert [(name, id(tensor)) for name, tensor in model.named_parameters()] == [
+        (name, id(tensor)) for name, tensor in before.items()
+    ]
+    model(IDS)
+    other = tiny_model("qwen2_moe")
+    model.load_state_dict(other.state_dict(), assign=True)
+    assert same(model, other) and not same(model, stock)
+
+
+def test_bfloat16_and_autocast(model, stock):
+    x = torch.randn(1, 5, HIDDEN).bfloat16()
+    expected = block_of(stock.bfloat16().float())(x.float())
+    block = block_of(model.bfloat16())
+    assert block(x).dtype == torch.bfloat16 and error(block(x), expected) < 1e-2
+    with torch.autocast("cpu", torch.bfloat16):
+        assert error(block(x.float()), expected) < 1e-2
+
+
+def test_save_pretrained_writes_the_same_files(model, stock, tmp_path):
+    for name, one in (("patched", model), ("stock", stock)):
+        one.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "patched" / file).read_bytes() == (tmp_path / "stock" / file).read_bytes()
+
+
+def test_unpatch(model, stock):
+    assert patch(model) == 2 and launches(model) == 2
+    assert unpatch(model) == 2 and launches(model) == 0
+    assert type(block_of(model)) is type(block_of(stock))
+    assert vars(block_of(model)).keys() == vars(block_of(stock)).keys()
+    assert torch.equal(model(IDS).logits, stock(IDS).logits)
+    assert unpatch(model) == 0
+
+
+def test_copies_are_patched_and_independent(model, stock):
+    torch.save(model, buffer := io.BytesIO())
+    buffer.seek(0)
+    copies = copy.deepcopy(model), torch.load(buffer, weights_only=False)
+    block_of(model).experts.down_proj.zero_()
+    assert all(same(one, stock) and launches(one) == 2 for one in copies)
+
+
+def test_deleting_a_patched_block_frees_it_at_once(stock):
+    block = copy.deepcopy(block_of(stock))
+    patch(block)
+    block(torch.randn(1, 3, HIDDEN))
+    weights = weakref.ref(block.experts.down_proj)
+    gc.disable()
+    try:
+        del block
+        assert weights() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_device_map_with_an_offloaded_layer(stock, tmp_path, patch_first):
+    accelerate = pytest.importorskip("accelerate")
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), "cpu")
+    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    if patch_first:
+        patch(model := copy.deepcopy(stock))
+        accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    else:
+        stock.save_pretrained(tmp_path / "model")
+        model = type(stock).from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path)
+        patch(model)
+    assert same(model, stock) and launches(model) == 2
+    assert len(model(IDS, output_router_logits=True).router_logits) == 2
+    assert block_of(model).experts.down_proj.is_meta
+    assert block_of(model).example_calls(4) == []
+    unpatch(model)
+    assert same(model, stock) and launches(model) == 0
+
+
+def test_example_calls_are_the_real_calls(model):
+    block = block_of(model)
+    with Ops() as ops:
+        block(torch.randn(4, HIDDEN))
+    (tensors, *texts), [(options, examples, outputs)] = ops.last_arguments, block.example_calls(4)
+    assert [" ".join(examples), options.to_json(), " ".join(outputs)] == texts
+    assert [(t.shape, t.stride()) for t in examples.values()] == [(t.shape, t.stride()) for t in tensors]
+
+
+def test_a_dense_model_has_no_blocks():
+    assert patch(tiny_model("llama")) == 0
+
+
+class Adapter(nn.Module):
+    """Like PEFT's wrappers, it shows the base layer's weight and computes something else."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.extra = base, nn.Parameter(torch.ones(1))
+
+    @property
+    def weight(self):
+        return self.base.weight
+
+
+def add_adapter(block):
+    block.shared_expert.up_proj = Adapter(block.shared_expert.up_proj)
+
+
+def add_hook(block):
+    block.gate.register_forward_hook(lambda *_: None)
+
+
+def subclass_router(block):
+    block.gate.__class__ = type("Mine", (type(block.gate),), {})
+
+
+def replace_forward(block):
+    block.experts.forward = lambda *_: None
+
+
+def mix_activations(block):
+    block.shared_expert.act_fn = nn.ReLU()
+
+
+def quantise(block):
+    block.experts.down_proj.data = block.experts.down_proj.to(torch.float8_e4m3fn)
+
+
+def clamp_secretly(block):
+    block.experts._apply_gate = lambda both: nn.functional.silu(both[:, :1].clamp(max=100)) * both[:, 1:]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (add_adapter, "no place for its shared_expert.up_proj.extra"),
+        (add_hook, "gate has a forward hook"),
+        (subclass_router, "its gate is a Mine"),
+        (replace_forward, "experts has had its forward replaced"),
+        (mix_activations, "different activations"),
+        (quantise, "down must be torch.float32"),
+        (clamp_secretly, "activation of Qwen2MoeExperts"),
+    ],
+)
+def test_a_changed_block_is_refused_and_nothing_is_patched(stock, change, reason):
+    change(block_of(stock))
+    with pytest.raises(ValueError, match=f"model.layers.1.mlp: .*{reason}"):
+        patch(stock)
+    assert unpatch(stock) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (add_adapter, "up_proj was replaced"),
+        (add_hook, "has a forward hook"),
+        (replace_forward, "experts has had its forward replaced"),
+        (mix_activations, "act_fn was replaced"),
+    ],
+)
+def test_a_change_after_the_patch_is_not_ignored(model, change, reason):
+    change(block_of(model))
+    with pytest.raises(ValueError, match=reason):
+        model(IDS)
+
+
+def test_patch_obeys_the_live_router_not_the_config(model, stock):
+    block_of(model).gate.top_k = block_of(stock).gate.top_k = 3
+    with pytest.raises(ValueError, match="has a new top_k"):
+        model(IDS)
+    patch(model)
+    assert same(model, stock)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "reason"),
+    [
+        ("phimoe", {}, "PhimoeSparseMoeBlock is of no family.*set_experts_implementation"),
+        ("jetmoe", {}, "is of no family that patch knows$"),
+        ("mixtral", {"hidden_act": "mish"}, "activation of MixtralExperts .Mish"),
+        ("nemotron_h", {"moe_latent_size": 8}, "fc1_latent_proj"),
+        ("deepseek_v2", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),
+        (
+            "dbrx",
+            {"ffn_config": {"ffn_hidden_size": 8, "moe_normalize_expert_weights": 2.0}},
+            "moe_normalize",
+        ),
+    ],
+)
+def test_other_arithmetic_is_refused(model_type, changes, reason):
+    with pytest.raises(ValueError, match=reason):
+        patch(tiny_model(model_type, **changes))
+
+
+@pytest.mark.parametrize("target", ["classifier", "experts.gate_up_proj"])
+def test_peft_itself_runs_an_adapted_longcat_block(target):
+    from tests.support.lora_models import wrap
+
+    kind = "target_parameters" if "." in target else "target_modules"
+    stock = wrap(tiny_model("longcat_flash"), **{kind: [target]})
+    patch(model := copy.deepcopy(stock))
+    with pytest.warns(RuntimeWarning, match="LongCat"):
+        assert same(model, stock)
+
+
+def test_jitter_in_training_is_refused():
+    model = tiny_model("mixtral", router_jitter_noise=0.1).train()
+    patch(model)
+    with pytest.raises(ValueError, match="noise"):
+        model(IDS)
+    assert launches(model.eval()) == 2
+
+
+@pytest.mark.parametrize("model_type", ["phimoe", "ernie4_5_moe", "gpt_oss"])
+def test_experts_implementation(model_type, tmp_path):
+    stock = tiny_model(model_type)
+    stock.save_pretrained(tmp_path)
+    model = type(stock).from_pretrained(tmp_path, experts_implementation="fused_moe")
+    assert same(model, stock) and launches(model) == sum(hasattr(m, "experts") for m in model.modules())
+    assert torch.equal(model.generate(IDS, **GREEDY), stock.generate(IDS, **GREEDY))
+
+
+def test_experts_implementation_compiles_on_its_first_call(stock, compile_whole):
+    model = copy.deepcopy(stock)
+    model.set_experts_implementation("fused_moe")
+    assert same(compile_whole(model), stock)
+
+
+def experts_classes():
+    """Every class of transformers that takes an experts implementation."""
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for after in path.read_bytes().split(b"\n@use_experts_implementation")[1:]:
+            yield path.parent.name, after.split(b"\nclass ")[1].split(b"(")[0].decode()
+
+
+def tiny_experts(model, name):
+    module = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    counts = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    config = types.SimpleNamespace(
+        **dict.fromkeys(counts, 4),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 16),
+        **dict.fromkeys(("hidden_act", "hidden_activation", "mlp_hidden_act"), "gelu_pytorch_tanh"),
+        hidden_size=HIDDEN, moe_latent_size=None, swiglu_limit=3.0, swiglu_alpha=1.5, use_bias=False,
+        expert_ffn_hidden_size=16, moe_hidden_size=HIDDEN, swiglu_limits=[3.0], limit_after_act=True,
+        rms_norm_eps=0.01, post_norm_eps=0.01, mlp_gate_softcap=3.0, mlp_up_softcap=3.0,
+        _experts_implementation="eager",
+    )  # fmt: skip
+    kind = getattr(module, name)
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {}
+    return randomized(kind(config, **layer))
+
+
+def check_experts(experts):
+    x, ids, weights = 2 * torch.randn(3, HIDDEN), torch.tensor([[0, 3], [2, 1], [3, 2]]), torch.rand(3, 2)
+    experts.config._experts_implementation = "eager"
+    expected = experts(x, ids, weights)
+    experts.config._experts_implementation = "fused_moe"
+    assert error(experts(x, ids, weights), expected) < 1e-5
+
+
+REFUSED = {
+    **dict.fromkeys(("ergo", "muse_spark"), "has_post_expert_norm"),
+    **dict.fromkeys(("inkling2", "inkling2_loop"), "SoftcappedSwiGLU"),
+}
+
+
+@pytest.mark.parametrize(("model", "name"), list(experts_classes()))
+def test_every_experts_class(model, name):
+    with pytest.raises(ValueError, match=REFUSED[model]) if model in REFUSED else contextlib.nullcontext():
+        check_experts(tiny_experts(model, name))
+
+
+@pytest.mark.parametrize("model", ["deepseek_v4", "gpt_oss", "nemotron_h"])
+def test_experts_through_the_kernel(model, kernel):
+    check_experts(tiny_experts(model, dict(experts_classes())[model]))
+
+
+def test_experts_follow_a_new_limit_and_refuse_a_new_function():
+    check_experts(experts := tiny_experts("deepseek_v4", "DeepseekV4Experts"))
+    experts.limit = 1.0
+    check_experts(experts)
+    experts.act_fn = nn.Tanh()
+    with pytest.raises(ValueError, match="Tanh"):
+        check_experts(experts)
+
+
+def test_experts_see_a_weight_that_is_computed_on_access_as_under_peft():
+    check_experts(experts := tiny_experts("mixtral", "MixtralExperts"))
+    nn.utils.parametrize.register_parametrization(experts, "gate_up_proj", nn.Softsign())
+    check_experts(experts)
+
+
+def test_the_sentinel_of_expert_parallelism_is_an_empty_slot():
+    experts, x = tiny_experts("mixtral", "MixtralExperts"), torch.randn(2, HIDDEN)
+    expected = experts(x, torch.tensor([[1], [3]]), torch.ones(2, 1))
+    experts.config._experts_implementation = "fused_moe"
+    assert error(experts(x, torch.tensor([[1, 4], [4, 3]]), torch.eye(2)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_registration_in_either_import_order(ours_first):
+    ours = "from fused_moe.integrations.transformers.patch import register; register()"
+    alone = "assert not {'transformers', 'triton'} & set(sys.modules)"
+    theirs = "from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as known"
+    steps = [ours, alone, theirs] if ours_first else [theirs, ours]
+    code = "\n".join(["import sys", *steps, "assert 'fused_moe' in known"])
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,103 @@
+"""What only the torch fallback does: its forms of the product, its batches and its fp16 rescue."""
+
+import pytest
+import torch
+from torch.profiler import profile
+
+import fused_moe
+from fused_moe.core.views import join
+from fused_moe.reference import layer as reference
+from fused_moe.reference.products import project
+from tests.support import oracle
+
+LAYOUTS = {
+    "halves": lambda both: both.chunk(2, dim=1),
+    "up first": lambda both: both.chunk(2, dim=1)[::-1],
+    "interleaved": lambda both: (both[:, 0::2], both[:, 1::2]),
+    "interleaved, up first": lambda both: (both[:, 1::2], both[:, 0::2]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _on_the_fallback():
+    with fused_moe.backend("torch"):
+        yield
+
+
+def stored(*size, dtype=torch.float32, transposed=False):
+    values = (torch.randn(size) / size[-1] ** 0.5).to(dtype)
+    return values.mT.contiguous().mT if transposed else values
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_every_form_of_the_product(dtype, transposed):
+    hidden, counts = 201, {0: 1, 1: 3, 3: 7, 4: 40, 8: 1}
+    matrices = stored(9, 26, hidden + 1, dtype=dtype, transposed=transposed)[:, 1:-1, 1:]
+    rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
+    owners = [expert for expert, size in counts.items() for _ in range(size)]
+    expected = torch.einsum("th,tih->ti", rows.double(), matrices.double()[owners])
+    assert oracle.error(project(rows, matrices, counts), expected.numpy()) < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gate_and_up_are_joined(layout, transposed):
+    gate, up = LAYOUTS[layout](stored(4, 12, 5, transposed=transposed)[1:])
+    both, gate_rows, up_rows = join(gate, up)
+    assert torch.equal(both[:, gate_rows], gate) and torch.equal(both[:, up_rows], up)
+
+
+def test_unrelated_matrices_are_not_joined():
+    both = stored(3, 12, 5)
+    assert join(both[:, :6], both.clone()[:, 6:]) is None
+    assert join(both[:, :4], both[:, 8:]) is None
+    assert join(both, both) is None
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_expert_is_copied(layout, transposed, tokens):
+    gate, up = LAYOUTS[layout](stored(4, 256, 128, dtype=torch.bfloat16, transposed=transposed))
+    down = stored(4, 128, 128, dtype=torch.bfloat16, transposed=transposed)
+    layer = fused_moe.MoE(stored(4, 128), gate, up, down, 1)
+    x = torch.randn(tokens, 128).bfloat16()
+    with profile(record_shapes=True) as trace:
+        layer(x)
+    copied = [
+        torch.Size(event.input_shapes[0]).numel() for event in trace.events() if event.name == "aten::copy_"
+    ]
+    assert max(copied) < 128 * 128
+
+
+def test_batches_and_waves_change_nothing(monkeypatch):
+    monkeypatch.setattr(reference, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(reference, "_WAVE_BYTES", 8 * (16 + 8 + 6) * 11)
+    arguments = (stored(6, 16), stored(4, 8, 16), stored(4, 8, 16), stored(4, 16, 8), 3)
+    biases = fused_moe.Biases(gate=stored(4, 8), up=stored(4, 8), down=stored(4, 16))
+    options = {"biases": biases, "expert_map": torch.tensor([3, -1, 0, 2, -1, 1])}
+    x, valid = torch.randn(40, 16), torch.tensor(30)
+    y = fused_moe.MoE(*arguments, **options)(x, valid=valid)
+    assert oracle.error(y, oracle.layer(x, *arguments, **options, valid=valid)["y"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "down"),
+    [(2**-14, 2048, 1), (16, 16, 2**-10), (1, 1, 64)],
+    ids=["up", "activation", "down"],
+)
+def test_fp16_overflow_on_the_way_to_a_result_that_fits(gate, up, down):
+    sizes = ((gate, (2, 8, 64)), (up, (2, 8, 64)), (down, (2, 64, 8)))
+    matrices = [torch.full(size, value, dtype=torch.float16) for value, size in sizes]
+    x = torch.tensor([[1.0], [0.125], [torch.nan]], dtype=torch.float16).repeat(1, 64)
+    routes = {"ids": torch.tensor([[1], [1], [1]]), "weights": torch.full((3, 1), 0.01)}
+    y = fused_moe.MoE(None, *matrices, 1)(x, **routes)
+    assert oracle.error(y[:2], oracle.layer(x, None, *matrices, 1, **routes)["y"][:2]) < 2e-3
+    assert y[2].isnan().all()
+
+
+def test_weights_that_require_gradients():
+    matrices = [torch.nn.Parameter(stored(*size)) for size in ((4, 16), (4, 8, 16), (4, 8, 16), (4, 16, 8))]
+    x = torch.randn(9, 16, requires_grad=True)
+    assert oracle.error(fused_moe.MoE(*matrices, 2)(x), oracle.layer(x, *matrices, 2)["y"]) < 1e-5
