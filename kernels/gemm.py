@@ -74,13 +74,10 @@ def _loop(
     )
     TURNS: tl.constexpr = CONVERTED and SWAP and first.slices == 1 and uses_wgmma(block.n)
     # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
-    STACKED: tl.constexpr = (
-        second is not None and first.code != 0 and second.code != 0 and DTYPE.primitive_bitwidth == 16
-    ) and (
-        first.bits // 8 == second.bits // 8
-        and first.late == second.late
-        and on_mma(first.slices, 2 * block.n)
+    ALIKE: tl.constexpr = (second is not None and first.code != 0 and second.code != 0) and (
+        first.bits // 8 == second.bits // 8 and first.late == second.late
     )
+    STACKED: tl.constexpr = ALIKE and DTYPE.primitive_bitwidth == 16 and on_mma(first.slices, 2 * block.n)
     N: tl.constexpr = block.n * (2 if STACKED else 1)
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
