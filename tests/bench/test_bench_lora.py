@@ -2,7 +2,7 @@
 
 from fused_moe.bench import race, results
 from fused_moe.cli import main as cli
-from fused_moe.reference import layer as reference
+from fused_moe.reference import experts as reference
 
 COMMAND = "bench --hidden 64 --width 32 --experts 4 --top-k 2 --shared-width 16 --tokens 6 --peers"
 COMMAND += " --device cpu"

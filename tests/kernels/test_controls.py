@@ -64,7 +64,7 @@ def test_controls_among_other_options(backend, seed, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     config, tokens, wave = list(SCHEDULES.values())[seed % len(SCHEDULES)]
-    monkeypatch.setattr("fused_moe.reference.layer._WAVE_BYTES", 3000)
+    monkeypatch.setattr("fused_moe.reference.layer._CHUNK_BYTES", 3000)
     controls = {name: value for name, value in cases.EVERY_CONTROL.items() if draw.random() < 0.75}
     routed = E + cases.weightless(controls)
     options = cases.every_option(H, WIDTH, E, weightless=cases.weightless(controls))

@@ -6,8 +6,9 @@ from torch.profiler import profile
 
 import fused_moe
 from fused_moe.core.views import join
+from fused_moe.reference import experts
 from fused_moe.reference import layer as reference
-from fused_moe.reference.products import project
+from fused_moe.reference.products import grouped_linear
 from tests.support import oracle
 
 LAYOUTS = {
@@ -37,7 +38,7 @@ def test_every_form_of_the_product(dtype, transposed):
     rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
     owners = [expert for expert, size in counts.items() for _ in range(size)]
     expected = torch.einsum("th,tih->ti", rows.double(), matrices.double()[owners])
-    assert oracle.error(project(rows, matrices, counts), expected.numpy()) < 8 * torch.finfo(dtype).eps
+    assert oracle.error(grouped_linear(rows, matrices, counts), expected.numpy()) < 8 * torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -71,9 +72,10 @@ def test_no_expert_is_copied(layout, transposed, tokens):
     assert max(copied) < 128 * 128
 
 
-def test_batches_and_waves_change_nothing(monkeypatch):
-    monkeypatch.setattr(reference, "_BATCH_ROWS", 7)
-    monkeypatch.setattr(reference, "_WAVE_BYTES", 8 * (16 + 8 + 6) * 11)
+@pytest.mark.parametrize(("batch_rows", "chunk_tokens"), [(1, 40), (7, 11), (256, 1)])
+def test_batches_and_chunks_change_nothing(monkeypatch, batch_rows, chunk_tokens):
+    monkeypatch.setattr(experts, "_BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(reference, "_CHUNK_BYTES", 8 * (16 + 8 + 6) * chunk_tokens)
     arguments = (stored(6, 16), stored(4, 8, 16), stored(4, 8, 16), stored(4, 16, 8), 3)
     biases = fused_moe.Biases(gate=stored(4, 8), up=stored(4, 8), down=stored(4, 16))
     options = {"biases": biases, "expert_map": torch.tensor([3, -1, 0, 2, -1, 1])}

@@ -1,6 +1,5 @@
 """The reference's matrix products, each in the form that torch runs fastest without copying the weights."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -20,8 +19,12 @@ def exact_linear(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x.to(wide), weight.to(wide)).float()
 
 
-def project(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, int]) -> Tensor:
-    """Each row times its expert's transposed matrix, in fp32. `counts` gives each expert's run of rows."""
+def grouped_linear(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, int]) -> Tensor:
+    """`F.linear` of each row [K] with its expert's matrix in [E, N, K], as fp32.
+
+    The rows are sorted by expert, and `counts` gives each expert's number of them, in that order.
+    The matrices may have any strides, so `matrices.mT` gives the backward product.
+    """
     if isinstance(matrices, Packed):
         runs = zip(counts, rows.float().split_with_sizes(list(counts.values())), strict=True)
         return torch.cat([exact_linear(run, unpack(matrices[expert]).dequantize()) for expert, run in runs])
@@ -53,22 +56,12 @@ def _mend_overflow(result: Tensor, rows: Tensor, matrices: Tensor, counts: dict[
         result[redo] = exact_linear(rows[redo], matrices[expert])
 
 
-def _row_by_row(x: Tensor, matrix: Tensor) -> Tensor:
-    """One token's product. This op is just a dot product with each listed row, and beats even `mv`."""
-    places, zeros = _every_row(matrix.shape[0])
-    return torch.ops.aten._embedding_bag_per_sample_weights_backward.default(
-        x, matrix, places, zeros, zeros, 0
-    )
-
-
-@functools.cache
-def _every_row(count: int) -> tuple[Tensor, Tensor]:
-    places = torch.arange(count, device="cpu")
-    return places, torch.zeros_like(places)
+def _one_row(x: Tensor, matrix: Tensor) -> Tensor:
+    return torch.mv(matrix, x[0])
 
 
 # On a CPU `mm` repacks its right operand on every call. At these row counts another form is faster.
 _CPU_FORMS: dict[torch.dtype, dict[int, Callable[[Tensor, Tensor], Tensor]]] = {
-    torch.bfloat16: {1: _row_by_row},
-    torch.float32: {1: _row_by_row} | dict.fromkeys((2, 3, 4), lambda x, matrix: (matrix @ x.T).T),
+    torch.bfloat16: {1: _one_row},
+    torch.float32: {1: _one_row} | dict.fromkeys((2, 3, 4), lambda x, matrix: (matrix @ x.T).T),
 }

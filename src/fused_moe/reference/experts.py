@@ -1,0 +1,145 @@
+"""The routed and shared experts in plain torch: gate and up, the activation, down and the combine."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_moe.core.options import Activation
+from fused_moe.core.spec import FACTORS, Spec, Tensors, matrix_of
+from fused_moe.core.views import join
+from fused_moe.reference.products import grouped_linear
+from fused_moe.reference.routing import router_product, slot_mask
+
+_FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "silu": lambda g, alpha: F.silu(g) if alpha == 1 else g * torch.sigmoid(alpha * g),
+    "gelu": lambda g, _: F.gelu(g),
+    "gelu_tanh": lambda g, _: F.gelu(g, approximate="tanh"),
+    "relu": lambda g, _: F.relu(g),
+    "relu2": lambda g, _: F.relu(g).square(),
+}
+_BATCH_ROWS = 256
+
+
+def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    """The activation of gate times up, or of up alone. It changes neither, so autograd can follow it."""
+    limit, after = activation.limit, activation.clamp_after
+    value = up if gate is None else gate
+    if limit is not None and not after:
+        value = value.clamp(max=limit)
+    value = _FUNCTIONS[activation.function](value, activation.alpha)
+    if limit is not None and after:
+        value = value.clamp(max=limit)
+    if gate is None:
+        return value
+    if limit is not None:
+        up = up.clamp(-limit, limit)
+    return value * (up + activation.up_offset if activation.up_offset else up)
+
+
+class Batch(NamedTuple):
+    """The rows of a few experts: enough to share each elementwise call, and few enough to stay in cache."""
+
+    counts: dict[int, int]  # expert -> its number of rows
+    slots: Tensor  # each row's place among the token-expert assignments
+    experts: Tensor
+    weights: Tensor
+    adapters: Tensor | None = None  # each row's adapter slot
+
+
+def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
+    """The assignments sorted by expert, in batches of at least `rows` rows. It skips ids of -1."""
+    experts, slots = ids.flatten().sort(stable=True)
+    weights = weights.take(slots)[:, None]
+    counts: dict[int, int] = {}
+    start = end = 0
+    for expert, size in Counter(experts.tolist()).items():
+        end += size
+        if expert < 0:
+            start = end
+            continue
+        counts[expert] = size
+        if end - start >= rows or end == ids.numel():
+            yield Batch(counts, slots[start:end], experts[start:end], weights[start:end])
+            counts, start = {}, end
+
+
+def routed_experts(
+    spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
+) -> Tensor:
+    """The weighted sum of each token's experts, in fp32. It fills `activations`, if given."""
+    y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    for batch in batches(ids, weights, _BATCH_ROWS):
+        tokens = batch.slots // ids.shape[1]
+        if "adapters" in tensors:
+            batch = batch._replace(adapters=tensors["adapters"][tokens])
+        activated = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
+        if activations is not None:
+            activations.flatten(0, 1)[batch.slots] = activated.to(x.dtype)
+        add_rows(y, tokens, _down(spec, activated, batch, tensors))
+    return y
+
+
+def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
+    """Add each row to its place in `total`, in the same order on every run."""
+    if total.is_cpu:
+        total.index_add_(0, places, rows)
+    else:  # on a GPU, index_add_ adds in no fixed order
+        total.index_put_((places,), rows, accumulate=True)
+
+
+def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+    if "gate" in tensors and not spec.options.formats and (joined := join(tensors["gate"], tensors["up"])):
+        matrices, gate_rows, up_rows = joined
+        both = grouped_linear(rows, matrices, batch.counts)
+        products = {"gate": both[:, gate_rows], "up": both[:, up_rows]}
+    else:
+        products = {
+            name: grouped_linear(rows, matrix_of(spec.options, tensors, name), batch.counts)
+            for name in {"gate", "up"} & spec.names
+        }
+    for name, product in products.items():
+        _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
+        if spec.options.weight_on_input:
+            product *= batch.weights
+        if f"{name}_bias" in tensors:
+            product += tensors[f"{name}_bias"][batch.experts]
+    return activate(spec.options.activation, products.get("gate"), products["up"])
+
+
+def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+    out = grouped_linear(activated, matrix_of(spec.options, tensors, "down"), batch.counts)
+    _adapt(out, activated, tensors, "down", batch.counts, batch.adapters)
+    if "down_bias" in tensors:
+        out += tensors["down_bias"][batch.experts]
+    return out if spec.options.weight_on_input else out.mul_(batch.weights)
+
+
+def shared_expert(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
+    """The shared expert's output in fp32, times its gate if it has one."""
+
+    def times(rows: Tensor, name: str) -> Tensor:
+        matrix: Any = matrix_of(spec.options, tensors, name)
+        product = grouped_linear(rows, matrix[None], {0: len(rows)})
+        _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
+        return product
+
+    gate = times(x, "shared_gate") if "shared_gate" in tensors else None
+    out = times(activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
+    return out * router_product(x, tensors, "shared_router").sigmoid() if "shared_router" in tensors else out
+
+
+def _adapt(
+    product: Tensor, rows: Tensor, tensors: Tensors, name: str, counts: dict[int, int], slots: Tensor | None
+) -> None:
+    """Add to a matrix's product those of each row's adapter."""
+    if FACTORS[name][0] not in tensors:
+        return
+    a, b, scales = (tensors[key] for key in FACTORS[name])
+    a, b, mask = *(each if each.ndim == 4 else each[None] for each in (a, b)), slot_mask(slots, scales)
+    for slot in mask.any(0).nonzero().flatten().tolist():
+        low = grouped_linear(rows, a[:, slot], counts).where(mask[:, slot, None], 0)
+        product += grouped_linear(low * scales[slot], b[:, slot], counts)
