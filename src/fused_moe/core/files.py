@@ -7,7 +7,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import msgspec
 
 from fused_moe.checks import require
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Source = str | os.PathLike[str]
+T = TypeVar("T")
 
 MAX_BYTES = 1 << 28  # of a file that is read whole
 # A save works in a folder beside its target. It holds the lock in there before it makes the draft.
@@ -31,6 +34,27 @@ class Kind(NamedTuple):
 def local_path(source: Source) -> Path:
     require(os.fspath(source), "the path is empty")
     return Path(os.path.expanduser(source))
+
+
+def read_as(path: Source, schema: type[T], limit: int = MAX_BYTES) -> T:
+    """A JSON file as any type that msgspec decodes. A ValueError names the file and the key."""
+    file = local_path(path)
+    try:
+        require(file.stat().st_size <= limit, f"such a file has at most {limit} bytes")
+        return decode(file.read_bytes(), schema)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def decode(text: str | bytes, schema: type[T]) -> T:
+    """JSON as any type that msgspec decodes. A ValueError names the key."""
+    try:
+        # msgspec's own parser refuses byte-order marks, UTF-16 and NaN, and allows a key twice.
+        return msgspec.convert(json.loads(text, object_pairs_hook=_unique), schema, str_keys=True)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
 
 
 def read_json(path: Path, limit: int = MAX_BYTES) -> Any:

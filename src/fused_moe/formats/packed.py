@@ -4,7 +4,7 @@
 of `packed_orders`. Grids are stored as 32-bit words, the least that Triton loads ahead of their use.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -178,6 +178,14 @@ def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[in
     }
 
 
+def blank(format: Format, lead: Sequence[int], device: Any = "meta") -> Packed:
+    """Uninitialised matrices [*lead, n, k]. On the meta device they have no memory."""
+    planes = planes_of(format, tuple(lead)).items()
+    return Packed(
+        format, {name: torch.empty(size, dtype=kind, device=device) for name, (size, kind) in planes}
+    )
+
+
 def format_of(quantized: Quantized) -> Format:
     grids, (n, k) = quantized.grids, quantized.shape[-2:]
     outer = [(grid.rows, grid.cols) for name, grid in grids.items() if name.startswith("outer")]
@@ -246,9 +254,7 @@ def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[i
         packed = pack(piece.map(lambda tensor: tensor.to(device)))
         format = replace(packed.format, experts=sharing[0], outer_experts=sharing[1])
         if whole is None:
-            sizes = planes_of(format, (count,)).items()
-            planes = {name: torch.empty(size, dtype=dtype, device=device) for name, (size, dtype) in sizes}
-            whole = Packed(format, planes)
+            whole = blank(format, (count,), device)
         require(format == whole.format, f"expert {filled} is {format}, unlike {whole.format}")
         require(filled < count, f"expected {count} experts; got more")
         for name, plane in packed.planes.items():

@@ -1,12 +1,14 @@
 """Rounds matrices to a format, with no calibration data. A format is a function and a row of `FORMATS`."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_moe.formats.packed import Packed, blank, format_of
 from fused_moe.formats.plain import BITS, Grid, Quantized
 
 _GROUPS = (128, 64, 32)
@@ -116,3 +118,20 @@ FORMATS: dict[str, Callable[[Tensor, bool], Quantized]] = {
     "int4": functools.partial(_unsigned, code="uint4"),
     "mxfp4": _mxfp4,
 }
+# For each code, the format that stands for it when a shape is tuned or timed.
+TYPICAL = {
+    "e4m3": "fp8",
+    "int8": "int8",
+    "uint8": "uint8",
+    "uint6": "int6",
+    "uint5": "int5",
+    "uint4": "int4",
+    "e2m1": "mxfp4",
+}
+
+
+def outline(size: Sequence[int], format: str, dtype: torch.dtype = torch.bfloat16) -> Packed:
+    """What rounding makes of matrices [..., N, K], with no memory behind it."""
+    *lead, n, k = size
+    row = FORMATS[format](torch.zeros(1, k, dtype=dtype, device="cpu"), False)
+    return blank(replace(format_of(row), n=n), lead)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +11,13 @@ from torch.autograd.graph import get_gradient_edge
 
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.factors import Factors
+from fused_moe.core.origin import Origin
 from fused_moe.core.spec import ADAPTERS, FACTORS, PARAMETERS, RANKS, Spec
 from fused_moe.nn import idle_slots as idle
 
 MAX_SLOTS = 1024
 EXPERTS = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")
 _ALIGNMENT = 8  # of a stored rank, so that B's rows start on 16 bytes
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where in which model a layer came from, as far as is known."""
-
-    index: int | None = None
-    family: str | None = None  # a `model_type`
-    prefix: str = "model.layers"  # before the index, in its tensors' names
 
 
 class Adaptable(nn.Module):
