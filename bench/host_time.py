@@ -16,7 +16,7 @@ import torch
 
 import fused_moe
 from fused_moe.config.config import CARDS
-from fused_moe.core.calls import flatten
+from fused_moe.core.call import flatten
 from fused_moe.nn.quantization import outline
 from fused_moe.runtime import cuda, launch, plans, registry, slots
 from fused_moe.runtime.launcher import Launcher
@@ -44,7 +44,7 @@ def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
         mock.patch.multiple(launch, _bound={}, _thread=launch._Thread()),
         mock.patch.multiple(slots, _unused={}, _of_stream={}),
         mock.patch.object(launch.Compiled, "load", lambda *_: launcher),
-        mock.patch.multiple(plans, _plans={}, _recent={}),
+        mock.patch.multiple(plans, _plans={}),
     ):
         yield
 

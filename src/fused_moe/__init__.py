@@ -13,6 +13,7 @@ from fused_moe.nn.noise import NoisyTopK
 from fused_moe.nn.quantization import dequantize, quantize
 from fused_moe.nn.reduction import reduce_rank
 from fused_moe.parallel import ExpertParallel, Placement, Recorder, Recording, TensorParallel
+from fused_moe.runtime import ops  # noqa: F401  # registers them
 from fused_moe.runtime.registry import backend
 from fused_moe.runtime.warming import warmup
 

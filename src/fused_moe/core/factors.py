@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_moe.core.roles import GATE_UP
+
 
 class Factors(NamedTuple):
     """The update `scale * b @ a`. Both have a leading axis of experts if the matrix has one."""
@@ -54,11 +56,11 @@ def split_rows(flat: Factors, experts: int) -> Factors:
 
 def by_matrix(role: str, factors: Factors, interleaved: bool) -> dict[str, Factors]:
     """Views by their matrices' names. Gate and up share the A of a "gate_up"."""
-    if "gate_up" not in role:
+    if role not in GATE_UP:
         return {role: factors}
     b = factors.b
     halves = (b[..., ::2, :], b[..., 1::2, :]) if interleaved else b.tensor_split(2, -2)
-    names = role.replace("gate_up", "gate"), role.replace("gate_up", "up")
+    names = GATE_UP[role]
     return {name: Factors(factors.a, half, factors.scale) for name, half in zip(names, halves, strict=True)}
 
 

@@ -8,8 +8,24 @@ import torch
 from torch import Tensor
 
 from fused_moe.checks import require, require_choice
-from fused_moe.core.options import Options
-from fused_moe.formats.packed import PLANES, Format, Packed, planes_of
+from fused_moe.core.options import MASKS, Options, options_with
+from fused_moe.core.roles import (  # noqa: F401
+    ADAPTERS,
+    BANKS,
+    EXACT,
+    FACTORS,
+    HELD,
+    INPUTS,
+    MATRICES,
+    OUTPUTS,
+    PARAMETERS,
+    PLANE_NAMES,
+    RANKS,
+    ROLES,
+    ROUTED,
+    Dtype,
+)
+from fused_moe.formats.packed import Format, Packed, planes_of
 from fused_moe.formats.plain import BITS
 
 MAX_EXPERTS = 1024
@@ -18,76 +34,9 @@ MAX_TOKENS = 1 << 24
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int32, torch.int64)
 
-# Axes: R routed experts, E experts held here, H hidden size, I expert width, S shared width,
-# K experts per token, A adapter slots; ranks are in lower case.
-# An input also has the call's leading dimensions. R counts null and identity experts, except in the map.
-INPUTS = {"x": "H", "logits": "R", "ids": "K", "weights": "K", "adapters": "1", "protect": "1"}
-PARAMETERS = {
-    "up": "EIH",
-    "gate": "EIH",
-    "down": "EHI",
-    "router": "RH",
-    "router_bias": "R",
-    "select_bias": "R",
-    "expert_scale": "R",
-    "expert_map": "R",
-    "gate_bias": "EI",
-    "up_bias": "EI",
-    "down_bias": "EH",
-    "shared_up": "SH",
-    "shared_gate": "SH",
-    "shared_down": "HS",
-    "shared_router": "1H",
-    "norm_weight": "H",
-    "norm_bias": "H",
-}
-# The matrices that take adapters, and the axis of each one's rank.
-RANKS = {"gate": "u", "up": "u", "down": "d", "router": "r"}
-RANKS |= {"shared_gate": "s", "shared_up": "s", "shared_down": "t", "shared_router": "g"}
-# An adapter adds `scale * (x . A) . B` to its matrix's product. A matrix with no columns leaves only that.
-FACTORS = {matrix: tuple(f"{matrix}_lora_{part}" for part in ("a", "b", "scale")) for matrix in RANKS}
-ADAPTERS = {
-    name: axes
-    for matrix, rank in RANKS.items()
-    for lead, rows, columns in [(PARAMETERS[matrix][:-2], *PARAMETERS[matrix][-2:])]
-    for name, axes in zip(
-        FACTORS[matrix], (f"{lead}A{rank}{columns}", f"{lead}A{rows}{rank}", "A"), strict=True
-    )
-}
-PARAMETERS |= ADAPTERS
-# Small tables whose rounding would change the routes, so a change of dtype leaves them alone.
-EXACT = ("select_bias", "expert_scale", "expert_map", *(scale for _, _, scale in FACTORS.values()))
-OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
-
-MATRICES = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")  # those that may be quantised
-# The name of each plane of a quantised matrix among a call's tensors.
-PLANE_NAMES = {
-    matrix: {plane: matrix if plane == "codes" else f"{matrix}_{plane}" for plane in PLANES}
-    for matrix in MATRICES
-}
-# Every tensor that a layer can hold.
-HELD = tuple(
-    dict.fromkeys([*PARAMETERS, *(name for names in PLANE_NAMES.values() for name in names.values())])
-)
 EIGHT_BIT = ("e4m3", "int8")  # the codes that activations can be quantised to
 
-_COUNTS = ("ids", "expert_map", "valid", "adapters")
-_NEEDS = {
-    "up": ("x", "down"),
-    "down": ("up",),
-    "norm_weight": ("up",),
-    "expert_map": ("up",),
-    "router": ("x",),
-    "ids": ("weights",),
-    "weights": ("ids",),
-    "gate_bias": ("gate",),
-    "shared_up": ("shared_down", "up"),
-    "shared_down": ("shared_up",),
-    "shared_gate": ("shared_up",),
-    "shared_router": ("shared_up",),
-    "norm_bias": ("norm_weight",),
-    **{name: (matrix, *names) for matrix, names in FACTORS.items() for name in names},
-}
+_MASKING = options_with(MASKS)
 
 Tensors = Mapping[str, Tensor]
 
@@ -132,9 +81,9 @@ class Spec:
 
     @property
     def has_holes(self) -> bool:
-        """Whether a (token, choice) slot can be empty."""
-        thinned = self.options.weightless or self.options.prune_below or self.options.capacity_factor
-        return bool(thinned) or not self.names.isdisjoint(("ids", "expert_map", "valid"))
+        """Whether a token can have fewer than top_k experts in this call."""
+        masked = any(getattr(self.options, name) for name in _MASKING)
+        return masked or not self.names.isdisjoint(("ids", "expert_map", "valid"))
 
     @property
     def real(self) -> int:
@@ -203,7 +152,7 @@ def is_reduced(tensors: Tensors, name: str) -> bool:
 def _adapters(tensors: Tensors, sizes: dict[str, int]) -> tuple[tuple[tuple[str, int], ...], frozenset[str]]:
     ranks = {matrix: sizes[axis] for matrix, axis in RANKS.items() if FACTORS[matrix][0] in tensors}
     reduced = frozenset(matrix for matrix in ranks if is_reduced(tensors, matrix))
-    for gate, up in (("gate", "up"), ("shared_gate", "shared_up")):
+    for gate, up, _ in (bank.matrices for bank in BANKS):
         alike = all((gate in group) == (up in group) for group in (ranks, reduced))
         require(alike or gate not in tensors, f"{gate} and {up} must both have factors, or neither")
     require(not reduced or "adapters" not in tensors, "a layer of reduced rank takes no adapters")
@@ -218,7 +167,7 @@ def _adapters(tensors: Tensors, sizes: dict[str, int]) -> tuple[tuple[tuple[str,
 def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str:
     for name, tensor in tensors.items():
         require(isinstance(tensor, Tensor), f"{name} must be a tensor; got {type(tensor).__name__}")
-        for needed in _NEEDS.get(name, ()):
+        for needed in ROLES[name].needs:
             require(needed in tensors, f"{name} was given without {needed}")
     require("ids" not in tensors or "logits" not in tensors, "pass logits or ids, not both")
     sources = [name for name in ("ids", "logits", "router") if name in tensors]
@@ -252,15 +201,14 @@ def _check_planes(options: Options, tensors: Tensors) -> dict[str, torch.dtype]:
             shape = tuple(tensors[name].shape)
             require(shape == size, f"{name} must be {list(size)} for these {what}; got {list(shape)}")
             dtypes[name] = dtype
-    for matrix, names in PLANE_NAMES.items():
-        for name in names.values():
-            stray = name != matrix and name in tensors and name not in dtypes
-            require(not stray, f"{name} was given, but {matrix} has no format with such a plane")
+    for name in tensors:
+        stray = ROLES[name].dtype is Dtype.PLANE and name not in dtypes
+        require(not stray, f"{name} was given, but {ROLES[name].matrix} has no format with such a plane")
     return dtypes
 
 
 def _label(options: Options) -> str:
-    codes = [format.code for name, format in options.formats if not name.startswith("shared_")]
+    codes = [format.code for name, format in options.formats if name in ROUTED.matrices]
     if options.quantize_activations:
         suits = any(code in EIGHT_BIT for code in codes)
         require(suits, f"quantize_activations needs FP8 or INT8 experts; got {', '.join(codes) or 'floats'}")
@@ -270,22 +218,19 @@ def _label(options: Options) -> str:
 
 def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:
     first = principal(tensors)
-    like_x = f"to go with an x of {first.dtype}"
+    rules: dict[Dtype, tuple[torch.dtype, ...]] = {Dtype.INTEGER: INTEGERS, Dtype.BOOL: (torch.bool,)}
+    if first.dtype in FLOATS:
+        rules[Dtype.LIKE_X] = (first.dtype,)
+        rules[Dtype.LIKE_X_OR_FP32] = tuple(dict.fromkeys((first.dtype, torch.float32)))
     for name, tensor in tensors.items():
         require(tensor.device == first.device, f"{name} is on {tensor.device}, but x is on {first.device}")
         require(tensor.layout == torch.strided, f"{name} must be a dense tensor; got {tensor.layout}")
-        allowed: tuple[torch.dtype, ...] = INTEGERS if name in _COUNTS else FLOATS
-        cause = "in this call"
-        if name in planes:
-            allowed = (planes[name],)
-        elif name == "protect":
-            allowed = (torch.bool,)
-        elif first.dtype in FLOATS and name in MATRICES:
-            allowed, cause = (first.dtype,), like_x
-        elif first.dtype in FLOATS and name.endswith(("router", "_lora_a", "_lora_b")):
-            allowed, cause = tuple(dict.fromkeys((first.dtype, torch.float32))), like_x
-        expected = " or ".join(map(str, allowed))
-        require(tensor.dtype in allowed, f"{name} must be {expected} {cause}; got {tensor.dtype}")
+        rule = Dtype.PLANE if name in planes else ROLES[name].dtype
+        allowed = (planes[name],) if name in planes else rules.get(rule, FLOATS)
+        if tensor.dtype not in allowed:
+            follows = rule in (Dtype.LIKE_X, Dtype.LIKE_X_OR_FP32) and rule in rules
+            cause = f"to go with an x of {first.dtype}" if follows else "in this call"
+            raise ValueError(f"{name} must be {' or '.join(map(str, allowed))} {cause}; got {tensor.dtype}")
 
 
 def _sizes(options: Options, tensors: Tensors) -> dict[str, int]:

@@ -10,24 +10,14 @@ from torch import Tensor, nn
 
 from fused_moe.checks import require, require_choice
 from fused_moe.core import pairing
-from fused_moe.core.calls import Matrix, by_token, example_inputs, flatten, implied_dtype
-from fused_moe.core.options import CONTROLS, Activation, Groups, Options
-from fused_moe.core.spec import (
-    ADAPTERS,
-    EXACT,
-    FLOATS,
-    HELD,
-    MATRICES,
-    PARAMETERS,
-    PLANE_NAMES,
-    Spec,
-    describe,
-    matrix_of,
-)
+from fused_moe.core.call import Call, Matrix, example_call, flatten, implied_dtype, inputs_of
+from fused_moe.core.options import CONTROLS, KEYWORDS, Activation, Options
+from fused_moe.core.roles import ADAPTERS, EXACT, HELD, MATRICES, PARAMETERS, PLANE_NAMES
+from fused_moe.core.spec import FLOATS, Spec, matrix_of
 from fused_moe.formats.packed import ORDER, Packed
 from fused_moe.nn import attributes
 from fused_moe.nn.lora import Adaptable, Origin
-from fused_moe.runtime.ops import run_layer
+from fused_moe.runtime.dispatch import run
 
 # The planes of two formats can have equal names and shapes, and torch would copy them in silence.
 _PACKING = "packing"  # a buffer that holds a quantised layer's formats as text
@@ -79,13 +69,7 @@ class MoE(Adaptable):
     dtype            of x, where every matrix is quantised; by default the router's, or bfloat16
     quantize_activations  with many tokens, round the inputs of FP8 or INT8 experts to 8 bits too
 
-    The routing controls, which docs/routing.md describes:
-
-    identity_experts, null_experts  so many further rows of the router, in this order, with no matrices
-    prune_below      skip an expert whose weight is below this ratio of the token's best
-    prune_renormalize  the remaining experts take over the skipped ones' weight
-    capacity_factor  an expert takes this many times an even share of the pairs, and drops later ones
-    batch_invariant  a token's output has the same bits whatever else is in the batch
+    `groups` is a `Groups`. The routing controls are keywords too: see `Options`, or docs/routing.md.
     """
 
     _computes = False  # as `attributes.computes`, which would cost every call time
@@ -98,28 +82,18 @@ class MoE(Adaptable):
         down: Matrix,
         top_k: int,
         *,
-        score: str = "softmax",
-        renormalize: bool = True,
-        epsilon: float = 0.0,
         select_bias: Tensor | None = None,
         scale: float | Tensor = 1.0,
-        groups: Groups | None = None,
         activation: str | Activation = "silu",
-        weight_on_input: bool = False,
         biases: Biases | None = None,
         shared: Shared | None = None,
         norm: Norm | None = None,
-        residual: float | None = None,
         expert_map: Tensor | None = None,
         dtype: torch.dtype | None = None,
-        quantize_activations: bool = False,
-        identity_experts: int = 0,
-        null_experts: int = 0,
-        prune_below: float = 0.0,
-        prune_renormalize: bool = False,
-        capacity_factor: float | None = None,
-        batch_invariant: bool = False,
+        **options: Any,
     ) -> None:
+        if unknown := [name for name in options if name not in KEYWORDS]:
+            raise TypeError(f"MoE got an unexpected keyword argument {unknown[0]!r}")
         for name, value, kind in (
             ("biases", biases, Biases),
             ("shared", shared, Shared),
@@ -128,7 +102,6 @@ class MoE(Adaptable):
             require(value is None or isinstance(value, kind), f"{name} must be a fused_moe.{kind.__name__}")
         tensors = {"router": router, "gate": gate, "up": up, "down": down}
         tensors |= {"select_bias": select_bias, "expert_map": expert_map}
-        settings: dict[str, Any] = {}
         if isinstance(scale, Tensor):
             tensors["expert_scale"], scale = scale, 1.0
         if biases is not None:
@@ -137,17 +110,10 @@ class MoE(Adaptable):
             tensors |= {f"shared_{name}": tensor for name, tensor in vars(shared).items()}
         if norm is not None:
             tensors |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
-            settings = {"norm": norm.kind, "norm_epsilon": norm.epsilon, "norm_offset": norm.offset}
+            options |= {"norm": norm.kind, "norm_epsilon": norm.epsilon, "norm_offset": norm.offset}
         if not isinstance(activation, Activation):
             activation = Activation(activation)
-        options = Options(
-            top_k, score, renormalize, epsilon, scale, groups, activation, weight_on_input,
-            residual=residual, quantize_activations=quantize_activations, **settings,
-            identity_experts=identity_experts, null_experts=null_experts, prune_below=prune_below,
-            prune_renormalize=prune_renormalize, capacity_factor=capacity_factor,
-            batch_invariant=batch_invariant,
-        )  # fmt: skip
-        self._adopt(options, tensors, dtype)
+        self._adopt(Options(top_k, scale=scale, activation=activation, **options), tensors, dtype)
 
     @classmethod
     def from_tensors(
@@ -170,9 +136,9 @@ class MoE(Adaptable):
         super().__init__()
         require_choice("dtype", dtype, (None, *FLOATS))
         options, present = flatten(options, tensors)
-        self._options, self._options_json = options, options.to_json()
+        self._options = options
         self._cut: set[str] = set()  # parameters whose gradients the tensors that they were given would miss
-        self._dtype = _describe(options, present, dtype).dtype
+        self._dtype = example_call(options, present, 0, dtype).describe().dtype
         self._slotted = not present.keys().isdisjoint(ADAPTERS)
         planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
         if planes:
@@ -227,8 +193,8 @@ class MoE(Adaptable):
         for name in controls:
             require_choice("a routing control", name, CONTROLS)
         options = replace(self.options, **controls)
-        _describe(options, self.tensors, self.dtype)
-        self._options, self._options_json = options, options.to_json()
+        example_call(options, self.tensors, 0, self.dtype).describe()
+        self._options = options
         return self
 
     @property
@@ -258,7 +224,7 @@ class MoE(Adaptable):
 
     @property
     def spec(self) -> Spec:
-        return _describe(self.options, self.tensors, self.dtype)
+        return example_call(self.options, self.tensors, 0, self.dtype).describe()
 
     @property
     def num_parameters(self) -> int:
@@ -293,23 +259,26 @@ class MoE(Adaptable):
             tensors = attributes.with_computed(self, tensors)
         if self._slotted:
             self._note_capture(x)
-        if adapters is not None:
-            tensors["adapters"] = by_token("adapters", "integer", adapters, x)
-        if protect is not None:
-            tensors["protect"] = by_token("protect", "boolean", protect, x)
-        if logits is None and ids is None and weights is None and valid is None and not outputs:
-            return run_layer(tensors, self._options_json)[0]
-        extras = {"logits": logits, "ids": ids, "weights": weights, "valid": valid}
-        for name, tensor in extras.items():
-            require(tensor is None or isinstance(tensor, Tensor), f"{name} must be a tensor")
+        if (
+            not outputs
+            and logits is None
+            and ids is None
+            and weights is None
+            and valid is None
+            and adapters is None
+            and protect is None
+        ):
+            return run(self._options, tensors)[0]
         require(not isinstance(outputs, str), "outputs must be a list of names, not one string")
-        results = run_layer(tensors | extras, self._options_json, " ".join(("y", *outputs)))
+        tensors |= inputs_of(
+            x, adapters=adapters, protect=protect, logits=logits, ids=ids, weights=weights, valid=valid
+        )
+        results = run(self._options, tensors, ("y", *outputs))
         return tuple(results) if outputs else results[0]
 
-    def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:
+    def example_calls(self, tokens: int) -> list[Call]:
         """What `warmup` compiles."""
-        inputs = example_inputs(self.options, self.tensors, tokens, self.dtype)
-        return [(self.options, inputs | self.tensors, ("y",))]
+        return [example_call(self.options, self.tensors, tokens, self.dtype)]
 
     def explain(self, *tokens: int, card: str | None = None) -> str:
         """The backend and the config of `layer(x)` at these token counts, by default all, and the reasons.
@@ -399,7 +368,3 @@ def _check_packing(options: Options, text: Any, noted: list[str] | None = None, 
     problem = f"{prefix}up: this state_dict's experts are not quantised as the layer's are"
     advice = "fused_moe.save and fused_moe.load carry a layer with its formats"
     require(noted in (None, _packing(options)), f"{problem}; {advice}")
-
-
-def _describe(options: Options, tensors: Mapping[str, Tensor], dtype: torch.dtype | None) -> Spec:
-    return describe(options, {**example_inputs(options, tensors, 0, dtype), **tensors}, ("y",))

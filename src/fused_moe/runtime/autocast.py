@@ -1,37 +1,46 @@
 """What autocast does to a call."""
 
-from collections.abc import Sequence
+import functools
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fused_moe.core.spec import FACTORS, FLOATS, MATRICES, is_reduced
+from fused_moe.core.call import Call
+from fused_moe.core.options import Options
+from fused_moe.core.roles import FACTORS, MATRICES, ROUTERS
+from fused_moe.core.spec import FLOATS, is_reduced
 from fused_moe.reference import layer as reference
-from fused_moe.runtime.plans import Recipe
-
-_ROUTERS = ("router", "shared_router")
+from fused_moe.runtime.dispatch import run
 
 
-def cast_call(recipe: Recipe, tensors: Sequence[Tensor], device: str) -> list[Tensor]:
+def cast_call(call: Call, device: str) -> list[Tensor]:
     """Run the experts in 16 bits, and return results of x's type. The routers keep their precision."""
-    named = dict(zip(recipe.names, tensors, strict=True))
+    options, named, outputs = call
     x, dtype = named.get("x"), _working_dtype(named, torch.get_autocast_dtype(device))
     with torch.autocast(device, enabled=False):
         if x is None or dtype is None:
-            return recipe.call(tensors)
-        for name in named.keys() & ("x", *_experts(named)):
-            if named[name].dtype in (torch.float32, x.dtype):
-                named[name] = named[name].to(dtype)
-        residual = None if x.dtype == dtype else recipe.options.residual
+            return run(*call)
+        cast = [
+            name
+            for name in ("x", *_experts(named))
+            if name in named and named[name].dtype in (torch.float32, x.dtype)
+        ]
+        named = named | {name: named[name].to(dtype) for name in cast}
+        residual = None if x.dtype == dtype else options.residual
         if residual is not None:  # a wide residual stream must not be rounded
-            recipe = replace(recipe, options=replace(recipe.options, residual=None))
-        results = dict(zip(recipe.outputs, recipe.call(list(named.values())), strict=True))
+            options = _without_residual(options)
+        results = dict(zip(outputs, run(options, named, outputs), strict=True))
         results |= {name: result.to(x.dtype) for name, result in results.items() if result.dtype == dtype}
         if residual is not None:
             kept = x.masked_fill(reference.is_padding(x, named["valid"]), 0) if "valid" in named else x
             results["y"] = kept.add(results["y"], alpha=residual)
         return list(results.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _without_residual(options: Options) -> Options:
+    return replace(options, residual=None)
 
 
 def _experts(named: dict[str, Tensor]) -> list[str]:
@@ -45,7 +54,7 @@ def _working_dtype(named: dict[str, Tensor], lower: torch.dtype) -> torch.dtype 
     x = named.get("x")
     if x is None or x.dtype not in FLOATS:
         return None
-    matrices = [named[name] for name in (*MATRICES, *_ROUTERS) if name in named]
+    matrices = [named[name] for name in (*MATRICES, *ROUTERS) if name in named]
     if narrow := [matrix.dtype for matrix in matrices if matrix.dtype in (torch.bfloat16, torch.float16)]:
         return narrow[0]
     if x.dtype != torch.float32:

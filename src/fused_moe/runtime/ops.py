@@ -1,15 +1,21 @@
 """`torch.ops.fused_moe`: three short signatures, and `layer`, which takes every option."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from fused_moe.core.call import Call
 from fused_moe.core.options import Activation, Options
-from fused_moe.runtime.library import Call, define
-from fused_moe.runtime.plans import Recipe, recipe_of
+from fused_moe.core.spec import principal
+from fused_moe.runtime.autocast import cast_call
+from fused_moe.runtime.autograd import differentiable
+from fused_moe.runtime.dispatch import Encoded, decode, library
+from fused_moe.runtime.plans import Recipe, execute
 
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
@@ -17,10 +23,9 @@ _ACTIVATION = 'str activation="silu"'
 
 
 @functools.lru_cache(maxsize=1024)
-def _short_recipe(names: str, outputs: str, top_k: int, activation: str, *routing: Any) -> Recipe:
+def _options(top_k: int, activation: str, *routing: Any) -> str:
     fields = dict(zip(("score", "renormalize", "scale"), routing, strict=False))
-    options = Options(top_k, activation=Activation(activation), **fields)
-    return Recipe(options, tuple(names.split()), tuple(outputs.split()))
+    return Options(top_k, activation=Activation(activation), **fields).to_json()
 
 
 def _moe(
@@ -35,13 +40,13 @@ def _moe(
     select_bias: Tensor | None = None,
     scale: float = 1.0,
     activation: str = "silu",
-) -> Call:
+) -> Encoded:
     names, tensors = "x router up down", [x, router, up, down]
     if gate is not None:
         names, tensors = names + " gate", [*tensors, gate]
     if select_bias is not None:
         names, tensors = names + " select_bias", [*tensors, select_bias]
-    return _short_recipe(names, "y", top_k, activation, score, renormalize, scale), tensors
+    return tensors, names, _options(top_k, activation, score, renormalize, scale), "y"
 
 
 def _route(
@@ -52,11 +57,11 @@ def _route(
     renormalize: bool = True,
     select_bias: Tensor | None = None,
     scale: float = 1.0,
-) -> Call:
+) -> Encoded:
     names, tensors = ("logits", [x]) if router is None else ("x router", [x, router])
     if select_bias is not None:
         names, tensors = names + " select_bias", [*tensors, select_bias]
-    return _short_recipe(names, "ids weights", top_k, "silu", score, renormalize, scale), tensors
+    return tensors, names, _options(top_k, "silu", score, renormalize, scale), "ids weights"
 
 
 def _experts(
@@ -67,40 +72,89 @@ def _experts(
     up: Tensor,
     down: Tensor,
     activation: str = "silu",
-) -> Call:
+) -> Encoded:
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ValueError(f"ids must be [..., K] with at least one choice; got {list(ids.shape)}")
     names, tensors = "x ids weights up down", [x, ids, weights, up, down]
     if gate is not None:
         names, tensors = names + " gate", [*tensors, gate]
-    return _short_recipe(names, "y", int(ids.shape[-1]), activation), tensors
+    return tensors, names, _options(int(ids.shape[-1]), activation), "y"
 
 
-def _layer(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> Call:
-    return recipe_of(names, options, outputs), tensors
+def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:
+    """`bind` turns an op's arguments into those of `layer`, and `pack` the outputs into its result."""
+
+    def real(*args: Any) -> Any:
+        return pack(execute(*bind(*args)))
+
+    def fake(*args: Any) -> Any:
+        call = decode(*bind(*args))
+        spec, first = call.describe(), principal(call.tensors)
+        types = spec.output_types(first.shape[:-1])
+        return pack([first.new_empty(size, dtype=dtype) for size, dtype in types])
+
+    def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        encoded = bind(*args)
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(encoded[0])
+        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in encoded[0]]):
+            return pack(_differentiable(decode(*encoded)))
+        # With nothing below but the device, a second trip through the dispatcher would only cost time.
+        return pack(execute(*encoded)) if _is_plain(keys.raw_repr()) else below_autograd(keys, args)
+
+    def below_autograd(keys: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return getattr(torch.ops.fused_moe, name).default.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    def autocast(device: str, *args: Any) -> Any:
+        return pack(cast_call(decode(*bind(*args)), device))
+
+    library.impl(name, real, "CompositeExplicitAutograd")
+    library.impl(name, autograd, "Autograd", with_keyset=True)
+    for device in ("cpu", "cuda"):
+        library.impl(name, functools.partial(autocast, device), f"Autocast{device.upper()}")
+    torch.library.register_fake(f"fused_moe::{name}", fake, lib=library)
 
 
-def _only(outputs: list[Tensor]) -> Tensor:
-    return outputs[0]
+def _differentiable(call: Call) -> list[Tensor]:
+    return differentiable(
+        Recipe(call.options, tuple(call.tensors), call.outputs), list(call.tensors.values())
+    )
 
 
-define(
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+
+
+@functools.cache
+def _is_plain(raw_keys: int) -> bool:
+    below = torch.DispatchKeySet.from_raw_repr(raw_keys) & _BELOW_AUTOGRAD
+    for passing in (torch.DispatchKey.ADInplaceOrView, torch.DispatchKey.BackendSelect):
+        below = below.remove(passing)
+    return below.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+
+
+def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
+    """Left to itself, torch would drop them in silence."""
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
+
+
+def _define(schema: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:
+    _implement(library.define(schema, tags=(torch.Tag.pt2_compliant_tag,)), bind, pack)
+
+
+_only = operator.itemgetter(0)
+_define(
     f"moe(Tensor x, Tensor router, {_EXPERTS}, int top_k, {_ROUTING}, {_ACTIVATION}) -> Tensor", _moe, _only
 )
-define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
-define(f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only)
-define("layer(Tensor[] tensors, str names, str options, str outputs) -> Tensor[]", _layer, list)
-_LAYER = torch.ops.fused_moe.layer.default
+_define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Tensor)", _route, tuple)
+_define(
+    f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
+)
+_implement("layer", lambda *encoded: encoded, list)
 
 
 def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y") -> list[Tensor]:
-    """Call `torch.ops.fused_moe.layer` on tensors named as in `spec`, leaving out those that are None.
-
-    `options` is `Options.to_json()`, and `outputs` a list of names with spaces between them.
-    """
-    names, present = [], []
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            names.append(name)
-            present.append(tensor)
-    return _LAYER(present, " ".join(names), options, outputs)
+    """The earlier form of `dispatch.run`."""
+    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return torch.ops.fused_moe.layer.default(list(present.values()), " ".join(present), options, outputs)

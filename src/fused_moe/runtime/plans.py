@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.checks import require, require_choice
+from fused_moe.checks import require
+from fused_moe.core.call import Call
 from fused_moe.core.options import Options
-from fused_moe.core.spec import HELD, INPUTS, MAX_TOKENS, Spec, describe, principal
+from fused_moe.core.spec import MAX_TOKENS, Spec, describe, principal
 from fused_moe.reference import layer as reference
-from fused_moe.runtime import registry
-from fused_moe.runtime.registry import OVERRIDE, raw_backend
+from fused_moe.runtime import dispatch, registry
+from fused_moe.runtime.registry import BACKEND_VARIABLE, OVERRIDE
 
 # A plan takes the call's tensors and their addresses.
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
@@ -23,14 +25,13 @@ Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 _Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 _MAX_PLANS = 4096
-_plans: dict[tuple[object, ...], Plan] = {}
-# A few traits of a call -> the plan of the last such call, and a test of whether other tensors fit it
-_recent: dict[tuple[object, ...], tuple[Plan, Callable[..., bool]]] = {}
+# What calls are looked up by -> each plan of such calls, after a test of whether tensors fit it
+_plans: dict[tuple[object, ...], list[tuple[Callable[..., bool], Plan]]] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """How to read a call's tensors. Recipes are interned, so that one hashes by its identity."""
+    """The earlier form of `Call`."""
 
     options: Options
     names: tuple[str, ...]
@@ -45,58 +46,50 @@ class Recipe:
         return self.options.to_json()
 
     def call(self, tensors: Sequence[Tensor], outputs: Sequence[str] = ()) -> list[Tensor]:
-        """Make this call through the dispatcher, perhaps for other outputs."""
-        texts = " ".join(self.names), self.options_json, " ".join(outputs or self.outputs)
-        return torch.ops.fused_moe.layer.default(list(tensors), *texts)
+        named = dict(zip(self.names, tensors, strict=True))
+        return dispatch.run(self.options, named, outputs or self.outputs)
 
 
-@functools.lru_cache(maxsize=1024)
 def recipe_of(names: str, options: str, outputs: str) -> Recipe:
-    for name in names.split():
-        require_choice("a tensor's name", name, (*INPUTS, "valid", *HELD))
-    require({"x", "logits"} & set(names.split()), "a call needs x or logits")
     return Recipe(Options.from_json(options), tuple(names.split()), tuple(outputs.split()))
 
 
-def execute(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
+def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> list[Tensor]:
+    """Run a call that is given as `dispatch.encode` leaves it."""
     addresses = [*map(Tensor.data_ptr, tensors)]
     alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 for address in addresses)
-    traits = recipe, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), raw_backend()
-    recent = _recent.get(traits)
-    plan = recent[0] if recent and recent[1](*tensors) else _find(traits, recipe, tensors)
+    # With the tensors' layouts, this is all that validation, the registry and the compiler read.
+    forced = OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
+    key = names, options, outputs, len(tensors), tensors[0].shape, alignment, forced
+    for fits, plan in _plans.get(key, ()):
+        if fits(*tensors):
+            return plan(tensors, addresses)
+    plan = make(dispatch.decode(tensors, names, options, outputs))
+    if sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
+        forget()
+    _plans[key] = [
+        (_Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, plan),
+        *_plans.get(key, ()),
+    ]
     return plan(tensors, addresses)
-
-
-def _find(traits: tuple[object, ...], recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
-    # The key holds all that validation, the registry and the compiler read.
-    key = (traits, *[(each.shape, each.stride(), each.dtype, each.device) for each in tensors])
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MAX_PLANS:
-            forget()
-        plan = _plans[key] = make(recipe, tensors)
-    if _Guards is not None:
-        _recent[traits] = plan, _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return plan
 
 
 def forget() -> None:
     """Drop every plan, so that later calls ask the registry again. Compiled kernels stay."""
     _plans.clear()
-    _recent.clear()
 
 
-def make(recipe: Recipe, tensors: Sequence[Tensor]) -> Plan:
-    spec, named = recipe.describe(tensors)
-    first = principal(named)
+def make(call: Call) -> Plan:
+    """Validate a call, and choose its backend and its config."""
+    spec, first = call.describe(), principal(call.tensors)
     tokens = math.prod(first.shape[:-1])
     require(tokens <= MAX_TOKENS, f"x has {tokens} tokens; a call takes at most {MAX_TOKENS}")
     choice = registry.choose(spec.shape, tokens, first.device, spec.options.batch_invariant, spec.routed)
     if choice.card is None or choice.config is None or tokens == 0:
-        return functools.partial(_run_reference, spec, recipe.names)
+        return functools.partial(_run_reference, spec, tuple(call.tensors))
     from fused_moe.runtime import launch  # imports Triton
 
-    return launch.plan(spec, named, choice.config, choice.card)
+    return launch.plan(spec, call.tensors, choice.config, choice.card)
 
 
 def _run_reference(

@@ -23,9 +23,6 @@ from fused_moe.runtime import cuda
 
 BACKENDS = ("triton", "torch")
 BACKEND_VARIABLE = "FUSED_MOE_BACKEND"
-# Every call reads the variable. Where it is unset, `os.environ.get` would raise and catch two KeyErrors.
-_environment: Any = os.environ
-raw_backend = functools.partial(_environment._data.get, _environment.encodekey(BACKEND_VARIABLE))
 # Few SMs keep the interpreter quick, while work still passes between programs.
 INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
 _OLDEST_TRITON = (3, 6)

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fused_moe.checks import require
 from fused_moe.config.config import BUCKETS
-from fused_moe.core.options import Options
+from fused_moe.core.call import Call
 from fused_moe.runtime import plans, registry
 
-Call = tuple[Options, dict[str, Tensor], tuple[str, ...]]  # options, tensors by name, outputs
 ExampleCalls = Callable[[int], list[Call]]
 
 
@@ -33,7 +32,7 @@ def warm(sources: Iterable[ExampleCalls]) -> None:
         for tokens, wave in [*((tokens, None) for tokens in BUCKETS), (BUCKETS[-1], BUCKETS[-2])]:
             for options, tensors, outputs in source(tokens):
                 with registry.override(wave=wave):
-                    plan = plans.make(plans.Recipe(options, tuple(tensors), outputs), list(tensors.values()))
+                    plan = plans.make(Call(options, tensors, outputs))
                 if hasattr(plan, "kernel_key"):
                     launches[plan.kernel_key(tensors)] = (plan, tensors)
     if launches:
