@@ -8,21 +8,21 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .bundles import Adapter, Block, Job, Matrix, Tile, Wave
+from .bundles import Adapter, Block, Job, Matrix, Tile, Chunk
 from .gemm import multiply, product, swaps
 from .memory import layer_input, load_tokens, load_vector
 from .portable import condition, dot, narrow, only_if, widen
 
 
 @triton.jit
-def choose(job: Job, wave: Wave, adapter: Adapter, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+def choose(job: Job, chunk: Chunk, adapter: Adapter, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Each token's slot. The number of slots stands for none."""
     if adapter is None:
         return 0
     elif job.inputs.adapters is None:
         return tl.where(live, 0, adapter.slots)
     else:
-        slots = load_tokens(job.inputs.adapters, wave, tokens, tl.zeros_like(tokens), live)
+        slots = load_tokens(job.inputs.adapters, chunk, tokens, tl.zeros_like(tokens), live)
         return tl.where(live & (slots >= 0) & (slots < adapter.slots), slots, adapter.slots).to(tl.int32)
 
 
@@ -65,10 +65,10 @@ def expand(
 ) -> tl.tuple:
     """Add `low . B` to the sums of one or two products. `shrunk` is the counter and the count to wait for.
 
-    It waits even if no token has an adapter, so that no shrink item outlives its wave.
+    It waits even if no token has an adapter, so that no shrink item outlives its chunk.
     """
     if first.alone:
-        if not first.early:
+        if not first.waits_first:
             sync.wait(*shrunk)
         one, _ = multiply((low + first.column, 1), slots == 0, block, tile, first.b)
         if second is not None:
@@ -104,7 +104,7 @@ def _add(
         b_one = _load_b(first, block.expert, slot, rows, block.rows, inner)
         if second is not None:
             b_two = _load_b(second, block.expert, slot, rows, block.rows, inner)
-        if not first.early and step == 0:
+        if not first.waits_first and step == 0:
             sync.wait(*shrunk)
         mask = only_if(slots == slot, slot < first.slots)[:, None] & (inner < first.rank)
         low_one = tl.load(low[:, None] + first.column + inner, mask, 0)
@@ -157,7 +157,7 @@ def expand_each(
 @triton.jit
 def logits(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     adapter: Adapter,
     tokens: tl.tensor,
     live: tl.tensor,
@@ -168,7 +168,7 @@ def logits(
     """A router's whole update, over one part of the inner dimension. It stays in fp32, and in registers."""
     N: tl.constexpr = adapter.tile.n
     total = tl.zeros((live.shape[0], block.n), tl.float32)
-    slots = choose(job, wave, adapter, tokens, live)
+    slots = choose(job, chunk, adapter, tokens, live)
     slot = _next(job, adapter, slots, -1)
     while condition(slot < adapter.slots, disable_licm=True):
         for k in range(0, adapter.rank, N):
@@ -178,7 +178,7 @@ def logits(
                 load_vector(adapter.scales, 0, slot, True),
             )
             low, _ = _times_a(
-                layer_input(job, wave, tokens), slots == slot, Block(0, k, N, adapter.rank, block.inner),
+                layer_input(job, chunk, tokens), slots == slot, Block(0, k, N, adapter.rank, block.inner),
                 slot, adapter, None, part, PARTS,
             )  # fmt: skip
             total = dot(low, tl.trans(widen(b) * scale), total)

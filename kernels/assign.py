@@ -8,75 +8,75 @@ import triton
 import triton.language as tl
 
 from . import capacity, route, sync
-from .bundles import Item, Job, Routes, Wave
+from .bundles import Item, Job, Routes, Chunk
 from .memory import store_tokens
-from .portable import condition, finish_issuing
+from .portable import condition, load_barrier
 
 
 @triton.jit
-def spans(job: Job, wave: Wave) -> tl.tensor:
-    return tl.cdiv(wave.tokens, _span_tokens(job, wave))
+def spans(job: Job, chunk: Chunk) -> tl.tensor:
+    return tl.cdiv(chunk.tokens, _span_tokens(job, chunk))
 
 
 @triton.jit
-def select(job: Job, wave: Wave, item: Item, scored: tl.tensor) -> tl.tensor:
+def select(job: Job, chunk: Chunk, item: Item, scored: tl.tensor) -> tl.tensor:
     """Top-k for a span of tokens, and how many of its pairs each expert gets."""
     if job.layer.routed.width:
         E: tl.constexpr = job.layer.routed.experts
         counts = job.scratch.counts + item.index * E
         experts = tl.arange(0, triton.next_power_of_2(E))
         tl.store(counts + experts, 0, experts < E)
-        _clear_tiles(job, wave, item)
-    if job.tiling.looped and item.index == 0:
-        tl.store(wave.next_counters + tl.arange(0, sync.COUNTERS), 0)
+        _clear_tiles(job, chunk, item)
+    if job.tiling.chunked and item.index == 0:
+        tl.store(chunk.next_counters + tl.arange(0, sync.COUNTERS), 0)
     if job.layer.router.matrix is not None:
-        sync.wait(wave.counters + sync.SCORED, scored, item.record)
+        sync.wait(chunk.counters + sync.SCORED, scored, item.record)
 
-    first, end = _span(job, wave, item)
+    first, end = _span(job, chunk, item)
     start = first
     while condition(start < end, disable_licm=True):
-        ids, weights = route.choose(job, wave, start)
-        route.report(job, wave, start, ids, weights)
+        ids, weights = route.choose(job, chunk, start)
+        route.report(job, chunk, start, ids, weights)
         if job.layer.routed.width:
             ids = route.localize(job, ids)
             flat = tl.ravel(ids)
             tl.debug_barrier()  # the counts so far come from other threads
             counted = tl.where(start > first, flat, -1)  # the first step saves itself the round trip
-            ranks = _ranks(flat) + tl.load(counts + counted, counted >= 0, 0)
+            positions = _positions(flat) + tl.load(counts + counted, counted >= 0, 0)
             tl.debug_barrier()
             tl.atomic_add(counts + flat, 1, mask=flat >= 0, sem="relaxed")
-            _store_pairs(job, wave, job.scratch.ids, start, ids)
-            _store_pairs(job, wave, job.scratch.weights, start, weights)
-            _store_pairs(job, wave, job.scratch.ranks, start, ranks.reshape(ids.shape))
-        start += job.tiling.select_rows
-    return wave.counters + sync.SELECTED
+            _store_pairs(job, chunk, job.scratch.ids, start, ids)
+            _store_pairs(job, chunk, job.scratch.weights, start, weights)
+            _store_pairs(job, chunk, job.scratch.positions, start, positions.reshape(ids.shape))
+        start += job.tiling.select_m
+    return chunk.counters + sync.SELECTED
 
 
 @triton.jit
-def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
+def assign(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     """The prefix sums over spans and experts, and the tables' entries for one span's pairs."""
-    ROWS: tl.constexpr = job.tiling.rows
-    sync.wait(wave.counters + sync.SELECTED, spans(job, wave), item.record)
-    earlier, totals = _count_spans(job, wave, item.index)
+    ROWS: tl.constexpr = job.tiling.block_m
+    sync.wait(chunk.counters + sync.SELECTED, spans(job, chunk), item.record)
+    earlier, totals = _count_spans(job, chunk, item.index)
     if job.layer.controls.capacity:
-        totals = capacity.admit(job, wave, item, totals)
+        totals = capacity.admit(job, chunk, item, totals)
     tiles = tl.cdiv(totals, ROWS)
     starts = (tl.cumsum(tiles, 0) - tiles) * ROWS
     if item.index == 0:
-        tl.store(wave.counters + sync.TILES, tl.sum(tiles))
+        tl.store(chunk.counters + sync.TILES, tl.sum(tiles))
 
-    first, end = _span(job, wave, item)
+    first, end = _span(job, chunk, item)
     start, end = first * job.layer.routed.choices, end * job.layer.routed.choices
     while start < end:
         pairs = start + tl.arange(0, job.tiling.threads)
         ids = tl.load(job.scratch.ids + pairs, pairs < end, -1)
-        ranks = tl.load(job.scratch.ranks + pairs, pairs < end, 0)
+        positions = tl.load(job.scratch.positions + pairs, pairs < end, 0)
         known = tl.maximum(ids, 0)
         if job.layer.controls.capacity:
-            over = (ids >= 0) & (ranks >= tl.gather(totals - earlier, known, 0))
-            capacity.drop(job, wave, pairs, over)
+            over = (ids >= 0) & (positions >= tl.gather(totals - earlier, known, 0))
+            capacity.drop(job, chunk, pairs, over)
             ids = tl.where(over, -1, ids)
-        places = tl.gather(starts + earlier, known, 0) + ranks
+        places = tl.gather(starts + earlier, known, 0) + positions
         tl.store(job.scratch.tile_pairs + places, pairs, ids >= 0)
         # The pair in a tile's first row describes the tile.
         tile, leads = places // ROWS, (ids >= 0) & (places % ROWS == 0)
@@ -85,61 +85,61 @@ def assign(job: Job, wave: Wave, item: Item) -> tl.tensor:
         tl.store(job.scratch.tile_sizes + tile, sizes, leads)
         tl.store(job.scratch.tile_ready + tile, 0, leads)
         start += job.tiling.threads
-    return wave.counters + sync.ASSIGNED
+    return chunk.counters + sync.ASSIGNED
 
 
 @triton.jit
-def admit_few(job: Job, wave: Wave, ids: tl.tensor) -> tl.tensor:
+def admit_few(job: Job, chunk: Chunk, ids: tl.tensor) -> tl.tensor:
     """Local ids, with -1 for each pair that finds no room."""
     if job.layer.controls.capacity:
-        ranks = _ranks(tl.ravel(ids)).reshape(ids.shape)
-        ids = tl.where((ids >= 0) & (ranks >= capacity.limit(job, wave)), -1, ids)
+        positions = _positions(tl.ravel(ids)).reshape(ids.shape)
+        ids = tl.where((ids >= 0) & (positions >= capacity.limit(job, chunk)), -1, ids)
     return ids
 
 
 @triton.jit
 def place_few(job: Job, ids: tl.tensor) -> tl.tuple:
     """The number of tiles and the flat pairs' places, with no memory access."""
-    ROWS: tl.constexpr = job.tiling.rows
-    if job.tiling.lone:
+    ROWS: tl.constexpr = job.tiling.block_m
+    if job.tiling.single_token:
         return job.layer.routed.choices, tl.arange(0, ids.shape[0]) * ROWS
     else:
-        ranks = _ranks(ids)
-        order = ids * ids.shape[0] + ranks
-        leads = (ids >= 0) & (ranks % ROWS == 0)
+        positions = _positions(ids)
+        order = ids * ids.shape[0] + positions
+        leads = (ids >= 0) & (positions % ROWS == 0)
         lead_order = tl.where(leads, order, 2**31 - 1)
         tile = tl.sum((lead_order[:, None] <= order[None, :]).to(tl.int32), 0) - 1
-        return tl.sum(leads.to(tl.int32)), tl.where(ids >= 0, tile * ROWS + ranks % ROWS, -1)
+        return tl.sum(leads.to(tl.int32)), tl.where(ids >= 0, tile * ROWS + positions % ROWS, -1)
 
 
 @triton.jit
-def record_few(job: Job, wave: Wave, item: Item, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
+def record_few(job: Job, chunk: Chunk, item: Item, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """Write what the caller and the combine need of routes that are otherwise only in registers."""
     if job.layer.controls.capacity:
         local = route.localize(job, ids)
-        over = admit_few(job, wave, local) != local
+        over = admit_few(job, chunk, local) != local
         capacity.report(job, over)
         weights = tl.where(over, 0.0, weights)
-    route.report(job, wave, 0, ids, weights)
+    route.report(job, chunk, 0, ids, weights)
     if job.scratch.weights is not None:
-        _store_pairs(job, wave, job.scratch.weights, 0, weights)
+        _store_pairs(job, chunk, job.scratch.weights, 0, weights)
     if job.scratch.ids is not None:
-        _store_pairs(job, wave, job.scratch.ids, 0, admit_few(job, wave, route.localize(job, ids)))
-        return wave.counters + sync.SELECTED
+        _store_pairs(job, chunk, job.scratch.ids, 0, admit_few(job, chunk, route.localize(job, ids)))
+        return chunk.counters + sync.SELECTED
 
 
 @triton.jit
-def tile_count(job: Job, wave: Wave, routes: Routes) -> tl.tensor:
-    return tl.cdiv(wave.live, job.tiling.rows) if routes is None else routes.tiles
+def tile_count(job: Job, chunk: Chunk, routes: Routes) -> tl.tensor:
+    return tl.cdiv(chunk.live, job.tiling.block_m) if routes is None else routes.tiles
 
 
 @triton.jit
-def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tl.tuple:
+def tile_head(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor) -> tl.tuple:
     """A tile's expert and its number of pairs."""
-    ROWS: tl.constexpr = job.tiling.rows
+    ROWS: tl.constexpr = job.tiling.block_m
     if routes is None:
-        return 0, tl.minimum(wave.live - tile * ROWS, ROWS)
-    elif job.tiling.few:
+        return 0, tl.minimum(chunk.live - tile * ROWS, ROWS)
+    elif job.tiling.few_tokens:
         return tl.max(tl.where(routes.places == tile * ROWS, routes.ids, 0)), ROWS
     else:
         return tl.load(job.scratch.tile_experts + tile), tl.load(job.scratch.tile_sizes + tile)
@@ -149,13 +149,13 @@ def tile_head(job: Job, wave: Wave, routes: Routes, tile: tl.tensor) -> tl.tuple
 def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """A tile's first ROWS pairs, which of them exist, and their routing weights."""
     rows = tl.arange(0, ROWS)
-    places = tile * job.tiling.rows + rows
+    places = tile * job.tiling.block_m + rows
     if routes is None:
         return places, rows < size, 1.0
-    elif job.tiling.lone:
+    elif job.tiling.single_token:
         weight = tl.sum(tl.where(routes.places == tile * ROWS, routes.weights, 0.0))
         return tl.full((ROWS,), tile, tl.int32), rows == 0, tl.full((ROWS,), weight, tl.float32)
-    elif job.tiling.few:
+    elif job.tiling.few_tokens:
         K: tl.constexpr = job.layer.routed.choices
         PADDED: tl.constexpr = triton.next_power_of_2(K)
         flat = tl.arange(0, routes.places.shape[0])
@@ -168,20 +168,20 @@ def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS:
 
 
 @triton.jit
-def _clear_tiles(job: Job, wave: Wave, item: Item) -> None:
+def _clear_tiles(job: Job, chunk: Chunk, item: Item) -> None:
     """Mark a span's share of the tiles' rows as empty, so that reading a tile needs no size first."""
     STEP: tl.constexpr = 4 * job.tiling.threads
-    pairs = wave.tokens * job.layer.routed.choices
-    end = tl.minimum(pairs, pairs // job.tiling.rows + job.layer.routed.experts) * job.tiling.rows
+    pairs = chunk.tokens * job.layer.routed.choices
+    end = tl.minimum(pairs, pairs // job.tiling.block_m + job.layer.routed.experts) * job.tiling.block_m
     start = item.index * STEP
     while start < end:
         places = start + tl.arange(0, STEP)
         tl.store(job.scratch.tile_pairs + places, -1, places < end)
-        start += spans(job, wave) * STEP
+        start += spans(job, chunk) * STEP
 
 
 @triton.jit
-def _ranks(ids: tl.tensor) -> tl.tensor:
+def _positions(ids: tl.tensor) -> tl.tensor:
     """How many earlier entries hold the same id."""
     index = tl.arange(0, ids.shape[0])
     keys = ids * ids.shape[0] + index
@@ -191,18 +191,18 @@ def _ranks(ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _span_tokens(job: Job, wave: Wave) -> tl.tensor:
-    return tl.cdiv(wave.tokens, job.tiling.spans * job.tiling.select_rows) * job.tiling.select_rows
+def _span_tokens(job: Job, chunk: Chunk) -> tl.tensor:
+    return tl.cdiv(chunk.tokens, job.tiling.spans * job.tiling.select_m) * job.tiling.select_m
 
 
 @triton.jit
-def _span(job: Job, wave: Wave, item: Item) -> tl.tuple:
-    size = _span_tokens(job, wave)
-    return item.index * size, tl.minimum((item.index + 1) * size, wave.tokens)
+def _span(job: Job, chunk: Chunk, item: Item) -> tl.tuple:
+    size = _span_tokens(job, chunk)
+    return item.index * size, tl.minimum((item.index + 1) * size, chunk.tokens)
 
 
 @triton.jit
-def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
+def _count_spans(job: Job, chunk: Chunk, own: tl.tensor) -> tl.tuple:
     """Each expert's pairs in the spans before `own`, and in all spans."""
     E: tl.constexpr = job.layer.routed.experts
     PADDED: tl.constexpr = triton.next_power_of_2(E)
@@ -210,11 +210,11 @@ def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
     experts = tl.arange(0, PADDED)[None, :]
     earlier = tl.zeros((STEP, PADDED), tl.int32)
     totals = earlier
-    start, end = 0, spans(job, wave)
+    start, end = 0, spans(job, chunk)
     while start < end:
         span = start + tl.arange(0, STEP)[:, None]
         counts = tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0)
-        counts += finish_issuing()
+        counts += load_barrier()
         earlier += tl.where(span < own, counts, 0)
         totals += counts
         start += STEP
@@ -222,5 +222,5 @@ def _count_spans(job: Job, wave: Wave, own: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _store_pairs(job: Job, wave: Wave, table: tl.tensor, start: tl.tensor, values: tl.tensor) -> None:
-    store_tokens(table, wave, start, job.layer.router.top_k, values)
+def _store_pairs(job: Job, chunk: Chunk, table: tl.tensor, start: tl.tensor, values: tl.tensor) -> None:
+    store_tokens(table, chunk, start, job.layer.router.top_k, values)

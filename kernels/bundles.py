@@ -1,5 +1,8 @@
 """The kernel's arguments. A `tl.constexpr` field is compiled in, and an absent option is None.
 
+A pair is one of a token's top-k choices: pair = token * top_k + choice. A tile is up to `block_m` pairs that
+chose one expert, and a bank is a set of experts of one size: the routed ones, or the shared one.
+
 Three rules keep bundles whole under Triton 3.6:
 
 * Pass a bundle on, but never assign it to a variable. That turns its constants into tensors.
@@ -24,7 +27,7 @@ class Tokens(NamedTuple):
     col: tl.tensor  # stride
     sizes: tl.tuple  # of the leading dimensions, inner first; the last is unused
     strides: tl.tuple
-    rank: tl.constexpr
+    ndim: tl.constexpr
 
 
 class Matrix(NamedTuple):
@@ -36,13 +39,13 @@ class Matrix(NamedTuple):
     col: tl.constexpr
     aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
     step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
-    slices: tl.constexpr  # of each step; if above 1, each warp multiplies one
-    halved: tl.constexpr  # a lone block runs as two, which take turns with the registers
-    code: tl.constexpr  # 0; see Packed
+    split_k: tl.constexpr  # if above 1, so many warps each multiply a slice of the step's columns
+    as_halves: tl.constexpr  # multiply a block as two half blocks, so that one is decoded while the other runs
+    code: tl.constexpr  # 0 for floats; see Packed
 
 
 class Plane(NamedTuple):
-    """Further bits of a quantised matrix's codes, or one of its grids. Strides as in `Matrix`."""
+    """A further tensor of a quantised matrix: high bits, or a value for each block. Strides as in `Matrix`."""
 
     ptr: tl.tensor
     expert: tl.constexpr
@@ -51,20 +54,20 @@ class Plane(NamedTuple):
     experts: tl.constexpr  # that share each of its matrices
     rows: tl.constexpr  # of a block
     cols: tl.constexpr
-    groups: tl.constexpr  # blocks side by side in a word of a strip; 0 if the plane is row-major
-    early: tl.constexpr  # it applies to the weights, not to their sums
+    per_word: tl.constexpr  # blocks side by side in each 32-bit word; 0 if the plane is row-major
+    per_step: tl.constexpr  # it changes along a row, so the K loop applies it, and not the epilogue
     kind: tl.constexpr
 
 
 class NoPlane(NamedTuple):
     """Stands for None, which would keep a `Packed` from being compared with None."""
 
-    early: tl.constexpr
+    per_step: tl.constexpr
     kind: tl.constexpr  # 0
 
 
 class Packed(NamedTuple):
-    """A quantised matrix. It passes for the `Matrix` of its codes: rows of bytes, or strips of nibbles."""
+    """A quantised matrix. It starts as the `Matrix` of its codes: rows of bytes, or MMA fragments of nibbles."""
 
     ptr: tl.tensor
     expert: tl.constexpr
@@ -72,8 +75,8 @@ class Packed(NamedTuple):
     col: tl.constexpr
     aligned: tl.constexpr
     step: tl.constexpr
-    slices: tl.constexpr
-    halved: tl.constexpr
+    split_k: tl.constexpr
+    as_halves: tl.constexpr
     code: tl.constexpr
     high: Plane
     scales: Plane
@@ -84,8 +87,8 @@ class Packed(NamedTuple):
     gains: Plane
     zero: tl.constexpr
     center: tl.constexpr  # a further zero point, which the mins make up for
-    grouped: tl.constexpr  # some scale or min is early
-    late: tl.constexpr  # but it applies to a step's sums, since each slice of a step lies within one run
+    grouped: tl.constexpr  # some scale or min changes along a row
+    scales_sums: tl.constexpr  # a warp's step has one scale for each row, which multiplies the step's sums
     run: tl.constexpr  # columns that share every factor
     bits: tl.constexpr
     experts: tl.constexpr  # 1, as in a Plane
@@ -99,8 +102,9 @@ class Block(NamedTuple):
     n: tl.constexpr
     rows: tl.constexpr
     inner: tl.constexpr
-    halves: tl.constexpr = 0  # type: ignore[assignment]  # as `Bank.halves`
-    strip: tl.constexpr = 0  # type: ignore[assignment]  # if not 0, so many rows each of experts [n, 1], or -1
+    gate_to_up: tl.constexpr = 0  # type: ignore[assignment]  # as in `Bank`
+    # If not 0, the block stacks so many rows of several experts. `expert` is then [n, 1], with -1 for none.
+    stacked: tl.constexpr = 0  # type: ignore[assignment]
     rounded: tl.constexpr = False  # type: ignore[assignment]  # fp32 weights are rounded to the tokens' type
 
 
@@ -111,7 +115,7 @@ class Tile(NamedTuple):
 
 
 class Adapter(NamedTuple):
-    """The low-rank updates of one matrix, in slots. `a` and `b` are those of the first."""
+    """The low-rank updates of one matrix, one in each slot. `a` and `b` are those of the first."""
 
     a: Matrix  # [expert, rank, inner]
     b: Matrix  # [expert, rows, rank]
@@ -122,13 +126,13 @@ class Adapter(NamedTuple):
     slots: tl.constexpr
     rank: tl.constexpr
     column: tl.constexpr  # its first in `Scratch.low`
-    decoded: tl.constexpr  # its product decodes quantised weights
+    decoded: tl.constexpr  # its matrix is quantised, and is decoded to 16 bits
     alone: tl.constexpr  # the matrix itself is None
-    early: tl.constexpr  # down's items wait for its shrink items before their K loop, in place of gate/up
+    waits_first: tl.constexpr  # a down item waits for the product with A before its K loop, not after
 
 
 class Bank(NamedTuple):
-    """Experts of one width, which is 0 in an absent bank."""
+    """Experts of one intermediate size, `width`, which is 0 in an absent bank."""
 
     gate: Matrix
     up: Matrix
@@ -141,10 +145,10 @@ class Bank(NamedTuple):
     down_adapter: Adapter
     experts: tl.constexpr
     width: tl.constexpr
-    choices: tl.constexpr  # of each token; pair = token * choices + choice
-    group: tl.constexpr  # columns that share a scale in the intermediate; 0 if activations are not quantised
-    interleaved: tl.constexpr  # `up` has twice the rows: gate, up, gate, up...
-    halves: tl.constexpr  # if not 0, they are only read in that order: up is stored so many rows after gate
+    choices: tl.constexpr  # of each token
+    scale_group: tl.constexpr  # columns of the intermediate that share a scale; 0 if it is not quantised
+    interleaved: tl.constexpr  # `up` is read as twice the rows: gate, up, gate, up...
+    gate_to_up: tl.constexpr  # rows from a gate row to its up row in memory; 0 if they alternate there too
     gate_up_sweep: tl.constexpr  # blocks of weight rows in an item
     down_sweep: tl.constexpr
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
@@ -153,6 +157,8 @@ class Bank(NamedTuple):
 
 
 class Router(NamedTuple):
+    """Fields that are named as in `Options` are filled from there."""
+
     matrix: Matrix
     bias: Matrix
     select_bias: Matrix
@@ -171,16 +177,16 @@ class Router(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """Each is 0 when it is off, except `real`."""
+    """Each is 0 when it is off, except `real`. Fields that are named as in `Options` are filled from there."""
 
     real: tl.constexpr  # experts that have weights, here or elsewhere
     identities: tl.constexpr  # there are some, and this launch adds their outputs
-    nulls: tl.constexpr  # how many
+    null_experts: tl.constexpr
     prune_below: tl.constexpr
     prune_renormalize: tl.constexpr
     capacity: tl.constexpr  # pairs that an expert takes for every `capacity_tokens` tokens
     capacity_tokens: tl.constexpr
-    invariant: tl.constexpr  # a token's bits must not depend on the tiling
+    batch_invariant: tl.constexpr  # a token's bits must not depend on the tiling
 
 
 class Activation(NamedTuple):
@@ -211,30 +217,30 @@ class Layer(NamedTuple):
     controls: Controls
     weight_on_input: tl.constexpr
     residual: tl.constexpr
-    group: tl.constexpr  # as `Bank.group`, for the input
-    holes: tl.constexpr  # a pair can be empty
+    scale_group: tl.constexpr  # as in `Bank`, for the input
+    masked: tl.constexpr  # a pair can be empty
 
 
 class Tiling(NamedTuple):
-    few: tl.constexpr  # most tokens of the few-token schedule; 0 selects the many-token one
-    lone: tl.constexpr  # there is one token, whose experts are distinct, so each of its pairs is a tile
-    rows: tl.constexpr
-    tail: tl.constexpr
-    strip: tl.constexpr  # output columns of a direct item; 0 if the down items and the combine are apart
+    few_tokens: tl.constexpr  # most tokens of the few-token schedule; 0 selects the many-token one
+    single_token: tl.constexpr  # its experts are distinct, so each of its pairs is a tile
+    block_m: tl.constexpr  # pairs in a tile
+    tail_m: tl.constexpr  # a tile with at most so many pairs runs at this size
+    direct_n: tl.constexpr  # output columns of an item that does down and the combine; 0 if they are apart
     gate_up: Tile
     down: Tile
     router: Tile
-    router_rows: tl.constexpr
+    router_m: tl.constexpr  # tokens in an item of the router's product
     router_split: tl.constexpr  # parts of a logit; under an adapter, the second half of them are its own
     fma: tl.constexpr  # there is one token, and its logits bypass the tensor cores
-    select_rows: tl.constexpr
+    select_m: tl.constexpr  # tokens in a step of top-k
     spans: tl.constexpr  # most items of the select and assign phases
-    group: tl.constexpr
+    group_m: tl.constexpr  # tiles that walk the weight rows together, to share them in L2
     threads: tl.constexpr
     prefetch: tl.constexpr
     pdl: tl.constexpr
-    ahead: tl.constexpr
-    looped: tl.constexpr  # there can be several waves
+    draw_ahead: tl.constexpr  # a program draws its next ticket before its work
+    chunked: tl.constexpr  # there can be several chunks
 
 
 class Inputs(NamedTuple):
@@ -262,33 +268,33 @@ class Outputs(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """Memory that each wave of tokens reuses. No phase relies on what it held before."""
+    """Memory that each chunk of tokens reuses. No phase relies on what it held before."""
 
-    counters: tl.tensor  # [wave - 1, sync.COUNTERS]; the first wave's are in the slot
+    counters: tl.tensor  # [chunk - 1, sync.COUNTERS]; the first chunk's are among the semaphores
     logits: tl.tensor  # [token, split, expert]
     shared_logits: tl.tensor  # [token]
     ids: tl.tensor  # [pair] the expert here, or a negative number
     weights: tl.tensor  # [pair]
-    ranks: tl.tensor  # [pair] earlier pairs of the same span and expert
+    positions: tl.tensor  # [pair] how many earlier pairs have the same span and expert
     counts: tl.tensor  # [span, expert]
     tile_experts: tl.tensor  # [tile]
     tile_sizes: tl.tensor  # [tile]
     tile_ready: tl.tensor  # [tile] finished gate/up items
     tile_pairs: tl.tensor  # [tile, row], or -1
-    hidden: tl.tensor  # [pair, width]
+    intermediate: tl.tensor  # [pair, width]
     partial: tl.tensor  # [pair, hidden]
-    shared_hidden: tl.tensor
+    shared_intermediate: tl.tensor
     shared_partial: tl.tensor
-    x_codes: tl.tensor  # [token, hidden], in 8 bits like `hidden` where activations are quantised
+    x_codes: tl.tensor  # [token, hidden], in 8 bits like `intermediate` where activations are quantised
     x_scales: tl.tensor  # [token, group]
-    hidden_scales: tl.tensor
-    shared_hidden_scales: tl.tensor
-    low: tl.tensor  # [pair, column] products with each A; first a 16-bit `hidden`, if down's needs one
+    intermediate_scales: tl.tensor
+    shared_intermediate_scales: tl.tensor
+    low: tl.tensor  # [pair, column] products with each A; first a 16-bit intermediate, if down's A needs one
     shared_low: tl.tensor
 
 
-class Maps(NamedTuple):
-    """TMA descriptors of a bank's matrices."""
+class Descriptors(NamedTuple):
+    """For TMA loads of the routed experts' matrices."""
 
     gate: tl.tensor_descriptor
     up: tl.tensor_descriptor
@@ -301,19 +307,19 @@ class Job(NamedTuple):
     scratch: Scratch
     layer: Layer
     tiling: Tiling
-    maps: Maps
-    slot: tl.tensor
+    tma: Descriptors
+    semaphores: tl.tensor
     traced: tl.constexpr
 
 
-class Wave(NamedTuple):
+class Chunk(NamedTuple):
     """The tokens that share the scratch at one time. Tokens and pairs count from its start."""
 
     first: tl.tensor
     tokens: tl.tensor
     live: tl.tensor  # tokens before the padding
     counters: tl.tensor
-    next_counters: tl.tensor  # the following wave's, which this one clears
+    next_counters: tl.tensor  # the following chunk's, which this one clears
     all_live: tl.tensor  # in the whole call
 
 
@@ -329,4 +335,4 @@ class Routes(NamedTuple):
     ready: tl.tensor  # counters of finished gate/up items
     ids: tl.tensor
     weights: tl.tensor
-    places: tl.tensor  # tile * rows + row
+    places: tl.tensor  # tile * block_m + row

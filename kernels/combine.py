@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import controls, sync
-from .bundles import Item, Job, Wave
+from .bundles import Item, Job, Chunk
 from .memory import load_tokens, output_rows, store_rows
 from .portable import widen
 
@@ -18,69 +18,69 @@ def tile(hidden: int, top_k: int, threads: int, few: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _layout(job: Job, wave: Wave) -> tl.tuple:
-    """Tokens in an item, and items across the columns. Long waves take longer items, for fewer draws."""
-    TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
-    return TILE[0] * tl.minimum(tl.cdiv(wave.tokens, 512 * TILE[0]), 8), triton.cdiv(
+def _layout(job: Job, chunk: Chunk) -> tl.tuple:
+    """Tokens in an item, and items across the columns. Long chunks take longer items, for fewer draws."""
+    TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few_tokens)
+    return TILE[0] * tl.minimum(tl.cdiv(chunk.tokens, 512 * TILE[0]), 8), triton.cdiv(
         job.layer.hidden, TILE[1]
     )
 
 
 @triton.jit
-def items(job: Job, wave: Wave) -> tl.tensor:
-    size, across = _layout(job, wave)
-    return tl.cdiv(wave.tokens, size) * across
+def items(job: Job, chunk: Chunk) -> tl.tensor:
+    size, across = _layout(job, chunk)
+    return tl.cdiv(chunk.tokens, size) * across
 
 
 @triton.jit
-def combine(job: Job, wave: Wave, item: Item, projected: tl.tensor) -> tl.tensor:
+def combine(job: Job, chunk: Chunk, item: Item, projected: tl.tensor) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
-    TILE: tl.constexpr = tile(H, job.layer.router.top_k, job.tiling.threads, job.tiling.few)
-    if job.tiling.few and job.layer.holes:
-        sync.wait(wave.counters + sync.SELECTED, 1, item.record)
-    sync.wait(wave.counters + sync.PROJECTED, projected, item.record)
-    size, across = _layout(job, wave)
+    TILE: tl.constexpr = tile(H, job.layer.router.top_k, job.tiling.threads, job.tiling.few_tokens)
+    if job.tiling.few_tokens and job.layer.masked:
+        sync.wait(chunk.counters + sync.SELECTED, 1, item.record)
+    sync.wait(chunk.counters + sync.PROJECTED, projected, item.record)
+    size, across = _layout(job, chunk)
     columns = item.index % across * TILE[1] + tl.arange(0, TILE[1])
     start = item.index // across * size
-    end = tl.minimum(start + size, wave.tokens)
+    end = tl.minimum(start + size, chunk.tokens)
     while start < end:
         tokens = start + tl.arange(0, TILE[0])
-        y = _sum_choices(job, wave, tokens[:, None], columns[None, :])
-        finish(job, wave, tokens, end, columns, y)
+        y = _sum_choices(job, chunk, tokens[:, None], columns[None, :])
+        finish(job, chunk, tokens, end, columns, y)
         start += TILE[0]
-    if job.tiling.looped:  # only a later wave waits for this
-        return wave.counters + sync.COMBINED
+    if job.tiling.chunked:  # only a later chunk waits for this
+        return chunk.counters + sync.COMBINED
 
 
 @triton.jit
-def _sum_choices(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _sum_choices(job: Job, chunk: Chunk, tokens: tl.tensor, columns: tl.tensor) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
     K: tl.constexpr = job.layer.router.top_k
-    mask = (tokens < wave.live) & (columns < H)
+    mask = (tokens < chunk.live) & (columns < H)
     partial = job.scratch.partial + tokens.to(tl.int64) * (K * H) + columns
     loaded = ()
     for choice in tl.static_range(K):
         filled = mask
-        if job.layer.holes:
-            filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < wave.live, -1) >= 0
+        if job.layer.masked:
+            filled &= tl.load(job.scratch.ids + tokens * K + choice, tokens < chunk.live, -1) >= 0
         loaded += (tl.load(partial + choice * H, filled, 0),)
     y = tl.zeros(mask.shape, tl.float32)
     for choice in tl.static_range(K):
         y += widen(loaded[choice])
     if job.layer.controls.identities:
         y = controls.add_identities(
-            job, wave, tokens, columns, controls.identity_weights(job, wave, tokens), y
+            job, chunk, tokens, columns, controls.identity_weights(job, chunk, tokens), y
         )
     return y
 
 
 @triton.jit
-def finish(job: Job, wave: Wave, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, y: tl.tensor) -> None:
+def finish(job: Job, chunk: Chunk, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, y: tl.tensor) -> None:
     """Add the shared expert and the residual to the routed sums `y`, and write the tokens before `end`."""
     H: tl.constexpr = job.layer.hidden
-    rows, mask = tokens[:, None], (tokens < wave.live)[:, None] & (columns < H)[None, :]
+    rows, mask = tokens[:, None], (tokens < chunk.live)[:, None] & (columns < H)[None, :]
     if job.layer.shared.width:
         y += widen(tl.load(job.scratch.shared_partial + rows.to(tl.int64) * H + columns[None, :], mask, 0))
     if job.layer.residual is not None:
-        y = widen(load_tokens(job.inputs.x, wave, rows, columns[None, :], mask)) + job.layer.residual * y
-    store_rows(output_rows(job.outputs.y, wave, H), tokens, tokens < end, columns, H, y)
+        y = widen(load_tokens(job.inputs.x, chunk, rows, columns[None, :], mask)) + job.layer.residual * y
+    store_rows(output_rows(job.outputs.y, chunk, H), tokens, tokens < end, columns, H, y)

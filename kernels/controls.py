@@ -6,7 +6,7 @@ The router's rows are the real experts, then the identity experts, then the null
 import triton
 import triton.language as tl
 
-from .bundles import Job, Wave
+from .bundles import Job, Chunk
 from .memory import layer_input, load_tokens
 from .portable import widen
 
@@ -15,17 +15,17 @@ IDENTITY = tl.constexpr(-2)  # among local ids, where it is one more kind of emp
 
 @triton.jit
 def without_nulls(job: Job, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if job.layer.controls.nulls:
-        mask &= ids < job.layer.router.experts - job.layer.controls.nulls
+    if job.layer.controls.null_experts:
+        mask &= ids < job.layer.router.experts - job.layer.controls.null_experts
     return mask
 
 
 @triton.jit
-def pruned(job: Job, wave: Wave, tokens: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
+def pruned(job: Job, chunk: Chunk, tokens: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> tl.tensor:
     sizes = tl.abs(weights)
     weak = sizes < tl.max(sizes, 1, keep_dims=True) * job.layer.controls.prune_below
     if job.inputs.protect is not None:
-        weak &= load_tokens(job.inputs.protect, wave, tokens, tl.zeros_like(tokens), tokens < wave.live) == 0
+        weak &= load_tokens(job.inputs.protect, chunk, tokens, tl.zeros_like(tokens), tokens < chunk.live) == 0
     return weak & (ids < job.layer.controls.real)
 
 
@@ -38,10 +38,10 @@ def mark_identities(job: Job, ids: tl.tensor, local: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_identities(
-    job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor, weights: tl.tensor, y: tl.tensor
+    job: Job, chunk: Chunk, tokens: tl.tensor, columns: tl.tensor, weights: tl.tensor, y: tl.tensor
 ) -> tl.tensor:
     """`weights` is each token's total for identity experts."""
-    starts, stride = layer_input(job, wave, tokens)
+    starts, stride = layer_input(job, chunk, tokens)
     mask = (weights != 0) & (columns < job.layer.hidden)
     y += weights * widen(tl.load(starts + columns.to(tl.int64) * stride, mask, 0))
     if job.layer.norm.weight is not None:
@@ -50,10 +50,10 @@ def add_identities(
 
 
 @triton.jit
-def identity_weights(job: Job, wave: Wave, tokens: tl.tensor) -> tl.tensor:
+def identity_weights(job: Job, chunk: Chunk, tokens: tl.tensor) -> tl.tensor:
     total = tl.zeros(tokens.shape, tl.float32)
     for choice in tl.static_range(job.layer.router.top_k):
-        pairs, live = tokens * job.layer.router.top_k + choice, tokens < wave.live
+        pairs, live = tokens * job.layer.router.top_k + choice, tokens < chunk.live
         weights = tl.load(job.scratch.weights + pairs, live, 0)
         total += tl.where(tl.load(job.scratch.ids + pairs, live, -1) == IDENTITY, weights, 0.0)
     return total

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import adapters, combine, controls, sync
-from .bundles import Bank, Block, Item, Job, Routes, Wave
+from .bundles import Bank, Block, Item, Job, Routes, Chunk
 from .experts import activated, low_rows, progress
 from .gemm import multiply
 from .memory import load_vector
@@ -16,49 +16,49 @@ from .memory import load_vector
 
 @triton.jit
 def items(job: Job) -> tl.tensor:
-    return triton.cdiv(job.layer.hidden, job.tiling.strip)
+    return triton.cdiv(job.layer.hidden, job.tiling.direct_n)
 
 
 @triton.jit
-def project(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, shared: tl.tensor) -> None:
+def project(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, shared: tl.tensor) -> None:
     """`shared` is the number of the shared expert's down items."""
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.down.n
-    STRIP: tl.constexpr = job.tiling.strip
+    COLUMNS: tl.constexpr = job.tiling.direct_n
     PADDED: tl.constexpr = triton.next_power_of_2(bank.choices)
-    first = item.index * STRIP
-    owners, columns = tl.arange(0, N) // STRIP, first + tl.arange(0, N) % STRIP
+    first = item.index * COLUMNS
+    owners, columns = tl.arange(0, N) // COLUMNS, first + tl.arange(0, N) % COLUMNS
     experts = tl.gather(routes.ids, owners, 0)
-    flat = tl.arange(0, max(N // STRIP, 16))
-    live = (flat // PADDED < wave.live) & (flat % PADDED < bank.choices)
-    if job.layer.holes:
+    flat = tl.arange(0, max(N // COLUMNS, 16))
+    live = (flat // PADDED < chunk.live) & (flat % PADDED < bank.choices)
+    if job.layer.masked:
         live &= tl.gather(routes.ids, tl.minimum(flat, routes.ids.shape[0] - 1), 0) >= 0
     weights = 1.0 if job.layer.weight_on_input else tl.gather(routes.weights, owners, 0)
-    slots = adapters.choose(job, wave, bank.down_adapter, owners // PADDED, experts >= 0)
+    slots = adapters.choose(job, chunk, bank.down_adapter, owners // PADDED, experts >= 0)
 
-    sync.wait(*progress(job, wave, routes, 0, activated(job, bank)), item.record)
+    sync.wait(*progress(job, chunk, routes, 0, activated(job, bank)), item.record)
     pairs = flat // PADDED * bank.choices + flat % PADDED
-    hidden = (job.scratch.hidden + pairs.to(tl.int64) * bank.width, 1)
+    intermediate = (job.scratch.intermediate + pairs.to(tl.int64) * bank.width, 1)
     out, _ = multiply(
-        hidden,
+        intermediate,
         live,
-        Block(experts[:, None], first, N, H, bank.width, strip=STRIP),
+        Block(experts[:, None], first, N, H, bank.width, stacked=COLUMNS),
         job.tiling.down,
         bank.down,
     )
     out = tl.sum(tl.where(flat[:, None] == owners[None, :], out, 0.0), 0)
     if bank.down_adapter is not None:
         low = low_rows(job, bank, owners // PADDED * bank.choices + owners % PADDED, False)
-        shrunk = progress(job, wave, routes, 0, activated(job, bank) + bank.down_shrinks)
+        shrunk = progress(job, chunk, routes, 0, activated(job, bank) + bank.down_shrinks)
         out += adapters.expand_each(bank.down_adapter, slots, low, shrunk, experts, columns, H)
     if bank.down_bias is not None:
         out += load_vector(bank.down_bias, experts, columns, (experts >= 0) & (columns < H))
-    y = tl.sum(tl.where(experts >= 0, out * weights, 0.0).reshape(job.tiling.few, PADDED, STRIP), 1)
+    y = tl.sum(tl.where(experts >= 0, out * weights, 0.0).reshape(job.tiling.few_tokens, PADDED, COLUMNS), 1)
     if job.layer.shared.width:
-        sync.wait(wave.counters + sync.PROJECTED, shared)
+        sync.wait(chunk.counters + sync.PROJECTED, shared)
     if job.layer.controls.identities:
         copied = tl.where(experts == controls.IDENTITY, tl.gather(routes.weights, owners, 0), 0.0)
-        copied = tl.sum(copied.reshape(job.tiling.few, PADDED, STRIP), 1)
-        tokens = tl.arange(0, job.tiling.few)[:, None]
-        y = controls.add_identities(job, wave, tokens, first + tl.arange(0, STRIP)[None, :], copied, y)
-    combine.finish(job, wave, tl.arange(0, job.tiling.few), wave.tokens, first + tl.arange(0, STRIP), y)
+        copied = tl.sum(copied.reshape(job.tiling.few_tokens, PADDED, COLUMNS), 1)
+        tokens = tl.arange(0, job.tiling.few_tokens)[:, None]
+        y = controls.add_identities(job, chunk, tokens, first + tl.arange(0, COLUMNS)[None, :], copied, y)
+    combine.finish(job, chunk, tl.arange(0, job.tiling.few_tokens), chunk.tokens, first + tl.arange(0, COLUMNS), y)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import adapters, assign, eight_bit, logits, prefetch, sync
+from . import adapters, assign, logits, prefetch, sync
 from .activations import activate
-from .bundles import Bank, Block, Item, Job, Matrix, Routes, Wave
+from .bundles import Bank, Block, Item, Job, Matrix, Routes, Chunk
 from .gemm import multiply
 from .memory import layer_input, load_vector, output_rows, store_rows
+from .quant import w8a8
 
 
 class Task(NamedTuple):
@@ -34,11 +35,11 @@ def activated(job: Job, bank: Bank) -> tl.constexpr:
 
 
 @triton.jit
-def progress(job: Job, wave: Wave, routes: Routes, tile: tl.tensor, ITEMS: tl.constexpr) -> tl.tuple:
+def progress(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor, ITEMS: tl.constexpr) -> tl.tuple:
     """A tile's counter, and its value once the tile's first ITEMS items are done."""
     if routes is None:
-        return wave.counters + sync.SHARED_READY, assign.tile_count(job, wave, None) * ITEMS
-    elif job.tiling.strip:  # a direct item needs every tile
+        return chunk.counters + sync.SHARED_READY, assign.tile_count(job, chunk, None) * ITEMS
+    elif job.tiling.direct_n:  # a direct item needs every tile
         return routes.ready, routes.tiles * ITEMS
     else:
         return routes.ready + tile, ITEMS
@@ -47,7 +48,7 @@ def progress(job: Job, wave: Wave, routes: Routes, tile: tl.tensor, ITEMS: tl.co
 @triton.jit
 def _sweep(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     bank: Bank,
     routes: Routes,
     task: Task,
@@ -58,41 +59,41 @@ def _sweep(
 ) -> None:
     """Run `block` on each of the task's blocks. The flat loop loads the next while it stores one."""
     if SWEEP == 1:
-        block(job, wave, bank, routes, task, task.row, *args)
+        block(job, chunk, bank, routes, task, task.row, *args)
     else:
         for row in tl.range(task.row, task.end, N, flatten=True):
-            block(job, wave, bank, routes, task, row, *args)
+            block(job, chunk, bank, routes, task, row, *args)
 
 
 @triton.jit
-def gate_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
-    _sweep(job, wave, bank, routes, task, job.tiling.gate_up.n, bank.gate_up_sweep, _gate_up_block, ())
+def gate_up_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    _sweep(job, chunk, bank, routes, task, job.tiling.gate_up.n, bank.gate_up_sweep, _gate_up_block, ())
 
 
 @triton.jit
-def _gate_up_block(job: Job, wave: Wave, bank: Bank, routes: Routes, task: Task, row: tl.tensor) -> None:
+def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task, row: tl.tensor) -> None:
     N: tl.constexpr = job.tiling.gate_up.n
-    WOVEN: tl.constexpr = 2 if bank.interleaved else 1
+    BOTH: tl.constexpr = 2 if bank.interleaved else 1
     SHARED: tl.constexpr = routes is None
-    slots = adapters.choose(job, wave, bank.up_adapter, task.pairs // bank.choices, task.live)
+    slots = adapters.choose(job, chunk, bank.up_adapter, task.pairs // bank.choices, task.live)
     up, gate = multiply(
-        _gate_up_input(job, wave, bank, task.pairs // bank.choices),
+        _gate_up_input(job, chunk, bank, task.pairs // bank.choices),
         task.live,
-        Block(task.expert, row * WOVEN, N * WOVEN, bank.width * WOVEN, job.layer.hidden, bank.halves),
+        Block(task.expert, row * BOTH, N * BOTH, bank.width * BOTH, job.layer.hidden, bank.gate_to_up),
         job.tiling.gate_up,
         bank.up,
-        None if SHARED else job.maps.up,
+        None if SHARED else job.tma.up,
         bank.gate,
-        None if SHARED else job.maps.gate,
+        None if SHARED else job.tma.gate,
     )
-    if job.tiling.prefetch and job.tiling.strip and not SHARED:
+    if job.tiling.prefetch and job.tiling.direct_n and not SHARED:
         prefetch.hand_over(job, bank, task.tile, task.expert, row)
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
     if bank.up_adapter is not None:
         up, gate = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
-            progress(job, wave, routes, task.tile, bank.up_shrinks),
+            progress(job, chunk, routes, task.tile, bank.up_shrinks),
             Block(task.expert, row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
             up, bank.up_adapter, gate, bank.gate_adapter,
         )  # fmt: skip
@@ -102,42 +103,42 @@ def _gate_up_block(job: Job, wave: Wave, bank: Bank, routes: Routes, task: Task,
     gate = _add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
     up = _add_bias(up, bank.up_bias, task.expert, columns, bank.width)
     GATED: tl.constexpr = bank.gate is not None or bank.interleaved or bank.gate_adapter is not None
-    hidden = activate(job.layer.activation, gate if GATED else None, up)
-    buffer = job.scratch.shared_hidden if SHARED else job.scratch.hidden
-    if bank.group:
-        scales = job.scratch.shared_hidden_scales if SHARED else job.scratch.hidden_scales
-        eight_bit.store(buffer, scales, task.pairs, task.live, row, bank.width, bank.group, hidden)
+    intermediate = activate(job.layer.activation, gate if GATED else None, up)
+    buffer = job.scratch.shared_intermediate if SHARED else job.scratch.intermediate
+    if bank.scale_group:
+        scales = job.scratch.shared_intermediate_scales if SHARED else job.scratch.intermediate_scales
+        w8a8.store(buffer, scales, task.pairs, task.live, row, bank.width, bank.scale_group, intermediate)
         if bank.down_adapter is not None:
-            adapters.store(low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, hidden)
+            adapters.store(low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, intermediate)
     else:
-        store_rows(buffer, task.pairs, task.live, columns, bank.width, hidden)
+        store_rows(buffer, task.pairs, task.live, columns, bank.width, intermediate)
     if job.outputs.activations is not None and not SHARED:
-        activations = output_rows(job.outputs.activations, wave, bank.choices * bank.width)
-        store_rows(activations, task.pairs, task.live, columns, bank.width, hidden)
+        activations = output_rows(job.outputs.activations, chunk, bank.choices * bank.width)
+        store_rows(activations, task.pairs, task.live, columns, bank.width, intermediate)
 
 
 @triton.jit
-def down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
     N: tl.constexpr = job.tiling.down.n
-    EARLY: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.early
-    if job.tiling.prefetch and job.tiling.few == 1:  # with more tokens the memory is busy anyway
+    WAITS_FIRST: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.waits_first
+    if job.tiling.prefetch and job.tiling.few_tokens == 1:  # with more tokens the memory is busy anyway
         prefetch.rows(
             job, bank.down, Block(task.expert, task.row, N, job.layer.hidden, bank.width), prefetch.HEAD
         )
-    slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
+    slots = adapters.choose(job, chunk, bank.down_adapter, task.pairs // bank.choices, task.live)
     weights = 1.0 if job.layer.weight_on_input else task.weights
     if routes is None and job.layer.shared_router is not None:
-        sync.wait(wave.counters + sync.SHARED_SCORED, logits.shared_items(job, wave))
+        sync.wait(chunk.counters + sync.SHARED_SCORED, logits.shared_items(job, chunk))
         weights = tl.sigmoid(tl.load(job.scratch.shared_logits + task.pairs, task.live, 0))
-    needed = activated(job, bank) + (bank.down_shrinks if EARLY else 0)
-    sync.wait(*progress(job, wave, routes, task.tile, needed), item.record)
-    _sweep(job, wave, bank, routes, task, N, bank.down_sweep, _down_block, (slots, weights))
+    needed = activated(job, bank) + (bank.down_shrinks if WAITS_FIRST else 0)
+    sync.wait(*progress(job, chunk, routes, task.tile, needed), item.record)
+    _sweep(job, chunk, bank, routes, task, N, bank.down_sweep, _down_block, (slots, weights))
 
 
 @triton.jit
 def _down_block(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     bank: Bank,
     routes: Routes,
     task: Task,
@@ -154,12 +155,12 @@ def _down_block(
         Block(task.expert, row, N, H, bank.width),
         job.tiling.down,
         bank.down,
-        None if SHARED else job.maps.down,
+        None if SHARED else job.tma.down,
     )
     if bank.down_adapter is not None:
         out, _ = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
-            progress(job, wave, routes, task.tile, activated(job, bank) + bank.down_shrinks),
+            progress(job, chunk, routes, task.tile, activated(job, bank) + bank.down_shrinks),
             Block(task.expert, row, N, H, bank.down_adapter.rank), job.tiling.down,
             out, bank.down_adapter, out,
         )  # fmt: skip
@@ -172,12 +173,12 @@ def _down_block(
 
 
 @triton.jit
-def shrink_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+def shrink_up_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
     tokens = task.pairs // bank.choices
     adapters.shrink(
         job,
-        layer_input(job, wave, tokens),
-        adapters.choose(job, wave, bank.up_adapter, tokens, task.live),
+        layer_input(job, chunk, tokens),
+        adapters.choose(job, chunk, bank.up_adapter, tokens, task.live),
         low_rows(job, bank, task.pairs, routes is None),
         Block(
             task.expert,
@@ -193,14 +194,14 @@ def shrink_up_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes,
 
 
 @triton.jit
-def shrink_down_tile(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+def shrink_down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
     SHARED: tl.constexpr = routes is None
-    slots = adapters.choose(job, wave, bank.down_adapter, task.pairs // bank.choices, task.live)
+    slots = adapters.choose(job, chunk, bank.down_adapter, task.pairs // bank.choices, task.live)
     low = low_rows(job, bank, task.pairs, SHARED)
-    sync.wait(*progress(job, wave, routes, task.tile, activated(job, bank)), item.record)
+    sync.wait(*progress(job, chunk, routes, task.tile, activated(job, bank)), item.record)
     adapters.shrink(
         job,
-        (low, 1) if bank.group else _down_input(job, bank, task.pairs, SHARED),
+        (low, 1) if bank.scale_group else _down_input(job, bank, task.pairs, SHARED),
         slots,
         low,
         Block(
@@ -217,22 +218,22 @@ def low_rows(job: Job, bank: Bank, pairs: tl.tensor, SHARED: tl.constexpr) -> tl
 
 
 @triton.jit
-def _gate_up_input(job: Job, wave: Wave, bank: Bank, tokens: tl.tensor) -> tl.tuple:
-    if bank.group:
+def _gate_up_input(job: Job, chunk: Chunk, bank: Bank, tokens: tl.tensor) -> tl.tuple:
+    if bank.scale_group:
         H: tl.constexpr = job.layer.hidden
-        return eight_bit.operand(job.scratch.x_codes, job.scratch.x_scales, tokens, H, job.layer.group)
+        return w8a8.operand(job.scratch.x_codes, job.scratch.x_scales, tokens, H, job.layer.scale_group)
     else:
-        return layer_input(job, wave, tokens)
+        return layer_input(job, chunk, tokens)
 
 
 @triton.jit
 def _down_input(job: Job, bank: Bank, pairs: tl.tensor, SHARED: tl.constexpr) -> tl.tuple:
-    hidden = job.scratch.shared_hidden if SHARED else job.scratch.hidden
-    if bank.group:
-        scales = job.scratch.shared_hidden_scales if SHARED else job.scratch.hidden_scales
-        return eight_bit.operand(hidden, scales, pairs, bank.width, bank.group)
+    intermediate = job.scratch.shared_intermediate if SHARED else job.scratch.intermediate
+    if bank.scale_group:
+        scales = job.scratch.shared_intermediate_scales if SHARED else job.scratch.intermediate_scales
+        return w8a8.operand(intermediate, scales, pairs, bank.width, bank.scale_group)
     else:
-        return hidden + pairs.to(tl.int64) * bank.width, 1
+        return intermediate + pairs.to(tl.int64) * bank.width, 1
 
 
 @triton.jit

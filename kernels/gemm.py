@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from . import decode, eight_bit
+from .quant import decode, w8a8
 from .bundles import Block, Matrix, Packed, Tile
-from .planes import load_chunks
-from .portable import dot, narrow, opaque, settle, uses_wgmma, widen
+from .quant.planes import load_fragments
+from .portable import dot, narrow, opaque, await_wgmma, uses_wgmma, widen
 
 
 @triton.jit
@@ -16,9 +16,9 @@ def multiply(
     block: Block,
     tile: Tile,
     first: Matrix,
-    first_map: tl.tensor_descriptor = None,
+    first_tma: tl.tensor_descriptor = None,
     second: Matrix = None,  # type: ignore[assignment]  # Triton cannot compile a union
-    second_map: tl.tensor_descriptor = None,
+    second_tma: tl.tensor_descriptor = None,
     part: tl.tensor = 0,
     PARTS: tl.constexpr = 1,
 ) -> tl.tuple:
@@ -29,17 +29,17 @@ def multiply(
     """
     if first is None:  # its adapter stands alone
         return tl.zeros((live.shape[0], block.n), tl.float32), tl.zeros((live.shape[0], block.n), tl.float32)
-    elif first.halved:
+    elif first.as_halves:
         N: tl.constexpr = block.n // 2
         low, high = _loop(
             x, live, tile, part, PARTS,
-            Block(block.expert, block.row, N, block.rows, block.inner), first, first_map,
-            Block(block.expert, block.row + N, N, block.rows, block.inner), first, first_map,
+            Block(block.expert, block.row, N, block.rows, block.inner), first, first_tma,
+            Block(block.expert, block.row + N, N, block.rows, block.inner), first, first_tma,
         )  # fmt: skip
         whole = tl.join(low, high).permute(0, 2, 1).reshape(live.shape[0], block.n)
         return whole, tl.zeros_like(whole)
     else:
-        return _loop(x, live, tile, part, PARTS, block, first, first_map, block, second, second_map)
+        return _loop(x, live, tile, part, PARTS, block, first, first_tma, block, second, second_tma)
 
 
 @triton.constexpr_function
@@ -57,10 +57,10 @@ def _loop(
     PARTS: tl.constexpr,
     block: Block,
     first: Matrix,
-    first_map: tl.tensor_descriptor,
+    first_tma: tl.tensor_descriptor,
     second_block: Block,
     second: Matrix,
-    second_map: tl.tensor_descriptor,
+    second_tma: tl.tensor_descriptor,
 ) -> tl.tuple:
     TOKENS: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = x[0].dtype.element_ty
@@ -72,18 +72,18 @@ def _loop(
     CONVERTED: tl.constexpr = first.ptr.dtype.element_ty != DTYPE or (
         second is not None and second.ptr.dtype.element_ty != DTYPE
     )
-    TURNS: tl.constexpr = CONVERTED and SWAP and first.slices == 1 and uses_wgmma(block.n)
+    TURNS: tl.constexpr = CONVERTED and SWAP and first.split_k == 1 and uses_wgmma(block.n)
     # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
     ALIKE: tl.constexpr = (second is not None and first.code != 0 and second.code != 0) and (
-        first.bits // 8 == second.bits // 8 and first.late == second.late
+        first.bits // 8 == second.bits // 8 and first.scales_sums == second.scales_sums
     )
-    STACKED: tl.constexpr = ALIKE and DTYPE.primitive_bitwidth == 16 and on_mma(first.slices, 2 * block.n)
+    STACKED: tl.constexpr = ALIKE and DTYPE.primitive_bitwidth == 16 and on_mma(first.split_k, 2 * block.n)
     N: tl.constexpr = block.n * (2 if STACKED else 1)
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
     RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
-    if first.slices > 1:
-        one = tl.zeros((first.slices, N, TOKENS), tl.float32)
+    if first.split_k > 1:
+        one = tl.zeros((first.split_k, N, TOKENS), tl.float32)
     elif SWAP:
         one = tl.zeros((N, TOKENS), tl.float32)
     else:
@@ -94,36 +94,36 @@ def _loop(
         gains_two, factors_two = decode.row_factors(second, second_block, DTYPE)
     for step in tl.range(opaque(STEPS), num_stages=tile.stages):
         k = (part * STEPS + step) * K
-        # On the M side, a woven tile from TMA would pass through registers.
+        # On the M side, an interleaved tile from TMA would pass through registers.
         w_one = _load_weights(
-            first, None if SWAP and block.halves else first_map, block, k, K, RAGGED, gains_one, DTYPE
+            first, None if SWAP and block.gate_to_up else first_tma, block, k, K, RAGGED, gains_one, DTYPE
         )
         if second is not None and not TURNS:
-            w_two = _load_weights(second, second_map, second_block, k, K, RAGGED, gains_two, DTYPE)
-        inner = k + _columns(K, first.slices)
+            w_two = _load_weights(second, second_tma, second_block, k, K, RAGGED, gains_two, DTYPE)
+        inner = k + _columns(K, first.split_k)
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
         tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0.0)
         if EIGHT:
             scales = tl.load(x[2] + step, live, 0)
-            one = eight_bit.accumulate(first, block, k, one, tokens, scales, w_one, SWAP)
+            one = w8a8.accumulate(first, block, k, one, tokens, scales, w_one, SWAP)
             if second is not None:
-                two = eight_bit.accumulate(second, second_block, k, two, tokens, scales, w_two, SWAP)
+                two = w8a8.accumulate(second, second_block, k, two, tokens, scales, w_two, SWAP)
         elif STACKED:
-            scales = decode.late_scales(first, block, k, K, gains_one)
-            if first.late:
-                scales = _stack(scales, decode.late_scales(second, second_block, k, K, gains_two))
+            scales = decode.sum_scales(first, block, k, K, gains_one)
+            if first.scales_sums:
+                scales = _stack(scales, decode.sum_scales(second, second_block, k, K, gains_two))
             one = _accumulate(first, one, tokens, _stack(w_one, w_two), scales, SWAP)
         else:
-            scales = decode.late_scales(first, block, k, K, gains_one)
+            scales = decode.sum_scales(first, block, k, K, gains_one)
             one = _accumulate(first, one, tokens, w_one, scales, SWAP)
             if TURNS:
-                one = settle(one)
+                one = await_wgmma(one)
             if second is not None:
                 if TURNS:
-                    w_two = _load_weights(second, second_map, second_block, k, K, RAGGED, gains_two, DTYPE)
-                scales_two = decode.late_scales(second, second_block, k, K, gains_two)
+                    w_two = _load_weights(second, second_tma, second_block, k, K, RAGGED, gains_two, DTYPE)
+                scales_two = decode.sum_scales(second, second_block, k, K, gains_two)
                 two = _accumulate(second, two, tokens, w_two, scales_two, SWAP)
     if STACKED:
         one, two = _unstack(one)
@@ -178,9 +178,9 @@ def _add_slices(sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _columns(K: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
-    if SLICES > 1:
-        return tl.arange(0, SLICES)[:, None, None] * (K // SLICES) + tl.arange(0, K // SLICES)[None, None, :]
+def _columns(K: tl.constexpr, SPLIT_K: tl.constexpr) -> tl.tensor:
+    if SPLIT_K > 1:
+        return tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + tl.arange(0, K // SPLIT_K)[None, None, :]
     else:
         return tl.arange(0, K)[None, :]
 
@@ -208,7 +208,7 @@ def _load_weights(
     elif matrix.ptr.dtype.element_ty == tl.uint8:
         return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, gains, DTYPE)
     else:
-        words = load_chunks(matrix, block, k, K, matrix.slices, 128)
+        words = load_fragments(matrix, block, k, K, matrix.split_k, 128)
         return decode.weights(matrix, words, block, k, K, gains, DTYPE)
 
 
@@ -221,16 +221,16 @@ def _load_rows(
     K: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
-    if tma is not None and block.halves:
+    if tma is not None and block.gate_to_up:
         return tma.load([block.expert, block.row // 2, 0, k]).reshape(block.n, K)
     elif tma is not None:
         return tma.load([block.expert, block.row, k]).reshape(block.n, K)
     else:
-        rows = block.row + tl.arange(0, block.n)[:, None] % (block.strip if block.strip else block.n)
+        rows = block.row + tl.arange(0, block.n)[:, None] % (block.stacked if block.stacked else block.n)
         inner = k + tl.arange(0, K)[None, :]
-        stored = rows // 2 + rows % 2 * block.halves if block.halves else rows
+        stored = rows // 2 + rows % 2 * block.gate_to_up if block.gate_to_up else rows
         pointers = _row_starts(matrix, block, stored) + inner.to(tl.int64) * matrix.col
-        if block.strip:
+        if block.stacked:
             return tl.load(pointers, (block.expert >= 0) & (rows < block.rows) & (inner < block.inner), 0.0)
         elif RAGGED or block.rows % block.n != 0:
             return tl.load(pointers, (rows < block.rows) & (inner < block.inner), 0.0)
@@ -240,12 +240,12 @@ def _load_rows(
 
 @triton.jit
 def _accumulate(
-    matrix: Packed, acc: tl.tensor, x: tl.tensor, w: tl.tensor, late_scales: tl.tensor, SWAP: tl.constexpr
+    matrix: Packed, acc: tl.tensor, x: tl.tensor, w: tl.tensor, sum_scales: tl.tensor, SWAP: tl.constexpr
 ) -> tl.tensor:
-    if matrix.code != 0 and x.dtype != tl.float32 and on_mma(matrix.slices, w.shape[0]):
+    if matrix.code != 0 and x.dtype != tl.float32 and on_mma(matrix.split_k, w.shape[0]):
         x, w = decode.for_mma(matrix, x, w)
-    if matrix.code != 0 and matrix.late:
-        return acc + product(tl.zeros_like(acc), x, w, SWAP) * late_scales
+    if matrix.code != 0 and matrix.scales_sums:
+        return acc + product(tl.zeros_like(acc), x, w, SWAP) * sum_scales
     elif x.dtype == w.dtype:
         return product(acc, x, w, SWAP)
     else:

@@ -8,9 +8,10 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, capacity, combine, direct, eight_bit, logits, norm, prefetch, route, schedule, sync
-from .bundles import Inputs, Job, Layer, Maps, Outputs, Routes, Scratch, Tiling, Wave
+from . import assign, capacity, combine, direct, logits, norm, prefetch, route, schedule, sync
+from .bundles import Inputs, Job, Layer, Descriptors, Outputs, Routes, Scratch, Tiling, Chunk
 from .portable import condition
+from .quant import w8a8
 from .sync import drain
 
 PHASES = (
@@ -22,28 +23,28 @@ NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOW
 )
 
 
-@triton.jit(do_not_specialize=["tokens", "wave_tokens", "private"])
+@triton.jit(do_not_specialize=["tokens", "chunk_tokens", "private"])
 def moe_layer(
     inputs: Inputs,
     outputs: Outputs,
     scratch: Scratch,
-    slot: tl.tensor,
+    semaphores: tl.tensor,
     private: tl.int32,
     tokens: tl.int32,
-    wave_tokens: tl.int32,
+    chunk_tokens: tl.int32,
     layer: Layer,
     tiling: Tiling,
-    gate_map: tl.tensor_descriptor,  # Triton's launcher finds descriptors at the top level only
-    up_map: tl.tensor_descriptor,
-    down_map: tl.tensor_descriptor,
+    gate_tma: tl.tensor_descriptor,  # Triton's launcher finds descriptors at the top level only
+    up_tma: tl.tensor_descriptor,
+    down_tma: tl.tensor_descriptor,
 ) -> None:
-    maps = Maps(gate_map, up_map, down_map)
+    tma = Descriptors(gate_tma, up_tma, down_tma)
     TRACED: tl.constexpr = outputs.trace is not None
-    _run(Job(inputs, outputs, scratch, layer, tiling, maps, slot, TRACED), private, tokens, wave_tokens)
+    _run(Job(inputs, outputs, scratch, layer, tiling, tma, semaphores, TRACED), private, tokens, chunk_tokens)
 
 
 @triton.jit
-def _run(job: Job, private: tl.tensor, tokens: tl.tensor, wave_tokens: tl.tensor) -> None:
+def _run(job: Job, private: tl.tensor, tokens: tl.tensor, chunk_tokens: tl.tensor) -> None:
     if job.tiling.prefetch:
         prefetch.router(job)
     ticket, counters = sync.enter(job, private)
@@ -51,104 +52,104 @@ def _run(job: Job, private: tl.tensor, tokens: tl.tensor, wave_tokens: tl.tensor
     live = tokens
     if job.inputs.padded:
         live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
-    if job.tiling.few:
-        cursor = _few_tokens(job, Wave(0, tokens, live, counters, None, live), cursor)
-    elif not job.tiling.looped:
-        cursor, _, _ = _many_tokens(job, Wave(0, tokens, live, counters, None, live), cursor)
+    if job.tiling.few_tokens:
+        cursor = _few_tokens(job, Chunk(0, tokens, live, counters, None, live), cursor)
+    elif not job.tiling.chunked:
+        cursor, _, _ = _many_tokens(job, Chunk(0, tokens, live, counters, None, live), cursor)
     else:
         first, later = tl.zeros_like(tokens), job.scratch.counters
         # Hoisting each phase's invariants out of this loop would keep them all in registers at once.
         while condition(first < tokens, disable_licm=True):
-            size = tl.minimum(tokens - first, wave_tokens)
-            wave = Wave(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later, live)
-            cursor, last, needed = _many_tokens(job, wave, cursor)
+            size = tl.minimum(tokens - first, chunk_tokens)
+            chunk = Chunk(first, size, tl.minimum(tl.maximum(live - first, 0), size), counters, later, live)
+            cursor, last, needed = _many_tokens(job, chunk, cursor)
             first, counters, later = first + size, later, later + (sync.COUNTERS + capacity.carried(job))
-            if first < tokens:  # the next wave reuses the scratch
+            if first < tokens:  # the next chunk reuses the scratch
                 sync.wait(last, needed)
     sync.leave(job, cursor)
 
 
 @triton.jit
-def _few_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
+def _few_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     """The shortest chain of waits: once the logits exist, every program works out all the routes itself."""
-    cursor, scored = _score(job, wave, cursor)
-    cursor = _shared_gate_up(job, wave, cursor)
+    cursor, scored = _score(job, chunk, cursor)
+    cursor = _shared_gate_up(job, chunk, cursor)
     if job.layer.router.matrix is not None:
-        schedule.prefetch_guess(job, wave, cursor)
-        sync.wait(wave.counters + sync.SCORED, scored)
-    ids, weights = route.choose(job, wave, 0)
+        schedule.prefetch_guess(job, chunk, cursor)
+        sync.wait(chunk.counters + sync.SCORED, scored)
+    ids, weights = route.choose(job, chunk, 0)
     REPORTS: tl.constexpr = not (
         job.outputs.logits is None and job.outputs.ids is None and job.outputs.weights is None
     )
-    if REPORTS or job.layer.holes:
-        cursor = drain(job, wave, cursor, SELECT, 1, assign.record_few, (ids, weights))
+    if REPORTS or job.layer.masked:
+        cursor = drain(job, chunk, cursor, SELECT, 1, assign.record_few, (ids, weights))
     if job.layer.routed.width:
-        local = tl.ravel(assign.admit_few(job, wave, route.localize(job, ids)))
+        local = tl.ravel(assign.admit_few(job, chunk, route.localize(job, ids)))
         tiles, places = assign.place_few(job, local)
-        routes = Routes(tiles, wave.counters + sync.COUNTERS, local, tl.ravel(weights), places)
-        cursor = _experts(job, wave, cursor, routes)
+        routes = Routes(tiles, chunk.counters + sync.COUNTERS, local, tl.ravel(weights), places)
+        cursor = _experts(job, chunk, cursor, routes)
     return cursor
 
 
 @triton.jit
-def _many_tokens(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
-    """Also returns the counter and the count that mark the wave's end."""
-    cursor, scored = _score(job, wave, cursor)
-    if job.layer.group:
-        cursor = drain(job, wave, cursor, QUANTIZE, eight_bit.items(job, wave), eight_bit.quantize_input, ())
-    spans = assign.spans(job, wave)
-    cursor = drain(job, wave, cursor, SELECT, spans, assign.select, (scored,))
+def _many_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
+    """Also returns the counter and the count that mark the chunk's end."""
+    cursor, scored = _score(job, chunk, cursor)
+    if job.layer.scale_group:
+        cursor = drain(job, chunk, cursor, QUANTIZE, w8a8.items(job, chunk), w8a8.quantize_input, ())
+    spans = assign.spans(job, chunk)
+    cursor = drain(job, chunk, cursor, SELECT, spans, assign.select, (scored,))
     if not job.layer.routed.width:
-        return cursor, wave.counters + sync.SELECTED, spans
+        return cursor, chunk.counters + sync.SELECTED, spans
     else:
-        cursor = drain(job, wave, cursor, ASSIGN, spans, assign.assign, ())
-        if job.layer.group:
-            sync.wait(wave.counters + sync.QUANTIZED, eight_bit.items(job, wave))
-        cursor = _shared_gate_up(job, wave, cursor)
-        schedule.prefetch_guess(job, wave, cursor)
-        sync.wait(wave.counters + sync.ASSIGNED, spans)
-        tiles = tl.load(wave.counters + sync.TILES)
-        cursor = _experts(job, wave, cursor, Routes(tiles, job.scratch.tile_ready, 0, 0, 0))
-        return cursor, wave.counters + sync.COMBINED, combine.items(job, wave)
+        cursor = drain(job, chunk, cursor, ASSIGN, spans, assign.assign, ())
+        if job.layer.scale_group:
+            sync.wait(chunk.counters + sync.QUANTIZED, w8a8.items(job, chunk))
+        cursor = _shared_gate_up(job, chunk, cursor)
+        schedule.prefetch_guess(job, chunk, cursor)
+        sync.wait(chunk.counters + sync.ASSIGNED, spans)
+        tiles = tl.load(chunk.counters + sync.TILES)
+        cursor = _experts(job, chunk, cursor, Routes(tiles, job.scratch.tile_ready, 0, 0, 0))
+        return cursor, chunk.counters + sync.COMBINED, combine.items(job, chunk)
 
 
 @triton.jit
-def _score(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
+def _score(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     if job.layer.norm.weight is not None:
-        cursor = drain(job, wave, cursor, NORM, norm.items(job, wave), norm.normalize, ())
-        sync.wait(wave.counters + sync.NORMED, norm.items(job, wave))
-    scored = logits.items(job, wave)
+        cursor = drain(job, chunk, cursor, NORM, norm.items(job, chunk), norm.normalize, ())
+        sync.wait(chunk.counters + sync.NORMED, norm.items(job, chunk))
+    scored = logits.items(job, chunk)
     if job.layer.router.matrix is not None:
-        cursor = drain(job, wave, cursor, LOGITS, scored, logits.score, ())
+        cursor = drain(job, chunk, cursor, LOGITS, scored, logits.score, ())
     if job.layer.shared_router is not None:
-        cursor = drain(job, wave, cursor, LOGITS, logits.shared_items(job, wave), logits.score_shared, ())
+        cursor = drain(job, chunk, cursor, LOGITS, logits.shared_items(job, chunk), logits.score_shared, ())
     return cursor, scored
 
 
 @triton.jit
-def _shared_gate_up(job: Job, wave: Wave, cursor: tl.tuple) -> tl.tuple:
+def _shared_gate_up(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     """The shared expert needs no routes, so it keeps the memory busy while they are found."""
     if job.layer.shared.width:
-        cursor = schedule.shrink(job, wave, cursor, SHRINK, job.layer.shared, None, False)
-        cursor = schedule.gate_up(job, wave, cursor, SHARED_GATE_UP, job.layer.shared, None)
+        cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.shared, None, False)
+        cursor = schedule.gate_up(job, chunk, cursor, SHARED_GATE_UP, job.layer.shared, None)
     return cursor
 
 
 @triton.jit
-def _experts(job: Job, wave: Wave, cursor: tl.tuple, routes: Routes) -> tl.tuple:
-    cursor = schedule.shrink(job, wave, cursor, SHRINK, job.layer.routed, routes, False)
-    cursor = schedule.gate_up(job, wave, cursor, GATE_UP, job.layer.routed, routes)
-    cursor = schedule.shrink(job, wave, cursor, SHRINK, job.layer.shared, None, True)
-    cursor = schedule.shrink(job, wave, cursor, SHRINK, job.layer.routed, routes, True)
+def _experts(job: Job, chunk: Chunk, cursor: tl.tuple, routes: Routes) -> tl.tuple:
+    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, False)
+    cursor = schedule.gate_up(job, chunk, cursor, GATE_UP, job.layer.routed, routes)
+    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.shared, None, True)
+    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, True)
     first_down = cursor[1]
     if job.layer.shared.width:
-        cursor = schedule.down(job, wave, cursor, SHARED_DOWN, job.layer.shared, None)
-    if job.tiling.strip:
+        cursor = schedule.down(job, chunk, cursor, SHARED_DOWN, job.layer.shared, None)
+    if job.tiling.direct_n:
         shared = cursor[1] - first_down
         return drain(
-            job, wave, cursor, DOWN, direct.items(job), direct.project, (job.layer.routed, routes, shared)
+            job, chunk, cursor, DOWN, direct.items(job), direct.project, (job.layer.routed, routes, shared)
         )
     else:
-        cursor = schedule.down(job, wave, cursor, DOWN, job.layer.routed, routes)
+        cursor = schedule.down(job, chunk, cursor, DOWN, job.layer.routed, routes)
         downs = cursor[1] - first_down
-        return drain(job, wave, cursor, COMBINE, combine.items(job, wave), combine.combine, (downs,))
+        return drain(job, chunk, cursor, COMBINE, combine.items(job, chunk), combine.combine, (downs,))

@@ -4,35 +4,35 @@ import triton
 import triton.language as tl
 
 from . import adapters, sync
-from .bundles import Item, Job, Wave
+from .bundles import Item, Job, Chunk
 from .gemm import Block, multiply
 from .memory import layer_input, store_rows
 from .portable import widen
 
 
 @triton.jit
-def items(job: Job, wave: Wave) -> tl.tensor:
+def items(job: Job, chunk: Chunk) -> tl.tensor:
     BLOCKS: tl.constexpr = triton.cdiv(job.layer.router.experts, job.tiling.router.n)
-    return tl.cdiv(wave.tokens, job.tiling.router_rows) * (BLOCKS * job.tiling.router_split)
+    return tl.cdiv(chunk.tokens, job.tiling.router_m) * (BLOCKS * job.tiling.router_split)
 
 
 @triton.jit
-def score(job: Job, wave: Wave, item: Item) -> tl.tensor:
+def score(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     E: tl.constexpr = job.layer.router.experts
     N: tl.constexpr = job.tiling.router.n
     SPLIT: tl.constexpr = job.tiling.router_split
     BLOCKS: tl.constexpr = triton.cdiv(E, N)
     part, row = item.index % SPLIT, item.index // SPLIT % BLOCKS * N
-    tokens = item.index // (SPLIT * BLOCKS) * job.tiling.router_rows + tl.arange(0, job.tiling.router_rows)
-    live, experts = tokens < wave.tokens, row + tl.arange(0, N)
+    tokens = item.index // (SPLIT * BLOCKS) * job.tiling.router_m + tl.arange(0, job.tiling.router_m)
+    live, experts = tokens < chunk.tokens, row + tl.arange(0, N)
     PARTS: tl.constexpr = SPLIT if job.layer.router.adapter is None else SPLIT // 2
     if PARTS == SPLIT or part < PARTS:
         if job.tiling.fma:
-            sums = _one_token(job, wave, experts, part, PARTS)
+            sums = _one_token(job, chunk, experts, part, PARTS)
             tl.store(job.scratch.logits + part * E + experts, sums, experts < E)
         else:
             logits, _ = multiply(
-                layer_input(job, wave, tokens),
+                layer_input(job, chunk, tokens),
                 live,
                 Block(0, row, N, E, job.layer.hidden),
                 job.tiling.router,
@@ -43,20 +43,20 @@ def score(job: Job, wave: Wave, item: Item) -> tl.tensor:
             store_rows(job.scratch.logits, tokens * SPLIT + part, live, experts, E, logits)
     if PARTS != SPLIT and part >= PARTS:
         update = adapters.logits(
-            job, wave, job.layer.router.adapter, tokens, live,
+            job, chunk, job.layer.router.adapter, tokens, live,
             Block(0, row, N, E, job.layer.hidden), part - PARTS, PARTS,
         )  # fmt: skip
         store_rows(job.scratch.logits, tokens * SPLIT + part, live, experts, E, update)
-    return wave.counters + sync.SCORED
+    return chunk.counters + sync.SCORED
 
 
 @triton.jit
-def _one_token(job: Job, wave: Wave, experts: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+def _one_token(job: Job, chunk: Chunk, experts: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """A part of its logits, on the FMA units. Its loads start sooner, and go straight to registers."""
     H: tl.constexpr = job.layer.hidden
     K: tl.constexpr = job.tiling.router.k
     STEPS: tl.constexpr = triton.cdiv(H, K * PARTS)
-    x, stride = layer_input(job, wave, tl.zeros_like(part))
+    x, stride = layer_input(job, chunk, tl.zeros_like(part))
     rows = job.layer.router.matrix.ptr + experts.to(tl.int64)[:, None] * job.layer.router.matrix.row
     sums = tl.zeros((experts.shape[0], K), tl.float32)
     for step in range(STEPS):
@@ -69,16 +69,16 @@ def _one_token(job: Job, wave: Wave, experts: tl.tensor, part: tl.tensor, PARTS:
 
 
 @triton.jit
-def shared_items(job: Job, wave: Wave) -> tl.tensor:
-    return tl.cdiv(wave.live, job.tiling.router_rows)
+def shared_items(job: Job, chunk: Chunk) -> tl.tensor:
+    return tl.cdiv(chunk.live, job.tiling.router_m)
 
 
 @triton.jit
-def score_shared(job: Job, wave: Wave, item: Item) -> tl.tensor:
-    tokens = item.index * job.tiling.router_rows + tl.arange(0, job.tiling.router_rows)
-    live = tokens < wave.live
+def score_shared(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
+    tokens = item.index * job.tiling.router_m + tl.arange(0, job.tiling.router_m)
+    live = tokens < chunk.live
     logits, _ = multiply(
-        layer_input(job, wave, tokens),
+        layer_input(job, chunk, tokens),
         live,
         Block(0, 0, 16, 1, job.layer.hidden),
         job.tiling.router,
@@ -86,7 +86,7 @@ def score_shared(job: Job, wave: Wave, item: Item) -> tl.tensor:
     )
     if job.layer.shared_router_adapter is not None:
         logits += adapters.logits(
-            job, wave, job.layer.shared_router_adapter, tokens, live, Block(0, 0, 16, 1, job.layer.hidden)
+            job, chunk, job.layer.shared_router_adapter, tokens, live, Block(0, 0, 16, 1, job.layer.hidden)
         )
     store_rows(job.scratch.shared_logits, tokens, live, tl.arange(0, 16), 1, logits)
-    return wave.counters + sync.SHARED_SCORED
+    return chunk.counters + sync.SHARED_SCORED

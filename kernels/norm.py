@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .bundles import Item, Job, Wave
+from .bundles import Item, Job, Chunk
 from .memory import load_tokens, load_vector, output_rows, store_rows
 from .portable import widen
 from .sums import row_sums
@@ -18,46 +18,46 @@ def tile(hidden: int, threads: int, few: int, invariant: bool) -> tuple[int, int
 
 
 @triton.jit
-def items(job: Job, wave: Wave) -> tl.tensor:
+def items(job: Job, chunk: Chunk) -> tl.tensor:
     TILE: tl.constexpr = tile(
-        job.layer.hidden, job.tiling.threads, job.tiling.few, job.layer.controls.invariant
+        job.layer.hidden, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant
     )
-    return tl.cdiv(wave.tokens, TILE[0])
+    return tl.cdiv(chunk.tokens, TILE[0])
 
 
 @triton.jit
-def normalize(job: Job, wave: Wave, item: Item) -> tl.tensor:
+def normalize(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
-    ROWS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few, job.layer.controls.invariant)[0]
-    COLUMNS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few, job.layer.controls.invariant)[1]
+    ROWS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant)[0]
+    COLUMNS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant)[1]
     tokens = item.index * ROWS + tl.arange(0, ROWS)
     mean = tl.zeros((ROWS, 1), tl.float32)
     if job.layer.norm.centered:
-        mean = _moment(job, wave, tokens, mean, 1, COLUMNS)
-    factor = tl.rsqrt(_moment(job, wave, tokens, mean, 2, COLUMNS) + job.layer.norm.epsilon)
+        mean = _moment(job, chunk, tokens, mean, 1, COLUMNS)
+    factor = tl.rsqrt(_moment(job, chunk, tokens, mean, 2, COLUMNS) + job.layer.norm.epsilon)
     for start in range(0, H, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         weight = load_vector(job.layer.norm.weight, 0, columns, columns < H) + job.layer.norm.offset
-        x = _deviation(job, wave, tokens, columns, mean) * factor * weight[None, :]
+        x = _deviation(job, chunk, tokens, columns, mean) * factor * weight[None, :]
         if job.layer.norm.bias is not None:
             x += load_vector(job.layer.norm.bias, 0, columns, columns < H)[None, :]
-        store_rows(output_rows(job.outputs.normed, wave, H), tokens, tokens < wave.tokens, columns, H, x)
-    return wave.counters + sync.NORMED
+        store_rows(output_rows(job.outputs.normed, chunk, H), tokens, tokens < chunk.tokens, columns, H, x)
+    return chunk.counters + sync.NORMED
 
 
 @triton.jit
 def _moment(
-    job: Job, wave: Wave, tokens: tl.tensor, mean: tl.tensor, POWER: tl.constexpr, COLUMNS: tl.constexpr
+    job: Job, chunk: Chunk, tokens: tl.tensor, mean: tl.tensor, POWER: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros_like(mean)
     for start in range(0, job.layer.hidden, COLUMNS):
-        x = _deviation(job, wave, tokens, start + tl.arange(0, COLUMNS), mean)
+        x = _deviation(job, chunk, tokens, start + tl.arange(0, COLUMNS), mean)
         total += row_sums(job, x if POWER == 1 else x * x)
     return total / job.layer.hidden
 
 
 @triton.jit
-def _deviation(job: Job, wave: Wave, tokens: tl.tensor, columns: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    mask = (tokens < wave.tokens)[:, None] & (columns < job.layer.hidden)[None, :]
-    x = widen(load_tokens(job.inputs.x, wave, tokens[:, None], columns[None, :], mask))
+def _deviation(job: Job, chunk: Chunk, tokens: tl.tensor, columns: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    mask = (tokens < chunk.tokens)[:, None] & (columns < job.layer.hidden)[None, :]
+    x = widen(load_tokens(job.inputs.x, chunk, tokens[:, None], columns[None, :], mask))
     return tl.where(mask, x - mean, 0.0)

@@ -155,7 +155,7 @@ def only_if(mask: tl.tensor, scalar: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finish_issuing() -> tl.tensor:
+def load_barrier() -> tl.tensor:
     """A barrier that gives 0. What is added to that cannot start before every load so far has been issued.
 
     To save registers, ptxas would wait for a few loads at a time, and move their uses past a plain barrier.
@@ -168,7 +168,7 @@ def finish_issuing() -> tl.tensor:
 
 
 @triton.jit
-def settle(sums: tl.tensor) -> tl.tensor:
+def await_wgmma(sums: tl.tensor) -> tl.tensor:
     """A use of fp32 `sums` that costs nothing, but makes Triton wait for the wgmma that writes them."""
     if INTERPRETED or not cuda_capability_geq(9) or cuda_capability_geq(10):
         return sums

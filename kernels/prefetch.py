@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .bundles import Bank, Block, Job, Matrix, Wave
+from .bundles import Bank, Block, Job, Matrix, Chunk
 from .portable import prefetch_l2
 
 PIECE = tl.constexpr(16384)  # bytes in one request
@@ -22,15 +22,15 @@ def router(job: Job) -> None:
 
 
 @triton.jit
-def guess(job: Job, wave: Wave, bank: Bank, expert: tl.tensor, row: tl.tensor) -> None:
+def guess(job: Job, chunk: Chunk, bank: Bank, expert: tl.tensor, row: tl.tensor) -> None:
     """A gate/up item's weights, if most experts will get one tile."""
     N: tl.constexpr = job.tiling.gate_up.n
     H: tl.constexpr = job.layer.hidden
-    if wave.live * bank.choices >= 2 * bank.experts:
+    if chunk.live * bank.choices >= 2 * bank.experts:
         rows(job, bank.gate, Block(expert, row, N, bank.width, H), HEAD)
         rows(job, bank.up, Block(expert, row, N, bank.width, H), HEAD)
-        if bank.halves:
-            rows(job, bank.up, Block(expert, bank.halves + row, N, bank.halves + bank.width, H), HEAD)
+        if bank.gate_to_up:
+            rows(job, bank.up, Block(expert, bank.gate_to_up + row, N, bank.gate_to_up + bank.width, H), HEAD)
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def hand_over(job: Job, bank: Bank, tile: tl.tensor, expert: tl.tensor, row: tl.
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.gate_up.n
     SHARE: tl.constexpr = triton.cdiv(H, triton.cdiv(bank.width, N))
-    if tile < ROOM // (H * bank.width * job.scratch.hidden.dtype.element_ty.primitive_bitwidth // 8):
+    if tile < ROOM // (H * bank.width * job.scratch.intermediate.dtype.element_ty.primitive_bitwidth // 8):
         rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), 1 << 20)
 
 

@@ -5,31 +5,31 @@ import triton.language as tl
 
 from . import controls
 from .activations import log_score
-from .bundles import Job, Router, Wave
+from .bundles import Job, Router, Chunk
 from .memory import load_tokens, load_vector, output_rows, store_tokens
-from .portable import finish_issuing, widen
+from .portable import load_barrier, widen
 from .sums import row_sums
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what cannot be chosen; a NaN's is the next above
 
 
 @triton.jit
-def choose(job: Job, wave: Wave, start: tl.tensor) -> tl.tuple:
+def choose(job: Job, chunk: Chunk, start: tl.tensor) -> tl.tuple:
     """Ids and weights of `select_rows` tokens from `start`. An empty pair has id -1 and weight 0."""
     K: tl.constexpr = job.layer.router.top_k
-    tokens = start + tl.arange(0, job.tiling.select_rows)[:, None]
+    tokens = start + tl.arange(0, job.tiling.select_m)[:, None]
     choices = tl.arange(0, triton.next_power_of_2(K))[None, :]
-    filled = (tokens < wave.live) & (choices < K)
+    filled = (tokens < chunk.live) & (choices < K)
     if job.inputs.ids is not None:
-        ids = load_tokens(job.inputs.ids, wave, tokens, choices, filled)
+        ids = load_tokens(job.inputs.ids, chunk, tokens, choices, filled)
         filled &= (ids >= 0) & (ids < job.layer.router.experts)
-        weights = widen(load_tokens(job.inputs.weights, wave, tokens, choices, filled))
+        weights = widen(load_tokens(job.inputs.weights, chunk, tokens, choices, filled))
     else:
-        ids, logits, log_total = _top_k(job, job.layer.router, _logits(job, wave, start), tokens < wave.live)
+        ids, logits, log_total = _top_k(job, job.layer.router, _logits(job, chunk, start), tokens < chunk.live)
         weights = _weigh(job, job.layer.router, ids, logits, log_total, choices < K)
     weighed = controls.without_nulls(job, ids, filled)
     if job.layer.controls.prune_below > 0:
-        pruned = controls.pruned(job, wave, tokens, ids, tl.where(weighed, weights, 0.0))
+        pruned = controls.pruned(job, chunk, tokens, ids, tl.where(weighed, weights, 0.0))
         weighed &= ~pruned
         if job.inputs.ids is None and job.layer.controls.prune_renormalize:
             weights = _weigh(job, job.layer.router, ids, logits, log_total, weighed)
@@ -51,19 +51,19 @@ def localize(job: Job, ids: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def report(job: Job, wave: Wave, start: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> None:
+def report(job: Job, chunk: Chunk, start: tl.tensor, ids: tl.tensor, weights: tl.tensor) -> None:
     """Write the routing outputs that the caller asked for."""
     if job.outputs.logits is not None:
-        _report(job.outputs.logits, wave, start, job.layer.router.experts, _logits(job, wave, start))
+        _report(job.outputs.logits, chunk, start, job.layer.router.experts, _logits(job, chunk, start))
     if job.outputs.ids is not None:
-        _report(job.outputs.ids, wave, start, job.layer.router.top_k, ids)
+        _report(job.outputs.ids, chunk, start, job.layer.router.top_k, ids)
     if job.outputs.weights is not None:
-        _report(job.outputs.weights, wave, start, job.layer.router.top_k, weights)
+        _report(job.outputs.weights, chunk, start, job.layer.router.top_k, weights)
 
 
 @triton.jit
-def _report(output: tl.tensor, wave: Wave, start: tl.tensor, N: tl.constexpr, values: tl.tensor) -> None:
-    store_tokens(output_rows(output, wave, N), wave, start, N, values)
+def _report(output: tl.tensor, chunk: Chunk, start: tl.tensor, N: tl.constexpr, values: tl.tensor) -> None:
+    store_tokens(output_rows(output, chunk, N), chunk, start, N, values)
 
 
 @triton.jit
@@ -87,25 +87,25 @@ def _by_row(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _logits(job: Job, wave: Wave, start: tl.tensor) -> tl.tensor:
+def _logits(job: Job, chunk: Chunk, start: tl.tensor) -> tl.tensor:
     E: tl.constexpr = job.layer.router.experts
     SPLIT: tl.constexpr = job.tiling.router_split
-    rows, experts = _load_places(job.tiling.select_rows, E)
+    rows, experts = _load_places(job.tiling.select_m, E)
     tokens = start + rows
-    mask = (tokens < wave.tokens) & (experts < E)
+    mask = (tokens < chunk.tokens) & (experts < E)
     if job.inputs.logits is not None:
-        logits = widen(load_tokens(job.inputs.logits, wave, tokens, experts, mask))
+        logits = widen(load_tokens(job.inputs.logits, chunk, tokens, experts, mask))
     else:
         parts = job.scratch.logits + tokens * (SPLIT * E) + experts
         loaded = ()
         for part in tl.static_range(SPLIT):
             loaded += (tl.load(parts + part * E, mask, 0),)
-        logits = tl.cast(finish_issuing(), tl.float32, bitcast=True)
+        logits = tl.cast(load_barrier(), tl.float32, bitcast=True)
         for part in tl.static_range(SPLIT):
             logits += loaded[part]
         if job.layer.router.bias is not None:
             logits += load_vector(job.layer.router.bias, 0, experts, experts < E)
-    return _by_row(logits, job.tiling.select_rows)
+    return _by_row(logits, job.tiling.select_m)
 
 
 @triton.jit

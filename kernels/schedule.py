@@ -8,30 +8,30 @@ import triton
 import triton.language as tl
 
 from . import assign, experts, prefetch, sync
-from .bundles import Bank, Item, Job, Routes, Wave
+from .bundles import Bank, Item, Job, Routes, Chunk
 from .experts import Task, activated, progress
 
 
 @triton.jit
 def gate_up(
-    job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
+    job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
 ) -> tl.tuple:
-    items = assign.tile_count(job, wave, routes) * (activated(job, bank) - bank.up_shrinks)
-    return sync.drain(job, wave, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.ahead)
+    items = assign.tile_count(job, chunk, routes) * (activated(job, bank) - bank.up_shrinks)
+    return sync.drain(job, chunk, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.draw_ahead)
 
 
 @triton.jit
-def down(job: Job, wave: Wave, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tl.tuple:
-    tiles = assign.tile_count(job, wave, routes)
+def down(job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tl.tuple:
+    tiles = assign.tile_count(job, chunk, routes)
     swept, items = _down_sweeps(job, bank, tiles)
     items += (tiles - swept) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
-    return sync.drain(job, wave, cursor, phase, items, _down_item, (bank, routes), job.tiling.ahead, True)
+    return sync.drain(job, chunk, cursor, phase, items, _down_item, (bank, routes), job.tiling.draw_ahead, True)
 
 
 @triton.jit
 def shrink(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     cursor: tl.tuple,
     phase: tl.constexpr,
     bank: Bank,
@@ -41,15 +41,15 @@ def shrink(
     """The products with the adapters' A, of gate and up or of down."""
     BLOCKS: tl.constexpr = bank.down_shrinks if DOWN else bank.up_shrinks
     if BLOCKS:
-        items = assign.tile_count(job, wave, routes) * BLOCKS
+        items = assign.tile_count(job, chunk, routes) * BLOCKS
         cursor = sync.drain(
-            job, wave, cursor, phase, items, _shrink_down_item if DOWN else _shrink_up_item, (bank, routes)
+            job, chunk, cursor, phase, items, _shrink_down_item if DOWN else _shrink_up_item, (bank, routes)
         )
     return cursor
 
 
 @triton.jit
-def prefetch_guess(job: Job, wave: Wave, cursor: tl.tuple) -> None:
+def prefetch_guess(job: Job, chunk: Chunk, cursor: tl.tuple) -> None:
     """Before the routes are known: take the ticket in hand for a gate/up item, and each expert for a tile."""
     if job.tiling.prefetch and job.layer.routed.width:
         E: tl.constexpr = job.layer.routed.experts
@@ -57,13 +57,13 @@ def prefetch_guess(job: Job, wave: Wave, cursor: tl.tuple) -> None:
         index = cursor[0] - cursor[1]
         if index < E * triton.cdiv(job.layer.routed.width, N):
             expert, row = _locate(job, index, tl.full((), E, tl.int32), job.layer.routed.width, N)
-            prefetch.guess(job, wave, job.layer.routed, expert, row)
+            prefetch.guess(job, chunk, job.layer.routed, expert, row)
 
 
 @triton.jit
 def _locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tl.tuple:
     """An item's tile and first weight row. A group of tiles walks the rows together, to share them in L2."""
-    GROUP: tl.constexpr = job.tiling.group
+    GROUP: tl.constexpr = job.tiling.group_m
     BLOCKS: tl.constexpr = triton.cdiv(ROWS, N)
     if GROUP == 1:
         return index // BLOCKS, index % BLOCKS * N
@@ -88,18 +88,18 @@ def _down_sweeps(job: Job, bank: Bank, tiles: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _gate_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+def _gate_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     N: tl.constexpr = job.tiling.gate_up.n * bank.gate_up_sweep
-    tile, row = _locate(job, item.index, assign.tile_count(job, wave, routes), bank.width, N)
-    _run_tile(job, wave, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width))
-    return progress(job, wave, routes, tile, 0)[0]
+    tile, row = _locate(job, item.index, assign.tile_count(job, chunk, routes), bank.width, N)
+    _run_tile(job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width))
+    return progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
-def _down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+def _down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.down.n
-    tiles = assign.tile_count(job, wave, routes)
+    tiles = assign.tile_count(job, chunk, routes)
     swept, sweeps = _down_sweeps(job, bank, tiles)
     if bank.down_sweep > 1 and item.index < sweeps:
         tile, row = _locate(job, item.index, swept, H, N * bank.down_sweep)
@@ -107,28 +107,28 @@ def _down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> 
     else:
         tile, row = _locate(job, item.index - sweeps, tiles - swept, H, N)
         tile, end = tile + swept, row + N
-    _run_tile(job, wave, item, bank, routes, tile, row, experts.down_tile, end)
-    return wave.counters + sync.PROJECTED
+    _run_tile(job, chunk, item, bank, routes, tile, row, experts.down_tile, end)
+    return chunk.counters + sync.PROJECTED
 
 
 @triton.jit
-def _shrink_up_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+def _shrink_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     tile, row = item.index // bank.up_shrinks, item.index % bank.up_shrinks * bank.up_adapter.tile.n
-    _run_tile(job, wave, item, bank, routes, tile, row, experts.shrink_up_tile)
-    return progress(job, wave, routes, tile, 0)[0]
+    _run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_up_tile)
+    return progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
-def _shrink_down_item(job: Job, wave: Wave, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+def _shrink_down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     tile, row = item.index // bank.down_shrinks, item.index % bank.down_shrinks * bank.down_adapter.tile.n
-    _run_tile(job, wave, item, bank, routes, tile, row, experts.shrink_down_tile)
-    return progress(job, wave, routes, tile, 0)[0]
+    _run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_down_tile)
+    return progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
 def _run_tile(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     item: Item,
     bank: Bank,
     routes: Routes,
@@ -137,13 +137,13 @@ def _run_tile(
     body: tl.constexpr,
     end: tl.tensor = 0,
 ) -> None:
-    expert, size = assign.tile_head(job, wave, routes, tile)
+    expert, size = assign.tile_head(job, chunk, routes, tile)
     # The tables are read before the branches, in one round trip.
-    full = assign.tile_pairs(job, routes, tile, size, job.tiling.rows)
-    if job.tiling.tail != 0:
-        tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail)
-        if size <= job.tiling.tail:
-            body(job, wave, item, bank, routes, Task(tile, expert, row, end, *tail))
+    full = assign.tile_pairs(job, routes, tile, size, job.tiling.block_m)
+    if job.tiling.tail_m != 0:
+        tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail_m)
+        if size <= job.tiling.tail_m:
+            body(job, chunk, item, bank, routes, Task(tile, expert, row, end, *tail))
     # Under an `else`, the arms' shared memory would add up.
-    if job.tiling.tail == 0 or size > job.tiling.tail:
-        body(job, wave, item, bank, routes, Task(tile, expert, row, end, *full))
+    if job.tiling.tail_m == 0 or size > job.tiling.tail_m:
+        body(job, chunk, item, bank, routes, Task(tile, expert, row, end, *full))

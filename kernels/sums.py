@@ -9,7 +9,7 @@ from .bundles import Job
 @triton.jit
 def row_sums(job: Job, x: tl.tensor) -> tl.tensor:
     """[rows, 1]. A batch-invariant layer adds neighbours two at a time, which leaves no choice of order."""
-    if job.layer.controls.invariant and x.shape[1] > 2:
+    if job.layer.controls.batch_invariant and x.shape[1] > 2:
         return row_sums(job, tl.sum(x.reshape(x.shape[0], x.shape[1] // 2, 2), 2))
     else:
         return tl.sum(x, 1, keep_dims=True)

@@ -9,17 +9,17 @@ Programs draw tickets from one counter, and tickets are numbered in dependency o
 * Wait outside K loops, or Triton stops pipelining them.
 * Give `drain` the same item counts in every program.
 
-A slot outlives the launch. It holds the ticket word and two sides of counters. A launch uses one side
+The semaphores outlive the launch. They are the ticket word and two sides of counters. A launch uses one side
 and clears the other, so it needs no memset, and no epoch from the host that a graph would freeze.
 """
 
 import triton
 import triton.language as tl
 
-from .bundles import Item, Job, Wave
+from .bundles import Item, Job, Chunk
 from .portable import admit_successor, await_predecessor, clock, condition, only_if
 
-# A wave's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
+# A chunk's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
 QUANTIZED = tl.constexpr(8)
 SCORED = tl.constexpr(16)
@@ -31,7 +31,7 @@ SHARED_READY = tl.constexpr(80)
 PROJECTED = tl.constexpr(96)
 COMBINED = tl.constexpr(112)
 COUNTERS = tl.constexpr(128)
-# In a slot, the ready counters of the few-token schedule's tiles follow.
+# Among the semaphores, the ready counters of the few-token schedule's tiles follow.
 SIDE = tl.constexpr(256)
 TICKET_LINE = tl.constexpr(32)
 SLOT_WORDS = TICKET_LINE.value + 2 * SIDE.value
@@ -52,20 +52,20 @@ RECORD = tl.constexpr(5)
 def enter(job: Job, private: tl.tensor) -> tl.tuple:
     """Draw this program's first ticket. Returns it, and the counters of the launch's side.
 
-    On a `private` slot, which the previous kernel cannot be using, the draw need not wait for that kernel.
+    On `private` semaphores, which the previous kernel cannot be using, the draw need not wait for that kernel.
     """
     if job.tiling.pdl:
         if private == 0:
             await_predecessor()
-    word = tl.atomic_add(job.slot, 1, sem="relaxed")
+    word = tl.atomic_add(job.semaphores, 1, sem="relaxed")
     if job.tiling.pdl:
         await_predecessor()
         admit_successor()
     side, ticket = word >> TICKET_BITS, word & TICKET_MASK
     if ticket == 0:
-        tl.store(job.slot + TICKET_LINE + (1 - side) * SIDE + tl.arange(0, SIDE), 0)
+        tl.store(job.semaphores + TICKET_LINE + (1 - side) * SIDE + tl.arange(0, SIDE), 0)
     _stamp_draw(job, ticket)
-    return ticket, job.slot + TICKET_LINE + side * SIDE
+    return ticket, job.semaphores + TICKET_LINE + side * SIDE
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def leave(job: Job, cursor: tl.tuple) -> None:
     """Every program overdraws once. The last to do so rewinds the ticket word and flips the side."""
     ticket, end = cursor
     if ticket == end + tl.num_programs(0) - 1:
-        tl.atomic_xor(job.slot, (ticket + 1) | (TICKET_MASK + 1), sem="relaxed")
+        tl.atomic_xor(job.semaphores, (ticket + 1) | (TICKET_MASK + 1), sem="relaxed")
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def wait(counter: tl.tensor, needed: tl.tensor, record: tl.tensor = None) -> Non
 @triton.jit
 def drain(
     job: Job,
-    wave: Wave,
+    chunk: Chunk,
     cursor: tl.tuple,
     phase: tl.constexpr,
     items: tl.tensor,
@@ -97,7 +97,7 @@ def drain(
     AHEAD: tl.constexpr = False,
     POOLED: tl.constexpr = False,
 ) -> tl.tuple:
-    """Run `work(job, wave, item, *args)` for each of this program's tickets among the next `items`.
+    """Run `work(job, chunk, item, *args)` for each of this program's tickets among the next `items`.
 
     `cursor` is the ticket in hand and the phase's first ticket. `work` returns the counter to release.
     AHEAD draws each ticket an item early, until the phase nears its end. If the items are also POOLED,
@@ -113,7 +113,7 @@ def drain(
             tl.store(record + READY, clock())
         if AHEAD:
             early = _draw(job, ticket + 2 * tl.num_programs(0) < end)
-        counter = work(job, wave, Item(ticket - start, record), *args)
+        counter = work(job, chunk, Item(ticket - start, record), *args)
         ticket = tl.max(early) if AHEAD else 0
         late = _draw(job, ticket == 0)  # overlaps the release's fence
         owed += 1
@@ -137,7 +137,7 @@ def _draw(job: Job, wanted: tl.tensor) -> tl.tensor:
     """
     lane = tl.arange(0, job.tiling.threads) - 32  # not thread 0, which releases
     draws = only_if(lane == 0, wanted)
-    return tl.where(draws, tl.atomic_add(job.slot + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0)
+    return tl.where(draws, tl.atomic_add(job.semaphores + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0)
 
 
 @triton.jit

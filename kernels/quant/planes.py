@@ -6,42 +6,42 @@ Rows past the matrix repeat its last one, and columns past it are zero.
 import triton
 import triton.language as tl
 
-from .bundles import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, INT8, Block, Plane
-from .portable import e4m3_to_half, widen
+from ..bundles import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, INT8, Block, Plane
+from ..portable import e4m3_to_half, widen
 
 
 @triton.jit
-def load_chunks(
-    plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, SLICES: tl.constexpr, WORDS: tl.constexpr
+def load_fragments(
+    plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """The words of each strip's 64-column chunks in [k, k + K), as [(chunk in a slice, strip, slice), WORDS].
+    """The words of each strip's 64-column fragments in [k, k + K), as [(fragment in a slice, strip, slice), WORDS].
 
     Triton deals those rows out to the warps in turn, so each warp gets the ones that it will multiply.
     """
     STRIPS: tl.constexpr = block.n // 16
     index = tl.arange(0, K // 64 * STRIPS)[:, None]
-    chunks = index % SLICES * (K // 64 // SLICES) + index // (SLICES * STRIPS)
-    words = chunks * WORDS + tl.arange(0, WORDS)[None, :]
-    strips = _strips(block, index // SLICES % STRIPS)
+    fragments = index % SPLIT_K * (K // 64 // SPLIT_K) + index // (SPLIT_K * STRIPS)
+    words = fragments * WORDS + tl.arange(0, WORDS)[None, :]
+    strips = _strips(block, index // SPLIT_K % STRIPS)
     return _load(plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K)
 
 
 @triton.jit
 def load_grid(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
     """fp32 [block.n, K // RUN]: the grid's value for each RUN columns from k."""
-    if grid.groups == 0:
+    if grid.per_word == 0:
         rows = tl.minimum(block.row + tl.arange(0, block.n)[:, None], block.rows - 1) // grid.rows
         values = _to_float(_load_groups(grid, block, rows, k, K, grid.cols, 1), grid.kind)
     else:
         strips = _strips(block, tl.arange(0, block.n // 16)[:, None])
-        words = _load_groups(grid, block, strips, k, K, grid.cols * grid.groups, 8)
-        if grid.groups == 1:
+        words = _load_groups(grid, block, strips, k, K, grid.cols * grid.per_word, 8)
+        if grid.per_word == 1:
             bits = tl.join(words, words >> 16)
         else:
             bits = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
         # strip, word, g, group, h -> strip, h, g, word, group
-        bits = bits.reshape(block.n // 16, words.shape[1] // 8, 8, grid.groups, 2).permute(0, 4, 2, 1, 3)
-        values = _to_float(bits.reshape(block.n, words.shape[1] // 8 * grid.groups), grid.kind)
+        bits = bits.reshape(block.n // 16, words.shape[1] // 8, 8, grid.per_word, 2).permute(0, 4, 2, 1, 3)
+        values = _to_float(bits.reshape(block.n, words.shape[1] // 8 * grid.per_word), grid.kind)
     return spread(values, K // RUN)
 
 

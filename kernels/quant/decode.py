@@ -12,9 +12,9 @@ layout. One `tl.arange` or reduction among the values sends them all through sha
 import triton
 import triton.language as tl
 
-from .bundles import E2M1, E4M3, INT8, Block, Packed, Plane
-from .planes import load_chunks, load_grid, spread
-from .portable import e4m3_to_half, fma, narrow, times, widen, zero_extend
+from ..bundles import E2M1, E4M3, INT8, Block, Packed, Plane
+from .planes import load_fragments, load_grid, spread
+from ..portable import e4m3_to_half, fma, narrow, times, widen, zero_extend
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def weights(
     gains: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Columns [k, k + K) of a block, short of `unit`, the rows' factors and any late scales."""
+    """Columns [k, k + K) of a block, short of `unit`, the rows' factors and any `sum_scales`."""
     HALF: tl.constexpr = tl.float16 if DTYPE == tl.float16 else tl.bfloat16
     UNIT: tl.constexpr = unit(matrix.code, DTYPE == tl.float16)
     if matrix.code == E4M3:
@@ -50,15 +50,15 @@ def weights(
         if HALF == tl.bfloat16:
             values = narrow(widen(values), HALF)
     elif matrix.code == E2M1:
-        values = _e2m1(codes, block.n, matrix.slices, HALF)
+        values = _e2m1(codes, block.n, matrix.split_k, HALF)
     else:
         values = _integers(matrix, codes, block, k, K, HALF)
     if DTYPE == tl.float32:
         values = widen(values)
-    if matrix.grouped and not matrix.late:
+    if matrix.grouped and not matrix.scales_sums:
         gain, scales = _scales(matrix, block, k, K, gains)
         offsets = tl.zeros_like(scales)
-        if matrix.mins.early:
+        if matrix.mins.per_step:
             offsets = _times(matrix.outer_mins, True, block, k, K, matrix.run, gain * -UNIT)
             offsets = _times(matrix.mins, True, block, k, K, matrix.run, offsets) + scales * (
                 matrix.center * UNIT
@@ -68,11 +68,11 @@ def weights(
 
 
 @triton.jit
-def late_scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, gains: tl.tensor) -> tl.tensor:
-    """What `weights` leaves out of a late matrix: [row, 1], or [slice, row, 1]."""
-    if matrix.code != 0 and matrix.late:
+def sum_scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, gains: tl.tensor) -> tl.tensor:
+    """What `weights` leaves out if the matrix `scales_sums`: [row, 1], or [slice, row, 1]."""
+    if matrix.code != 0 and matrix.scales_sums:
         _, scales = _scales(matrix, block, k, K, gains)
-        return tl.trans(spread(scales, matrix.slices))[:, :, None] if matrix.slices > 1 else scales
+        return tl.trans(spread(scales, matrix.split_k))[:, :, None] if matrix.split_k > 1 else scales
     else:
         return 1.0
 
@@ -118,14 +118,14 @@ def _gains(matrix: Packed, block: Block) -> tl.tensor:
 @triton.jit
 def _times(
     grid: Plane,
-    EARLY: tl.constexpr,
+    PER_STEP: tl.constexpr,
     block: Block,
     k: tl.tensor,
     K: tl.constexpr,
     RUN: tl.constexpr,
     factor: tl.tensor,
 ) -> tl.tensor:
-    if grid.kind != 0 and grid.early == EARLY:
+    if grid.kind != 0 and grid.per_step == PER_STEP:
         factor *= load_grid(grid, block, k, K, RUN)
     return factor
 
@@ -146,12 +146,12 @@ def _integers(
         tiny = zero_extend(codes, SIGN).to(HALF, bitcast=True)
     elif matrix.bits == 4:  # rows 8 to 15 of a strip stay four bits up, which saves two shifts in three
         pairs = codes & 0xF000F, codes & 0xF000F0, (codes >> 8) & 0xF000F, (codes >> 8) & 0xF000F0
-        tiny = _tile(pairs, block.n, matrix.slices, HALF)
+        tiny = _tile(pairs, block.n, matrix.split_k, HALF)
         half = tl.full((block.n // 16, 8), LIFT, tl.float32)
         lift = tl.join(half, half * 0.0625).permute(0, 2, 1).reshape(block.n, 1)
     else:
-        tiny = _tile(_with_high_bits(matrix, codes, block, k, K), block.n, matrix.slices, HALF)
-    if matrix.zeros.early:
+        tiny = _tile(_with_high_bits(matrix, codes, block, k, K), block.n, matrix.split_k, HALF)
+    if matrix.zeros.per_step:
         zeros = load_grid(matrix.zeros, block, k, K, matrix.run)
     else:
         zeros = tl.full((block.n, 1), matrix.zero + SIGN + matrix.center, tl.float32)
@@ -162,7 +162,7 @@ def _integers(
 @triton.jit
 def _with_high_bits(matrix: Packed, low: tl.tensor, block: Block, k: tl.tensor, K: tl.constexpr) -> tl.tuple:
     B: tl.constexpr = matrix.bits - 4
-    high = load_chunks(matrix.high, block, k, K, matrix.slices, 32 * B)
+    high = load_fragments(matrix.high, block, k, K, matrix.split_k, 32 * B)
     if B == 1:
         high = tl.join(tl.join(high, high >> 8), tl.join(high >> 4, high >> 12)).reshape(low.shape)
     else:
@@ -176,7 +176,7 @@ def _merge(low: tl.tensor, high: tl.tensor, PAIR: tl.constexpr, B: tl.constexpr)
 
 
 @triton.jit
-def _e2m1(codes: tl.tensor, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+def _e2m1(codes: tl.tensor, N: tl.constexpr, SPLIT_K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     words = codes.to(tl.uint32, bitcast=True)
     pairs = (
         _e2m1_pair(words << 6, HALF),
@@ -184,7 +184,7 @@ def _e2m1(codes: tl.tensor, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.cons
         _e2m1_pair((words >> 4) | (words << 28), HALF),
         _e2m1_pair((words & 0x81808180) | ((words >> 8) & 0x400040), HALF),
     )
-    return times(_tile(pairs, N, SLICES, HALF), 2.0**14 if HALF == tl.float16 else 2.0**126)
+    return times(_tile(pairs, N, SPLIT_K, HALF), 2.0**14 if HALF == tl.float16 else 2.0**126)
 
 
 @triton.jit
@@ -196,11 +196,11 @@ def _e2m1_pair(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tile(pairs: tl.tuple, N: tl.constexpr, SLICES: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    """The four pairs that each word of `load_chunks` holds, as a tile [N, K]."""
-    CHUNKS: tl.constexpr = pairs[0].shape[0] // (N // 16)
+def _tile(pairs: tl.tuple, N: tl.constexpr, SPLIT_K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """The four pairs that each word of `load_fragments` holds, as a tile [N, K]."""
+    FRAGMENTS: tl.constexpr = pairs[0].shape[0] // (N // 16)
     words = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
     halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(HALF, bitcast=True)
-    # chunk, strip, slice, g, t, step, a, h, e -> strip, h, g, slice, chunk, step, a, t, e
-    halves = halves.reshape(CHUNKS // SLICES, N // 16, SLICES, 8, 4, 4, 2, 2, 2)
-    return halves.permute(1, 7, 3, 2, 0, 5, 6, 4, 8).reshape(N, CHUNKS * 64)
+    # fragment, strip, slice, g, t, step, a, h, e -> strip, h, g, slice, fragment, step, a, t, e
+    halves = halves.reshape(FRAGMENTS // SPLIT_K, N // 16, SPLIT_K, 8, 4, 4, 2, 2, 2)
+    return halves.permute(1, 7, 3, 2, 0, 5, 6, 4, 8).reshape(N, FRAGMENTS * 64)

@@ -6,11 +6,11 @@ Each token has an fp32 scale for every step of the K loop, and each step's sums 
 import triton
 import triton.language as tl
 
-from . import sync
-from .bundles import Block, Item, Job, Packed, Wave
-from .memory import layer_input, store_rows
+from .. import sync
+from ..bundles import Block, Item, Job, Packed, Chunk
+from ..memory import layer_input, store_rows
 from .planes import load_grid
-from .portable import dot_8, narrow_8, widen
+from ..portable import dot_8, narrow_8, widen
 
 
 @triton.constexpr_function
@@ -21,22 +21,22 @@ def tile(hidden: int, group: int, threads: int) -> tuple[int, int]:
 
 
 @triton.jit
-def items(job: Job, wave: Wave) -> tl.tensor:
-    return tl.cdiv(wave.live, tile(job.layer.hidden, job.layer.group, job.tiling.threads)[0])
+def items(job: Job, chunk: Chunk) -> tl.tensor:
+    return tl.cdiv(chunk.live, tile(job.layer.hidden, job.layer.scale_group, job.tiling.threads)[0])
 
 
 @triton.jit
-def quantize_input(job: Job, wave: Wave, item: Item) -> tl.tensor:
+def quantize_input(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
-    TILE: tl.constexpr = tile(H, job.layer.group, job.tiling.threads)
+    TILE: tl.constexpr = tile(H, job.layer.scale_group, job.tiling.threads)
     tokens = item.index * TILE[0] + tl.arange(0, TILE[0])
-    live = tokens < wave.live
-    starts, stride = layer_input(job, wave, tokens)
+    live = tokens < chunk.live
+    starts, stride = layer_input(job, chunk, tokens)
     for first in range(0, H, TILE[1]):
         columns = first + tl.arange(0, TILE[1])[None, :]
         x = tl.load(starts[:, None] + columns.to(tl.int64) * stride, live[:, None] & (columns < H), 0)
-        store(job.scratch.x_codes, job.scratch.x_scales, tokens, live, first, H, job.layer.group, widen(x))
-    return wave.counters + sync.QUANTIZED
+        store(job.scratch.x_codes, job.scratch.x_scales, tokens, live, first, H, job.layer.scale_group, widen(x))
+    return chunk.counters + sync.QUANTIZED
 
 
 @triton.jit
@@ -89,11 +89,11 @@ def accumulate(
         sums, factors = dot_8(w, tl.trans(x)), scales[None, :]
     else:
         sums, factors = dot_8(x, tl.trans(w)), scales[:, None]
-    if matrix.scales.early and matrix.scales.rows % block.n == 0:
+    if matrix.scales.per_step and matrix.scales.rows % block.n == 0:
         factors *= load_grid(
             matrix.scales, Block(block.expert, block.row, 1, block.rows, block.inner), k, K, K
         )
-    elif matrix.scales.early:
+    elif matrix.scales.per_step:
         by_row = load_grid(matrix.scales, block, k, K, K)
         sums *= by_row if SWAP else tl.trans(by_row)
     return acc + sums * factors
