@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .bundles import Adapter, Block, Job, Matrix, Tile, Chunk
+from .bundles import Adapter, Block, Chunk, Job, Matrix, Tile
 from .gemm import multiply, product, swaps
 from .memory import layer_input, load_tokens, load_vector
 from .portable import condition, dot, narrow, only_if, widen

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import capacity, route, sync
-from .bundles import Item, Job, Routes, Chunk
+from .bundles import Chunk, Item, Job, Routes
 from .memory import store_tokens
 from .portable import condition, load_barrier
 

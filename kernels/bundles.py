@@ -40,12 +40,14 @@ class Matrix(NamedTuple):
     aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
     step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
     split_k: tl.constexpr  # if above 1, so many warps each multiply a slice of the step's columns
-    as_halves: tl.constexpr  # multiply a block as two half blocks, so that one is decoded while the other runs
+    as_halves: (
+        tl.constexpr
+    )  # multiply a block as two half blocks, so that one is decoded while the other runs
     code: tl.constexpr  # 0 for floats; see Packed
 
 
 class Plane(NamedTuple):
-    """A further tensor of a quantised matrix: high bits, or a value for each block. Strides as in `Matrix`."""
+    """A quantised matrix's high bits, or a value for each of its blocks. Strides as in `Matrix`."""
 
     ptr: tl.tensor
     expert: tl.constexpr
@@ -67,7 +69,7 @@ class NoPlane(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A quantised matrix. It starts as the `Matrix` of its codes: rows of bytes, or MMA fragments of nibbles."""
+    """A quantised matrix. It starts as the `Matrix` of its codes: rows of bytes, or fragments of nibbles."""
 
     ptr: tl.tensor
     expert: tl.constexpr
@@ -157,7 +159,7 @@ class Bank(NamedTuple):
 
 
 class Router(NamedTuple):
-    """Fields that are named as in `Options` are filled from there."""
+    """A field with an option's name holds that option."""
 
     matrix: Matrix
     bias: Matrix
@@ -177,7 +179,7 @@ class Router(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """Each is 0 when it is off, except `real`. Fields that are named as in `Options` are filled from there."""
+    """Each is 0 when it is off, except `real`. A field with an option's name holds that option."""
 
     real: tl.constexpr  # experts that have weights, here or elsewhere
     identities: tl.constexpr  # there are some, and this launch adds their outputs

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .bundles import Item, Job, Chunk
+from .bundles import Chunk, Item, Job
 from .portable import only_if
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import controls, sync
-from .bundles import Item, Job, Chunk
+from .bundles import Chunk, Item, Job
 from .memory import load_tokens, output_rows, store_rows
 from .portable import widen
 
@@ -20,7 +20,9 @@ def tile(hidden: int, top_k: int, threads: int, few: int) -> tuple[int, int]:
 @triton.jit
 def _layout(job: Job, chunk: Chunk) -> tl.tuple:
     """Tokens in an item, and items across the columns. Long chunks take longer items, for fewer draws."""
-    TILE: tl.constexpr = tile(job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few_tokens)
+    TILE: tl.constexpr = tile(
+        job.layer.hidden, job.layer.router.top_k, job.tiling.threads, job.tiling.few_tokens
+    )
     return TILE[0] * tl.minimum(tl.cdiv(chunk.tokens, 512 * TILE[0]), 8), triton.cdiv(
         job.layer.hidden, TILE[1]
     )
@@ -75,7 +77,9 @@ def _sum_choices(job: Job, chunk: Chunk, tokens: tl.tensor, columns: tl.tensor) 
 
 
 @triton.jit
-def finish(job: Job, chunk: Chunk, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, y: tl.tensor) -> None:
+def finish(
+    job: Job, chunk: Chunk, tokens: tl.tensor, end: tl.tensor, columns: tl.tensor, y: tl.tensor
+) -> None:
     """Add the shared expert and the residual to the routed sums `y`, and write the tokens before `end`."""
     H: tl.constexpr = job.layer.hidden
     rows, mask = tokens[:, None], (tokens < chunk.live)[:, None] & (columns < H)[None, :]

@@ -6,7 +6,7 @@ The router's rows are the real experts, then the identity experts, then the null
 import triton
 import triton.language as tl
 
-from .bundles import Job, Chunk
+from .bundles import Chunk, Job
 from .memory import layer_input, load_tokens
 from .portable import widen
 
@@ -25,7 +25,9 @@ def pruned(job: Job, chunk: Chunk, tokens: tl.tensor, ids: tl.tensor, weights: t
     sizes = tl.abs(weights)
     weak = sizes < tl.max(sizes, 1, keep_dims=True) * job.layer.controls.prune_below
     if job.inputs.protect is not None:
-        weak &= load_tokens(job.inputs.protect, chunk, tokens, tl.zeros_like(tokens), tokens < chunk.live) == 0
+        weak &= (
+            load_tokens(job.inputs.protect, chunk, tokens, tl.zeros_like(tokens), tokens < chunk.live) == 0
+        )
     return weak & (ids < job.layer.controls.real)
 
 

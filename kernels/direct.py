@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import adapters, combine, controls, sync
-from .bundles import Bank, Block, Item, Job, Routes, Chunk
+from .bundles import Bank, Block, Chunk, Item, Job, Routes
 from .experts import activated, low_rows, progress
 from .gemm import multiply
 from .memory import load_vector
@@ -61,4 +61,6 @@ def project(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, shar
         copied = tl.sum(copied.reshape(job.tiling.few_tokens, PADDED, COLUMNS), 1)
         tokens = tl.arange(0, job.tiling.few_tokens)[:, None]
         y = controls.add_identities(job, chunk, tokens, first + tl.arange(0, COLUMNS)[None, :], copied, y)
-    combine.finish(job, chunk, tl.arange(0, job.tiling.few_tokens), chunk.tokens, first + tl.arange(0, COLUMNS), y)
+    combine.finish(
+        job, chunk, tl.arange(0, job.tiling.few_tokens), chunk.tokens, first + tl.arange(0, COLUMNS), y
+    )

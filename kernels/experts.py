@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import adapters, assign, logits, prefetch, sync
 from .activations import activate
-from .bundles import Bank, Block, Item, Job, Matrix, Routes, Chunk
+from .bundles import Bank, Block, Chunk, Item, Job, Matrix, Routes
 from .gemm import multiply
 from .memory import layer_input, load_vector, output_rows, store_rows
 from .quant import w8a8
@@ -109,7 +109,9 @@ def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Tas
         scales = job.scratch.shared_intermediate_scales if SHARED else job.scratch.intermediate_scales
         w8a8.store(buffer, scales, task.pairs, task.live, row, bank.width, bank.scale_group, intermediate)
         if bank.down_adapter is not None:
-            adapters.store(low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, intermediate)
+            adapters.store(
+                low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, intermediate
+            )
     else:
         store_rows(buffer, task.pairs, task.live, columns, bank.width, intermediate)
     if job.outputs.activations is not None and not SHARED:

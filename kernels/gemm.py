@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from .quant import decode, w8a8
 from .bundles import Block, Matrix, Packed, Tile
+from .portable import await_wgmma, dot, narrow, opaque, uses_wgmma, widen
+from .quant import decode, w8a8
 from .quant.planes import load_fragments
-from .portable import dot, narrow, opaque, await_wgmma, uses_wgmma, widen
 
 
 @triton.jit
@@ -180,7 +180,9 @@ def _add_slices(sums: tl.tensor) -> tl.tensor:
 @triton.jit
 def _columns(K: tl.constexpr, SPLIT_K: tl.constexpr) -> tl.tensor:
     if SPLIT_K > 1:
-        return tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + tl.arange(0, K // SPLIT_K)[None, None, :]
+        return (
+            tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + tl.arange(0, K // SPLIT_K)[None, None, :]
+        )
     else:
         return tl.arange(0, K)[None, :]
 

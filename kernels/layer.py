@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from . import assign, capacity, combine, direct, logits, norm, prefetch, route, schedule, sync
-from .bundles import Inputs, Job, Layer, Descriptors, Outputs, Routes, Scratch, Tiling, Chunk
+from .bundles import Chunk, Descriptors, Inputs, Job, Layer, Outputs, Routes, Scratch, Tiling
 from .portable import condition
 from .quant import w8a8
 from .sync import drain

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import adapters, sync
-from .bundles import Item, Job, Chunk
+from .bundles import Chunk, Item, Job
 from .gemm import Block, multiply
 from .memory import layer_input, store_rows
 from .portable import widen

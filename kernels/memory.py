@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .bundles import Job, Matrix, Tokens, Chunk
+from .bundles import Chunk, Job, Matrix, Tokens
 from .portable import narrow, widen
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .bundles import Item, Job, Chunk
+from .bundles import Chunk, Item, Job
 from .memory import load_tokens, load_vector, output_rows, store_rows
 from .portable import widen
 from .sums import row_sums
@@ -28,8 +28,12 @@ def items(job: Job, chunk: Chunk) -> tl.tensor:
 @triton.jit
 def normalize(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     H: tl.constexpr = job.layer.hidden
-    ROWS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant)[0]
-    COLUMNS: tl.constexpr = tile(H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant)[1]
+    ROWS: tl.constexpr = tile(
+        H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant
+    )[0]
+    COLUMNS: tl.constexpr = tile(
+        H, job.tiling.threads, job.tiling.few_tokens, job.layer.controls.batch_invariant
+    )[1]
     tokens = item.index * ROWS + tl.arange(0, ROWS)
     mean = tl.zeros((ROWS, 1), tl.float32)
     if job.layer.norm.centered:

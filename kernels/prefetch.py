@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .bundles import Bank, Block, Job, Matrix, Chunk
+from .bundles import Bank, Block, Chunk, Job, Matrix
 from .portable import prefetch_l2
 
 PIECE = tl.constexpr(16384)  # bytes in one request

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from . import controls
 from .activations import log_score
-from .bundles import Job, Router, Chunk
+from .bundles import Chunk, Job, Router
 from .memory import load_tokens, load_vector, output_rows, store_tokens
 from .portable import load_barrier, widen
 from .sums import row_sums
@@ -25,7 +25,9 @@ def choose(job: Job, chunk: Chunk, start: tl.tensor) -> tl.tuple:
         filled &= (ids >= 0) & (ids < job.layer.router.experts)
         weights = widen(load_tokens(job.inputs.weights, chunk, tokens, choices, filled))
     else:
-        ids, logits, log_total = _top_k(job, job.layer.router, _logits(job, chunk, start), tokens < chunk.live)
+        ids, logits, log_total = _top_k(
+            job, job.layer.router, _logits(job, chunk, start), tokens < chunk.live
+        )
         weights = _weigh(job, job.layer.router, ids, logits, log_total, choices < K)
     weighed = controls.without_nulls(job, ids, filled)
     if job.layer.controls.prune_below > 0:

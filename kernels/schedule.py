@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from . import assign, experts, prefetch, sync
-from .bundles import Bank, Item, Job, Routes, Chunk
+from .bundles import Bank, Chunk, Item, Job, Routes
 from .experts import Task, activated, progress
 
 
@@ -21,11 +21,15 @@ def gate_up(
 
 
 @triton.jit
-def down(job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes) -> tl.tuple:
+def down(
+    job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
+) -> tl.tuple:
     tiles = assign.tile_count(job, chunk, routes)
     swept, items = _down_sweeps(job, bank, tiles)
     items += (tiles - swept) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
-    return sync.drain(job, chunk, cursor, phase, items, _down_item, (bank, routes), job.tiling.draw_ahead, True)
+    return sync.drain(
+        job, chunk, cursor, phase, items, _down_item, (bank, routes), job.tiling.draw_ahead, True
+    )
 
 
 @triton.jit
@@ -91,7 +95,9 @@ def _down_sweeps(job: Job, bank: Bank, tiles: tl.tensor) -> tl.tuple:
 def _gate_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     N: tl.constexpr = job.tiling.gate_up.n * bank.gate_up_sweep
     tile, row = _locate(job, item.index, assign.tile_count(job, chunk, routes), bank.width, N)
-    _run_tile(job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width))
+    _run_tile(
+        job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width)
+    )
     return progress(job, chunk, routes, tile, 0)[0]
 
 

@@ -16,7 +16,7 @@ and clears the other, so it needs no memset, and no epoch from the host that a g
 import triton
 import triton.language as tl
 
-from .bundles import Item, Job, Chunk
+from .bundles import Chunk, Item, Job
 from .portable import admit_successor, await_predecessor, clock, condition, only_if
 
 # A chunk's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
@@ -52,7 +52,7 @@ RECORD = tl.constexpr(5)
 def enter(job: Job, private: tl.tensor) -> tl.tuple:
     """Draw this program's first ticket. Returns it, and the counters of the launch's side.
 
-    On `private` semaphores, which the previous kernel cannot be using, the draw need not wait for that kernel.
+    The previous kernel cannot be using `private` semaphores, so the draw need not wait for it.
     """
     if job.tiling.pdl:
         if private == 0:
@@ -137,7 +137,9 @@ def _draw(job: Job, wanted: tl.tensor) -> tl.tensor:
     """
     lane = tl.arange(0, job.tiling.threads) - 32  # not thread 0, which releases
     draws = only_if(lane == 0, wanted)
-    return tl.where(draws, tl.atomic_add(job.semaphores + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0)
+    return tl.where(
+        draws, tl.atomic_add(job.semaphores + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0
+    )
 
 
 @triton.jit

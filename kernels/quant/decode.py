@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from ..bundles import E2M1, E4M3, INT8, Block, Packed, Plane
-from .planes import load_fragments, load_grid, spread
 from ..portable import e4m3_to_half, fma, narrow, times, widen, zero_extend
+from .planes import load_fragments, load_grid, spread
 
 
 @triton.jit

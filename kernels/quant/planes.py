@@ -14,7 +14,7 @@ from ..portable import e4m3_to_half, widen
 def load_fragments(
     plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
-    """The words of each strip's 64-column fragments in [k, k + K), as [(fragment in a slice, strip, slice), WORDS].
+    """The 16x64 fragments in columns [k, k + K), as [(fragment in a slice, strip of rows, slice), WORDS].
 
     Triton deals those rows out to the warps in turn, so each warp gets the ones that it will multiply.
     """

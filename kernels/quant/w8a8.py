@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 
 from .. import sync
-from ..bundles import Block, Item, Job, Packed, Chunk
+from ..bundles import Block, Chunk, Item, Job, Packed
 from ..memory import layer_input, store_rows
-from .planes import load_grid
 from ..portable import dot_8, narrow_8, widen
+from .planes import load_grid
 
 
 @triton.constexpr_function
@@ -35,7 +35,9 @@ def quantize_input(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     for first in range(0, H, TILE[1]):
         columns = first + tl.arange(0, TILE[1])[None, :]
         x = tl.load(starts[:, None] + columns.to(tl.int64) * stride, live[:, None] & (columns < H), 0)
-        store(job.scratch.x_codes, job.scratch.x_scales, tokens, live, first, H, job.layer.scale_group, widen(x))
+        store(
+            job.scratch.x_codes, job.scratch.x_scales, tokens, live, first, H, job.layer.scale_group, widen(x)
+        )
     return chunk.counters + sync.QUANTIZED
 
 

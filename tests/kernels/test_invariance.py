@@ -10,7 +10,7 @@ import fused_moe
 from fused_moe import MoE, Norm, Shared
 from fused_moe.config.config import BUCKETS, CARDS, check
 from fused_moe.config.heuristics import heuristic
-from fused_moe.config.invariance import pin
+from fused_moe.config.resolve import pin
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import plans, registry
 from tests.support import cases, oracle

@@ -203,7 +203,7 @@ def pieces():
 def test_the_scenarios_reach_every_wait_and_barrier_in_the_source():
     in_source = {
         f"{kind} {path.name}:{number}"
-        for path in KERNELS.glob("*.py")
+        for path in KERNELS.rglob("*.py")
         for number, line in enumerate(path.read_text().splitlines(), 1)
         for kind in re.findall(r"(?:sync\.|tl\.debug_)(wait|barrier)\(", line)
     }

@@ -106,13 +106,13 @@ def checked(case):
 def test_a_layer_matches_float64(case):
     run = checked(case)
     assert run.code.metadata.target.arch == CARDS[case.card].capability
-    assert bool(run.code.arguments["layer.routed.group"]) == (case.extra == "8-bit")
-    assert run.code.arguments["tiling.looped"] == (case.extra == "waves")
+    assert bool(run.code.arguments["layer.routed.scale_group"]) == (case.extra == "8-bit")
+    assert run.code.arguments["tiling.chunked"] == (case.extra == "waves")
 
 
 def inline_ptx():
     """(file:line, opcode) for each statement of inline PTX in the kernel. An empty one has no opcode."""
-    for path in KERNELS.glob("*.py"):
+    for path in KERNELS.rglob("*.py"):
         for function in ast.walk(ast.parse(path.read_text())):
             nodes = list(ast.walk(function)) if isinstance(function, ast.FunctionDef) else []
             named = {
@@ -137,7 +137,7 @@ def covers(run, source, opcode):
 
 def test_the_sample_runs_every_line_of_inline_ptx():
     missing = set(inline_ptx())
-    calls = sum(path.read_text().count("inline_asm") for path in KERNELS.glob("*.py"))
+    calls = sum(path.read_text().count("inline_asm") for path in KERNELS.rglob("*.py"))
     assert len({source for source, _ in missing}) == calls > 0
     for case in SAMPLE:
         if missing and case.card not in TCGEN05:

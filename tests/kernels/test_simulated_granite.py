@@ -36,16 +36,17 @@ def entry(tokens):
 def compiled_config(run):
     """A config's fields, read from the kernel that ran."""
     arguments, metadata = run.code.arguments, run.code.metadata
-    plain = "rows", "router_rows", "router_split", "group", "prefetch", "ahead"
+    plain = {"rows": "block_m", "router_rows": "router_m", "group": "group_m", "ahead": "draw_ahead"}
+    plain |= {"router_split": "router_split", "prefetch": "prefetch"}
     return {
-        **{name: arguments[f"tiling.{name}"] for name in plain},
+        **{name: arguments[f"tiling.{field}"] for name, field in plain.items()},
         **{
             name: tuple(arguments[f"tiling.{name}.{part}"] for part in ("n", "k", "stages"))
             for name in ("gate_up", "down", "router")
         },
-        "few": bool(arguments["tiling.few"]),
-        "direct": bool(arguments["tiling.strip"]),
-        "woven": arguments["layer.routed.halves"],
+        "few": bool(arguments["tiling.few_tokens"]),
+        "direct": bool(arguments["tiling.direct_n"]),
+        "woven": bool(arguments["layer.routed.gate_to_up"]),
         "tma": any(each.name[:4] == ["cp", "async", "bulk", "tensor"] for each in run.executed),
         "warps": metadata.num_warps,
         "pdl": metadata.launch_pdl,

@@ -295,7 +295,7 @@ def test_the_kernel_weaves_a_moved_layer(sweep, kernel):
 def test_tma_reads_the_rows_of_a_moved_layer_in_turn():
     layer = moved(small())
     config = replace(WOVEN, tma=True, gate_up=Tile(16, 16, 2))
-    view = arguments.static(layer.spec, layer.tensors, config, 1, False).up_map
+    view = arguments.static(layer.spec, layer.tensors, config, 1, False).up_tma
     rows = view.base.as_strided(view.shape, view.strides)
     assert torch.equal(rows, torch.stack((layer.gate, layer.up), 2))
 

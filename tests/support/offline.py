@@ -10,7 +10,7 @@ import fused_moe
 from fused_moe import timeline
 from fused_moe.config.config import CARDS
 from fused_moe.config.heuristics import fit, heuristic
-from fused_moe.config.invariance import pin
+from fused_moe.config.resolve import pin
 from fused_moe.core import pairing
 from fused_moe.core.calls import flatten
 from fused_moe.core.options import Options

@@ -39,7 +39,7 @@ def leaves(value, name=""):
 def kernel_frames():
     frame = sys._getframe()
     while frame is not None:
-        if Path(frame.f_code.co_filename).parent == KERNELS:
+        if KERNELS in Path(frame.f_code.co_filename).parents:
             yield frame
         frame = frame.f_back
 

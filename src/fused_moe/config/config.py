@@ -43,6 +43,8 @@ CARDS = {
     "b200": Card("NVIDIA B200", 100, 148, 232448),
     "rtx5090": Card("NVIDIA GeForce RTX 5090", 120, 170, 101376),
 }
+# Few SMs keep the interpreter quick, while work still passes between programs.
+INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,9 @@ def strip(config: Config, shape: Shape, tokens: int) -> int:
 
 class Step(NamedTuple):
     columns: int
-    slices: int  # above 1, each warp takes a slice of the columns, and all the rows
-    late: bool = False  # scale its sums, not its weights, if the format allows
-    halved: bool = False  # as in the kernel's `Matrix`
+    split_k: int  # above 1, each warp takes a slice of the columns, and all the rows
+    scales_sums: bool = False  # and not its weights, if the format allows
+    as_halves: bool = False  # as in the kernel's `Matrix`
 
 
 def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
@@ -121,7 +123,7 @@ def can_sweep(plain: bool, scales_sums: bool, step: Step) -> bool:
     With two, or with decoded weights on wgmma, Triton 3.6 touches the sums before wgmma has written them.
     A step that scales its sums has waited for them anyway.
     """
-    return plain or scales_sums or step.slices > 1
+    return plain or scales_sums or step.split_k > 1
 
 
 def hidden_group(config: Config) -> int:

@@ -44,7 +44,7 @@ def expand_step(spec: Spec, config: Config, name: str) -> int:
     return max(16, min(most, 256, power_of_two(dict(spec.ranks)[name])))
 
 
-def is_early(spec: Spec, config: Config, name: str) -> bool:
+def waits_first(spec: Spec, config: Config, name: str) -> bool:
     """Whether down's items should wait once, and not again after their K loop.
 
     That pays where they are short, and no other program fills the SM meanwhile.

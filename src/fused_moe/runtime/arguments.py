@@ -1,8 +1,5 @@
 """Turns a validated call into the kernel's argument bundles."""
 
-import math
-from collections.abc import Container
-from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,24 +7,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config import lora as adapter_tiles
-from fused_moe.config.config import (
-    GROUP,
-    Config,
-    Step,
-    Tile,
-    can_sweep,
-    few_tokens,
-    hidden_group,
-    power_of_two,
-    step,
-    strip,
-)
+from fused_moe.config import lora, operands
+from fused_moe.config.config import GROUP, Config, Step, few_tokens, hidden_group, power_of_two, strip
+from fused_moe.config.resolve import adapt
 from fused_moe.core.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
-from fused_moe.core.views import join, rows_apart
-from fused_moe.formats.packed import PLANES, Format, Packed
+from fused_moe.formats.packed import PLANES, Packed
 from fused_moe.kernels import bundles
-from fused_moe.runtime.scratch import SPANS, eight_bit_banks
+from fused_moe.runtime.scratch import SPANS
+
+usable = adapt
+_MATRICES = ("gate", "up", "down")
+_NO_STEP = Step(0, 1)
 
 
 class Static(NamedTuple):
@@ -35,157 +25,185 @@ class Static(NamedTuple):
 
     layer: bundles.Layer
     tiling: bundles.Tiling
-    gate_map: Any
-    up_map: Any
-    down_map: Any
+    gate_tma: Any
+    up_tma: Any
+    down_tma: Any
+
+
+def fill(bundle: Any, source: object = None, /, **fields: Any) -> Any:
+    """A bundle of the kernel, with its constants marked. `source` has the fields that are not given."""
+    values = {name: getattr(source, name) for name in bundle._fields if name not in fields} | fields
+    constants = {name for name, kind in bundle.__annotations__.items() if kind is tl.constexpr}
+    marked = {
+        name: tl.constexpr(each) for name, each in values.items() if name in constants and each is not None
+    }
+    return bundle(**values | marked)
 
 
 def inputs(tensors: Tensors) -> bundles.Inputs:
-    views: list[Any] = [_tokens(tensors[name]) if name in tensors else None for name in (*INPUTS, "valid")]
-    return bundles.Inputs(*views, *_constants("valid" in tensors))
+    views = {name: _tokens(tensors[name]) if name in tensors else None for name in (*INPUTS, "valid")}
+    return fill(bundles.Inputs, **views, padded="valid" in tensors)
 
 
-def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, looped: bool) -> Static:
-    options, shape, groups = spec.options, spec.shape, spec.options.groups
-    eight_bit = eight_bit_banks(spec, chosen)
-    steps, config = _steps(spec, chosen, eight_bit), usable(spec, tensors, chosen)[0]
-    parameters = _parameters(spec, tensors)
-    woven, halves = _weave(spec, parameters, config)
-    for prefix, dtype in eight_bit.items():
-        names = parameters.keys() & {prefix + role for role in ("gate", "up", "down")}
-        parameters |= {name: parameters[name].view(dtype) for name in names}
+def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, chunked: bool) -> Static:
+    config = adapt(spec, tensors, chosen)[0]
+    weights = _Weights(spec, tensors, config)
+    tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
+    return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)
 
-    def matrix(name: str) -> Any:
-        if name not in parameters:
+
+class _Weights:
+    """A layer's parameters, as the kernel reads them under a config."""
+
+    def __init__(self, spec: Spec, tensors: Tensors, config: Config) -> None:
+        self.spec, self.tensors, self.config = spec, tensors, config
+        self.steps, self.eight_bit = operands.steps(spec, config), operands.eight_bit_banks(spec, config)
+        self.held = operands.parameters(spec, tensors)
+        self.interleaved = operands.interleave(spec, self.held, config)
+        if self.interleaved:
+            self.held["up"] = self.interleaved.matrix
+            del self.held["gate"]
+        for bank, dtype in self.eight_bit.items():
+            names = self.held.keys() & {bank + role for role in _MATRICES}
+            self.held |= {name: self.held[name].view(dtype) for name in names}
+
+    def matrix(self, name: str) -> Any:
+        if name not in self.held:
             return None
-        plain = _matrix(parameters[name], PARAMETERS[name], steps.get(name, Step(0, 1)))
-        held = matrix_of(options, tensors, name)
-        return _packed(plain, held, steps[name]) if isinstance(held, Packed) else plain
+        plain = _matrix(self.held[name], PARAMETERS[name], self.steps.get(name, _NO_STEP))
+        whole = matrix_of(self.spec.options, self.tensors, name)
+        return _packed(plain, whole, self.steps[name]) if isinstance(whole, Packed) else plain
 
-    def adapter(name: str) -> Any:
-        if name not in dict(spec.ranks) or (name == "router" and name not in parameters):
+    def adapter(self, name: str) -> Any:
+        spec, tensors, config = self.spec, self.tensors, self.config
+        if name not in dict(spec.ranks) or (name == "router" and name not in self.held):
             return None
-        return _adapter(spec, tensors, chosen, name, eight_bit)
-
-    def bank(prefix: str, experts: int, width: int, choices: int) -> Any:
-        names = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
-        group = hidden_group(config) * (prefix in eight_bit)
-        constants = _constants(experts, width, choices, group)
-        if prefix:  # a shared expert has few items, so it is neither woven nor swept
-            constants += _constants(False, 0, 1, 1)
-        else:
-            constants += _constants(woven, halves, config.gate_up_sweep, config.down_sweep)
-        constants += _constants(*(adapter_tiles.shrinks(spec, config, prefix + name) for name in names[1:3]))
-        constants += _constants(adapter_tiles.low_columns(spec, prefix, prefix in eight_bit)[1])
-        adapters = [adapter(prefix + name) for name in names[:3]]
-        return bundles.Bank(*(matrix(prefix + name) for name in names), *adapters, *constants)
-
-    constants = _constants(options.norm == "layer", options.norm_epsilon, options.norm_offset)
-    norm = bundles.Norm(matrix("norm_weight"), matrix("norm_bias"), *constants)
-    router = bundles.Router(
-        *map(matrix, ("router", "router_bias", "select_bias", "expert_scale", "expert_map")),
-        *map(adapter, ["router"]),
-        *_constants(spec.routed, options.top_k, options.score),
-        *_constants(options.renormalize, options.epsilon, options.scale),
-        *_constants(*((groups.count, groups.keep, groups.best) if groups else (None, None, None))),
-    )
-    layer = bundles.Layer(
-        tl.constexpr(shape.hidden),
-        norm,
-        router,
-        bank("", shape.experts, shape.width, shape.top_k),
-        bank("shared_", 1, shape.shared_width, 1),
-        matrix("shared_router"),
-        adapter("shared_router"),
-        bundles.Activation(*_constants(*astuple(options.activation))),
-        _controls(spec),
-        *_constants(options.weight_on_input, options.residual, GROUP * bool(eight_bit), spec.has_holes),
-    )
-    gate_up_rows = config.gate_up.n * (2 if woven else 1)
-    down_rows = config.down.n // (2 if steps["down"].halved else 1)
-    maps = [
-        _map(parameters.get(name), rows, steps[name].columns, halves * (name == "up")) if config.tma else None
-        for name, rows in (("gate", gate_up_rows), ("up", gate_up_rows), ("down", down_rows))
-    ]
-    return Static(layer, _tiling(spec, config, tokens, looped), *maps)
-
-
-def usable(spec: Spec, tensors: Tensors, chosen: Config) -> tuple[Config, dict[str, str]]:
-    """The config that a call runs, and the reason for each field in which it differs from `chosen`.
-
-    The registry chooses for the plain layer of a shape, and this one may not be able to use all of that.
-    """
-    parameters, eight_bit = _parameters(spec, tensors), eight_bit_banks(spec, chosen)
-    steps, formats = _steps(spec, chosen, eight_bit), spec.formats
-    config, reasons = chosen, {}
-
-    def change(name: str, value: Any, reason: str) -> None:
-        nonlocal config
-        if getattr(config, name) != value:
-            config, reasons[name] = replace(config, **{name: value}), reason
-
-    if any(parameters[name].dtype != spec.dtype for name in parameters.keys() & {"router", "shared_router"}):
-        n, k, stages = astuple(config.router)
-        tile = Tile(n, max(16, k // 4), 2 * stages)
-        change("router", tile, "an fp32 router is split into three parts in registers, in shorter steps")
-    if not eight_bit:
-        change(
-            "eight_bit", False, f"the experts' codes differ, or their scales change within {GROUP} columns"
+        a, b, scales = (tensors[key] for key in FACTORS[name])
+        bank, axes = "shared_" * name.startswith("shared_"), PARAMETERS[name]
+        product = [name] if name.endswith(("down", "router")) else [bank + "gate", bank + "up"]
+        size = max(tensors[FACTORS[each][0]].element_size() for each in product if each in tensors)
+        return fill(
+            bundles.Adapter,
+            a=_matrix(a.select(-3, 0), axes)._replace(ptr=a),
+            b=_matrix(b.select(-3, 0), axes, Step(lora.expand_step(spec, config, name), 1))._replace(ptr=b),
+            scales=_matrix(scales, "A"),
+            tile=fill(bundles.Tile, lora.shrink_tile(spec, config, name, size)),
+            a_slot=a.stride(-3) * (len(scales) > 1),
+            b_slot=b.stride(-3) * (len(scales) > 1),
+            slots=len(scales),
+            rank=b.shape[-1],
+            column=lora.low_columns(spec, bank, bank in self.eight_bit)[0].get(name, 0),
+            decoded=bank not in self.eight_bit and not spec.formats.keys().isdisjoint(product),
+            alone=name in spec.reduced,
+            waits_first=lora.waits_first(spec, config, name),
         )
-    if "down" in spec.reduced:
-        change("direct", False, "down has a reduced rank")
-    elif "down" in parameters and parameters["down"].stride(-1) != 1:
-        change("direct", False, "down is transposed, so a strip of it would use part of each sector")
-    if not _weave(spec, parameters, config)[0]:
-        change("woven", False, _why_unwoven(spec))
-    for name, roles in (("gate_up_sweep", ("gate", "up")), ("down_sweep", ("down",))):
-        present = parameters.keys() & roles
-        plain = len(present) == 1 and present.isdisjoint(formats)
-        late = all(_is_late(formats.get(role), steps[role]) for role in present)
-        if spec.ranks:
-            change(name, 1, "an adapter waits within each block")
-        elif not can_sweep(plain, "" in eight_bit or late, steps[roles[-1]]):
-            change(name, 1, "a sweep needs one matrix of floats, or steps that scale their sums")
-    if not any(_has_map(parameters.get(name)) for name in ("gate", "up", "down")):
-        change("tma", False, "no expert matrix has contiguous rows of 8 bits or more that start on 16 bytes")
-    return config, reasons
+
+    def bank(self, prefix: str, **sizes: int) -> bundles.Bank:
+        spec, config = self.spec, self.config
+        interleaved = None if prefix else self.interleaved  # a shared expert has too few items to gain
+        return fill(
+            bundles.Bank,
+            **{role: self.matrix(prefix + role) for role in _MATRICES},
+            **{f"{role}_bias": self.matrix(f"{prefix}{role}_bias") for role in _MATRICES},
+            **{f"{role}_adapter": self.adapter(prefix + role) for role in _MATRICES},
+            **sizes,
+            scale_group=hidden_group(config) * (prefix in self.eight_bit),
+            interleaved=interleaved is not None,
+            gate_to_up=interleaved.gate_to_up if interleaved else 0,
+            gate_up_sweep=1 if prefix else config.gate_up_sweep,
+            down_sweep=1 if prefix else config.down_sweep,
+            up_shrinks=lora.shrinks(spec, config, prefix + "up"),
+            down_shrinks=lora.shrinks(spec, config, prefix + "down"),
+            low_columns=lora.low_columns(spec, prefix, prefix in self.eight_bit)[1],
+        )
+
+    def descriptor(self, name: str) -> Any:
+        tensor, step = self.held.get(name), self.steps[name]
+        if name == "down":
+            rows = self.config.down.n // (2 if step.as_halves else 1)
+        else:
+            rows = self.config.gate_up.n * (2 if self.interleaved else 1)
+        if not self.config.tma or tensor is None or not operands.suits_tma(tensor) or rows > 256:
+            return None
+        block = [1, rows, step.columns]
+        if name == "up" and self.interleaved and (apart := self.interleaved.gate_to_up):
+            (experts, span, hidden), (across, along, _) = tensor.shape, tensor.stride()
+            tensor = tensor.as_strided((experts, span - apart, 2, hidden), (across, along, apart * along, 1))
+            block = [1, rows // 2, 2, step.columns]
+        return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block)
 
 
-def _parameters(spec: Spec, tensors: Tensors) -> dict[str, Tensor]:
-    """Those that the kernel reads."""
-    unread = spec.reduced | ({"router"} if spec.source != "router" else set())
-    return {name: tensors[name] for name in PARAMETERS if name in tensors and name not in unread}
-
-
-def _constants(*values: object) -> list[Any]:
-    return [None if value is None else tl.constexpr(value) for value in values]
-
-
-def _controls(spec: Spec) -> bundles.Controls:
-    options = spec.options
-    return bundles.Controls(
-        *_constants(spec.real, spec.identities, options.null_experts, options.prune_below),
-        *_constants(options.prune_renormalize, *spec.capacity.as_integer_ratio(), options.batch_invariant),
+def _layer(spec: Spec, weights: _Weights) -> bundles.Layer:
+    options, shape, groups = spec.options, spec.shape, spec.options.groups
+    norm = fill(
+        bundles.Norm,
+        weight=weights.matrix("norm_weight"),
+        bias=weights.matrix("norm_bias"),
+        centered=options.norm == "layer",
+        epsilon=options.norm_epsilon,
+        offset=options.norm_offset,
+    )
+    router = fill(
+        bundles.Router,
+        options,
+        matrix=weights.matrix("router"),
+        bias=weights.matrix("router_bias"),
+        **{name: weights.matrix(name) for name in ("select_bias", "expert_scale", "expert_map")},
+        adapter=weights.adapter("router"),
+        experts=spec.routed,
+        groups=groups and groups.count,
+        groups_kept=groups and groups.keep,
+        groups_best=groups and groups.best,
+    )
+    controls = fill(
+        bundles.Controls,
+        options,
+        real=spec.real,
+        identities=spec.identities,
+        capacity=spec.capacity.numerator,
+        capacity_tokens=spec.capacity.denominator,
+    )
+    return fill(
+        bundles.Layer,
+        options,
+        hidden=shape.hidden,
+        norm=norm,
+        router=router,
+        routed=weights.bank("", experts=shape.experts, width=shape.width, choices=shape.top_k),
+        shared=weights.bank("shared_", experts=1, width=shape.shared_width, choices=1),
+        shared_router=weights.matrix("shared_router"),
+        shared_router_adapter=weights.adapter("shared_router"),
+        activation=fill(bundles.Activation, options.activation),
+        controls=controls,
+        scale_group=GROUP * bool(weights.eight_bit),
+        masked=spec.has_holes,
     )
 
 
-def _tiling(spec: Spec, config: Config, tokens: int, looped: bool) -> bundles.Tiling:
-    def tile(tile: Tile) -> bundles.Tile:
-        return bundles.Tile(*_constants(tile.n, tile.k, tile.stages))
-
+def _tiling(spec: Spec, config: Config, tokens: int, chunked: bool) -> bundles.Tiling:
     # Top-k gives each row a warp. Beyond that, more rows cost registers and the square of their pairs.
     if few := few_tokens(config, tokens):
-        select_rows = max(config.warps, few)
+        select_m = max(config.warps, few)
     else:
         roomy = spec.routed <= 256 and config.warps * power_of_two(spec.shape.top_k) <= 64
-        select_rows = config.warps * (2 if roomy else 1)
-    return bundles.Tiling(
-        *_constants(few, few == 1 and not spec.has_holes),
-        *_constants(config.rows, 0 if few else config.tail, strip(config, spec.shape, tokens)),
-        *map(tile, (config.gate_up, config.down, config.router)),
-        *_constants(config.router_rows, adapter_tiles.router_parts(spec, config), config.fma),
-        *_constants(select_rows, SPANS, config.group),
-        *_constants(32 * config.warps, config.prefetch, config.pdl, config.ahead, looped),
+        select_m = config.warps * (2 if roomy else 1)
+    return fill(
+        bundles.Tiling,
+        config,
+        **{name: fill(bundles.Tile, getattr(config, name)) for name in ("gate_up", "down", "router")},
+        few_tokens=few,
+        single_token=few == 1 and not spec.has_holes,
+        block_m=config.rows,
+        tail_m=0 if few else config.tail,
+        direct_n=strip(config, spec.shape, tokens),
+        router_m=config.router_rows,
+        router_split=lora.router_parts(spec, config),
+        select_m=select_m,
+        spans=SPANS,
+        group_m=config.group,
+        threads=32 * config.warps,
+        draw_ahead=config.ahead,
+        chunked=chunked,
     )
 
 
@@ -202,146 +220,54 @@ def _tokens(tensor: Tensor) -> bundles.Tokens:
     outer = runs[-1][1] if runs else tensor.shape[-1]
     sizes, strides = zip(*runs[:-1], (1, outer), strict=True)
     col = tensor.stride(-1) if tensor.shape[-1] > 1 else 1
-    return bundles.Tokens(tensor, col, sizes, strides, tl.constexpr(len(sizes)))
+    return fill(bundles.Tokens, ptr=tensor, col=col, sizes=sizes, strides=strides, ndim=len(sizes))
 
 
-def _aligned(tensor: Tensor) -> bool:
-    starts = (tensor.data_ptr(), *(stride * tensor.element_size() for stride in tensor.stride()[:-1]))
-    return tensor.stride(-1) == 1 and all(start % 16 == 0 for start in starts)
-
-
-def _steps(spec: Spec, config: Config, eight_bit: Container[str]) -> dict[str, Step]:
-    """The K step of each expert matrix. Gate and up share theirs."""
-    steps: dict[str, Step] = {}
-    codes = {name: format.code for name, format in spec.formats.items()}
-    for prefix in ("", "shared_"):
-        products = (("gate", "up"), config.gate_up, GROUP), (("down",), config.down, hidden_group(config))
-        for roles, tile, group in products:
-            names = [prefix + role for role in roles]
-            present = [codes.get(name, "") for name in names if name in spec.names]
-            chosen = Step(group, 1) if prefix in eight_bit else step(config, tile, spec.shape, present)
-            steps |= dict.fromkeys(names, chosen)
-        # Decoded weights and 8-bit sums need registers of their own at each step.
-        down = prefix + "down"
-        if (
-            down in codes
-            and steps[down].slices == 1
-            and config.down.n == 256
-            and spec.shape.hidden % 256 == 0
-        ):
-            steps[down] = steps[down]._replace(halved=True)
-    return steps
-
-
-def _matrix(tensor: Tensor, axes: str, step: Step) -> bundles.Matrix:
-    strides = tensor.stride() if axes[0] == "E" else (0, *tensor.stride())
-    return bundles.Matrix(
-        tensor, *_constants(*(*strides, 0)[:3], _aligned(tensor), step.columns, step.slices, step.halved, 0)
-    )
-
-
-def _adapter(spec: Spec, tensors: Tensors, config: Config, name: str, eight_bit: Container[str]) -> Any:
-    a, b, scales = (tensors[key] for key in FACTORS[name])
-    prefix, axes = "shared_" * name.startswith("shared_"), PARAMETERS[name]
-    product = [name] if name.endswith(("down", "router")) else [prefix + "gate", prefix + "up"]
-    size = max(tensors[FACTORS[each][0]].element_size() for each in product if each in tensors)
-    step = adapter_tiles.expand_step(spec, config, name)
-    return bundles.Adapter(
-        _matrix(a.select(-3, 0), axes, Step(0, 1))._replace(ptr=a),
-        _matrix(b.select(-3, 0), axes, Step(step, 1))._replace(ptr=b),
-        _matrix(scales, "A", Step(0, 1)),
-        bundles.Tile(*_constants(*astuple(adapter_tiles.shrink_tile(spec, config, name, size)))),
-        *_constants(*(each.stride(-3) * (len(scales) > 1) for each in (a, b)), len(scales), b.shape[-1]),
-        *_constants(adapter_tiles.low_columns(spec, prefix, prefix in eight_bit)[0].get(name, 0)),
-        *_constants(
-            prefix not in eight_bit and not spec.formats.keys().isdisjoint(product), name in spec.reduced
-        ),
-        *_constants(adapter_tiles.is_early(spec, config, name)),
-    )
+def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
+    expert, row, col, *_ = (*(() if axes[0] == "E" else (0,)), *tensor.stride(), 0)
+    strides = {"expert": expert, "row": row, "col": col}
+    aligned = operands.is_aligned(tensor)
+    return fill(bundles.Matrix, step, ptr=tensor, **strides, aligned=aligned, step=step.columns, code=0)
 
 
 def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed:
-    format, layouts = packed.format, packed.format.layouts()
-
-    def plane(name: str) -> Any:
-        if name not in packed.planes:
-            return bundles.NoPlane(*_constants(False, 0))
-        tensor, layout = packed.planes[name], layouts.get(name)
-        block = (layout.rows, layout.cols, layout.groups) if layout else (1, format.k, 0)
-        kind = _kind(getattr(format, name, "float32"))
-        strides = (0, *tensor.stride())[-3:]
-        return bundles.Plane(
-            tensor, *_constants(*strides, format.sharing(name), *block, name in format.early(), kind)
-        )
-
+    format = packed.format
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
-    tail = _constants(format.zero, 1 << format.bits - 1 if lopsided else 0, format.grouped)
-    tail += _constants(_is_late(format, step), _run(format, step), format.bits, 1)
-    return bundles.Packed(*codes[:-1], tl.constexpr(_kind(format.code)), *map(plane, PLANES[1:]), *tail)
+    return fill(
+        bundles.Packed,
+        codes,
+        code=_kind(format.code),
+        **{name: _plane(packed, name) for name in PLANES[1:]},
+        zero=format.zero,
+        center=1 << format.bits - 1 if lopsided else 0,
+        grouped=format.grouped,
+        scales_sums=operands.scales_sums(format, step),
+        run=operands.run(format, step),
+        bits=format.bits,
+        experts=1,
+    )
 
 
-def _run(format: Format, step: Step) -> int:
-    """The columns of a step that share every factor."""
-    return math.gcd(step.columns, *(each.cols for each in format.layouts().values() if each.cols < format.k))
-
-
-def _is_late(format: Format | None, step: Step) -> bool:
-    if format is None or not (step.late and format.grouped) or "mins" in format.early():
-        return False
-    return _run(format, step) * step.slices >= step.columns
+def _plane(packed: Packed, name: str) -> Any:
+    if name not in packed.planes:
+        return fill(bundles.NoPlane, per_step=False, kind=0)
+    format, tensor = packed.format, packed.planes[name]
+    layout = format.layouts().get(name)
+    return fill(
+        bundles.Plane,
+        ptr=tensor,
+        **dict(zip(("expert", "row", "col"), (0, *tensor.stride())[-3:], strict=True)),
+        experts=format.sharing(name),
+        rows=layout.rows if layout else 1,
+        cols=layout.cols if layout else format.k,
+        per_word=layout.groups if layout else 0,
+        per_step=name in format.early(),
+        kind=_kind(getattr(format, name, "float32")),
+    )
 
 
 def _kind(name: str) -> int:
     """The kernel's number for a code or a dtype."""
     name = name.removeprefix("float8_")
     return next(number for number, kind in enumerate(bundles.KINDS) if kind and name.startswith(kind))
-
-
-def _weave(spec: Spec, parameters: dict[str, Tensor], config: Config) -> tuple[bool, int]:
-    """Replace gate and up by their common matrix where that pays. Says if it did, and gives `Bank.halves`.
-
-    If they alternate in its contiguous axis, as in gpt-oss, each alone would need 2-byte loads.
-    """
-    if "gate" not in parameters or not spec.formats.keys().isdisjoint(("gate", "up")):
-        return False, 0
-    gate, up = parameters["gate"], parameters["up"]
-    wanted = config.woven and "up" not in dict(spec.ranks)  # an adapter's sums have another layout
-    if halves := rows_apart(gate, up) * wanted:
-        experts, width, hidden = up.shape
-        both = gate.as_strided((experts, halves + width, hidden), gate.stride())
-    elif (joined := join(gate, up)) and joined[0].stride(1) == 1 and joined[1] == slice(0, None, 2):
-        both = joined[0]
-    else:
-        return False, 0
-    parameters["up"] = both
-    del parameters["gate"]
-    return True, halves
-
-
-def _why_unwoven(spec: Spec) -> str:
-    if "gate" not in spec.names:
-        return "the layer has no gate"
-    if not spec.formats.keys().isdisjoint(("gate", "up")):
-        return "gate or up is quantised"
-    if "up" in dict(spec.ranks):
-        return "gate and up have low-rank factors"
-    return "gate and up are not cut, in that order, from one tensor of contiguous rows"
-
-
-def _has_map(tensor: Tensor | None) -> bool:
-    """Whether TMA can load a matrix. Nibbles lie in strips, not rows."""
-    return (
-        tensor is not None and tensor.dtype != torch.int32 and _aligned(tensor) and min(tensor.stride()) > 0
-    )
-
-
-def _map(tensor: Tensor | None, rows: int, inner: int, halves: int) -> Any:
-    if tensor is None or not _has_map(tensor) or rows > 256:
-        return None
-    block = [1, rows, inner]
-    if halves:
-        (experts, span, hidden), (across, step, _) = tensor.shape, tensor.stride()
-        tensor = tensor.as_strided((experts, span - halves, 2, hidden), (across, step, halves * step, 1))
-        block = [1, rows // 2, 2, inner]
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block)

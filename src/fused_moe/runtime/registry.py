@@ -8,16 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from fused_moe.checks import require, require_choice
-from fused_moe.config import tables
-from fused_moe.config.config import Card, Config, bucket, check
-from fused_moe.config.heuristics import heuristic
-from fused_moe.config.invariance import pin
+from fused_moe.config import resolve
+from fused_moe.config.config import INTERPRETER, Card, Config
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import cuda
 
@@ -26,8 +24,6 @@ BACKEND_VARIABLE = "FUSED_MOE_BACKEND"
 # Every call reads the variable. Where it is unset, `os.environ.get` would raise and catch two KeyErrors.
 _environment: Any = os.environ
 raw_backend = functools.partial(_environment._data.get, _environment.encodekey(BACKEND_VARIABLE))
-# Few SMs keep the interpreter quick, while work still passes between programs.
-INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
 _OLDEST_TRITON = (3, 6)
 # Older ones put no fence between `cp.async` and the `tcgen05.mma` that reads its bytes (triton#10537).
 _OLDEST_FOR_TCGEN05 = (3, 7, 1)
@@ -92,17 +88,7 @@ def pick_config(
     card: Card, shape: Shape, tokens: int, invariant: bool = False, routed: int = 0
 ) -> tuple[Config, str]:
     """The config for a call, and where it came from. `routed` is as in `Spec`."""
-    if invariant:
-        free, origin = pick_config(card, shape, tokens, routed=routed)
-        if card is INTERPRETER:  # it rounds after each K step, not after every 16 columns
-            free = replace(heuristic(card, shape, 16), few=free.few)
-        return pin(free, card, shape), origin
-    if (config := OVERRIDE.get().config) is not None:
-        check(config, card, shape, bucket(tokens))
-        return config, "override"
-    if (found := tables.lookup(card, shape, bucket(tokens))) is not None:
-        return found[0], str(found[1])
-    return heuristic(card, shape, bucket(tokens), routed), "heuristic"
+    return resolve.choose(card, shape, tokens, invariant, routed, OVERRIDE.get().config)
 
 
 def interpreting() -> bool:

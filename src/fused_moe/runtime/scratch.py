@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from fused_moe.checks import require
-from fused_moe.config import lora as adapter_tiles
+from fused_moe.config import lora
 from fused_moe.config.config import GROUP, Config, bucket, hidden_group, power_of_two
+from fused_moe.config.operands import eight_bit_banks
 from fused_moe.core.spec import Spec
 from fused_moe.kernels.sync import COUNTERS
 
 SPANS = 128  # most items that the select and assign phases cut a wave into
 _WAVE_TOKENS = 32768
 _WAVE_BYTES = 5 << 28  # each wave reads the weights again, and 8192 tokens of DeepSeek-V3 just fit in one
-_EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
 
 
@@ -33,26 +33,6 @@ class Layout:
     tiles: int  # the most that a wave can have
     regions: dict[str, Region]
     size: int
-
-
-def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
-    """The prefixes of the banks whose activations are quantised, and the type that they get.
-
-    All of such a bank's matrices have the layer's code, and no scale that changes within a step.
-    """
-    if not config.eight_bit:
-        return {}
-    code, formats = spec.shape.format.removesuffix("-a8"), spec.formats
-
-    def suits(name: str) -> bool:
-        if (format := formats.get(name)) is None or format.code != code:
-            return False
-        return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
-
-    banks = {
-        prefix: {prefix + role for role in ("gate", "up", "down")} & spec.names for prefix in ("", "shared_")
-    }
-    return {prefix: _EIGHT_BIT[code] for prefix, names in banks.items() if names and all(map(suits, names))}
 
 
 def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = None) -> Layout:
@@ -77,29 +57,29 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         "counters": (looped, waves * (COUNTERS.value + carried), int32),
         "logits": (
             spec.source == "router",
-            wave * adapter_tiles.router_parts(spec, config) * spec.routed,
+            wave * lora.router_parts(spec, config) * spec.routed,
             float32,
         ),
         "shared_logits": ("shared_router" in names, wave, float32),
         "ids": (sorted_ or (experts and spec.has_holes), pairs, int32),
         "weights": (sorted_ or (experts and spec.identities), pairs, float32),
-        "ranks": (sorted_, pairs, int32),
+        "positions": (sorted_, pairs, int32),
         "counts": (sorted_, min(wave, SPANS) * shape.experts, int32),
         "tile_experts": (sorted_, tiles, int32),
         "tile_sizes": (sorted_, tiles, int32),
         "tile_ready": (sorted_, tiles, int32),
         "tile_pairs": (sorted_, tiles * config.rows, int32),
-        "hidden": (experts, pairs * shape.width, codes.get("", spec.dtype)),
+        "intermediate": (experts, pairs * shape.width, codes.get("", spec.dtype)),
         "partial": (experts, pairs * shape.hidden, spec.dtype),
-        "shared_hidden": (shared, wave * shape.shared_width, codes.get("shared_", spec.dtype)),
+        "shared_intermediate": (shared, wave * shape.shared_width, codes.get("shared_", spec.dtype)),
         "shared_partial": (shared, wave * shape.hidden, spec.dtype),
         "x_codes": (bool(codes), wave * shape.hidden, next(iter(codes.values()), spec.dtype)),
         "x_scales": (bool(codes), wave * math.ceil(shape.hidden / GROUP), float32),
-        "hidden_scales": scales("", pairs, shape.width),
-        "shared_hidden_scales": scales("shared_", wave, shape.shared_width),
+        "intermediate_scales": scales("", pairs, shape.width),
+        "shared_intermediate_scales": scales("shared_", wave, shape.shared_width),
     }
     for prefix, rows in (("", pairs), ("shared_", wave)):
-        columns = adapter_tiles.low_columns(spec, prefix, prefix in codes)[1]
+        columns = lora.low_columns(spec, prefix, prefix in codes)[1]
         wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():

@@ -2,7 +2,7 @@
 
 from triton import cdiv
 
-from fused_moe.config import lora as adapter_tiles
+from fused_moe.config import lora
 from fused_moe.config.config import Config
 from fused_moe.core.spec import Spec
 from fused_moe.runtime.scratch import SPANS, Layout
@@ -15,8 +15,8 @@ def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
     def products(tiles: int, width: int) -> int:
         return tiles * (cdiv(width, config.gate_up.n) + cdiv(shape.hidden, config.down.n)) if width else 0
 
-    router_blocks = cdiv(spec.routed, config.router.n) * adapter_tiles.router_parts(spec, config)
-    shrinks = sum(adapter_tiles.shrinks(spec, config, name) for name, _ in spec.ranks)
+    router_blocks = cdiv(spec.routed, config.router.n) * lora.router_parts(spec, config)
+    shrinks = sum(lora.shrinks(spec, config, name) for name, _ in spec.ranks)
     items = {
         "norm": wave,
         "logits": cdiv(wave, config.router_rows) * (router_blocks + 1),

@@ -1,0 +1,126 @@
+"""From a call to the config that it runs."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fused_moe.config import operands, tables
+from fused_moe.config.config import GROUP, INTERPRETER, Card, Config, Tile, bucket, can_sweep, check
+from fused_moe.config.heuristics import fit, heuristic
+from fused_moe.core.spec import Shape, Spec, Tensors
+from fused_moe.formats.packed_orders import CHUNK
+
+_WIDE = 64  # the fewest rows of wgmma and its successor
+
+
+class Resolved(NamedTuple):
+    config: Config
+    origin: str  # "heuristic", "override" or a table's path
+    chosen: Config  # for the plain layer of the call's shape
+    reasons: dict[str, str]  # for each field in which `config` differs from that
+
+
+def resolve(spec: Spec, tensors: Tensors, tokens: int, card: Card, forced: Config | None = None) -> Resolved:
+    """Layers of one shape share a plan, so a plan calls `choose` once and `adapt` for each layer."""
+    chosen, origin = choose(card, spec.shape, tokens, spec.options.batch_invariant, spec.routed, forced)
+    config, reasons = adapt(spec, tensors, chosen)
+    return Resolved(config, origin, chosen, reasons)
+
+
+def choose(
+    card: Card,
+    shape: Shape,
+    tokens: int,
+    invariant: bool = False,
+    routed: int = 0,
+    forced: Config | None = None,
+) -> tuple[Config, str]:
+    """The config for the plain layer of a shape, and where it came from. `routed` is as in `Spec`."""
+    if forced is not None:
+        check(forced, card, shape, bucket(tokens))
+        config, origin = forced, "override"
+    elif found := tables.lookup(card, shape, bucket(tokens)):
+        config, origin = found[0], str(found[1])
+    else:
+        config, origin = heuristic(card, shape, bucket(tokens), routed), "heuristic"
+    if invariant and card is INTERPRETER:  # it rounds after each K step, not after every 16 columns
+        config = replace(heuristic(card, shape, 16), few=config.few)
+    return pin(config, card, shape) if invariant else config, origin
+
+
+def adapt(spec: Spec, tensors: Tensors, config: Config) -> tuple[Config, dict[str, str]]:
+    """`config` without what these tensors cannot use, and the reason for each change."""
+    held, eight_bit = operands.parameters(spec, tensors), operands.eight_bit_banks(spec, config)
+    steps, formats, reasons = operands.steps(spec, config), spec.formats, {}
+
+    def change(name: str, value: Any, reason: str) -> None:
+        nonlocal config
+        if getattr(config, name) != value:
+            config, reasons[name] = replace(config, **{name: value}), reason
+
+    if any(held[name].dtype != spec.dtype for name in held.keys() & {"router", "shared_router"}):
+        tile = Tile(config.router.n, max(16, config.router.k // 4), 2 * config.router.stages)
+        change("router", tile, "an fp32 router is split into three parts in registers, in shorter steps")
+    if not eight_bit:
+        reason = f"the experts' codes differ, or their scales change within {GROUP} columns"
+        change("eight_bit", False, reason)
+    if "down" in spec.reduced:
+        change("direct", False, "down has a reduced rank")
+    elif "down" in held and held["down"].stride(-1) != 1:
+        change("direct", False, "down is transposed, so a strip of it would use part of each sector")
+    if not operands.interleave(spec, held, config):
+        change("woven", False, _why_apart(spec))
+    for name, roles in (("gate_up_sweep", ("gate", "up")), ("down_sweep", ("down",))):
+        present = held.keys() & roles
+        plain = (len(present) == 1 or config.woven) and present.isdisjoint(formats)
+        late = all(operands.scales_sums(formats.get(role), steps[role]) for role in present)
+        if spec.ranks:
+            change(name, 1, "an adapter waits within each block")
+        elif not can_sweep(plain, "" in eight_bit or late, steps[roles[-1]]):
+            change(name, 1, "a sweep needs one matrix of floats, or steps that scale their sums")
+    if not any(operands.suits_tma(held[name]) for name in held.keys() & {"gate", "up", "down"}):
+        change("tma", False, "no expert matrix has contiguous rows of 8 bits or more that start on 16 bytes")
+    return config, reasons
+
+
+def pin(config: Config, card: Card, shape: Shape) -> Config:
+    """For `batch_invariant`: the nearest config that gives the same bits as all others that this returns.
+
+    Tensor cores add 16 columns at a time into one running sum, from the first column to the last. So tile
+    sizes, K steps, stages, warps, TMA and the schedule stay free, and tuned tables still apply.
+    """
+    if config.sliced:  # each warp would sum its own columns
+        tile = Tile(_WIDE, 2 * CHUNK, 4)
+        down = replace(tile, n=2 * _WIDE) if config.down.n >= _WIDE else replace(tile, k=4 * CHUNK)
+        config = replace(config, gate_up=tile, down=down, programs=min(config.programs, 2))
+    if 90 <= card.capability < 120 and shape.dtype != "float32":
+        # Narrower tiles run on mma.sync, and PTX does not promise that it rounds as wgmma does.
+        config = replace(config, gate_up=_widen(config.gate_up), down=_widen(config.down))
+    config = replace(
+        config,
+        rows=max(config.rows, 16),
+        warps=min(config.warps, 8),
+        router=Tile(_WIDE, 64, 3),  # the parts of its sum end at multiples of its step
+        router_rows=_WIDE,
+        router_split=4,
+        fma=False,
+        late=False,
+        sliced=False,
+        direct=False,  # it would skip the rounding of each pair's output
+    )
+    # As for a layer so wide that no tile is narrowed again.
+    hidden, width, experts = (max(size, _WIDE) for size in (shape.hidden, shape.width, shape.experts))
+    return fit(config, card, replace(shape, hidden=hidden, width=width, experts=experts))
+
+
+def _widen(tile: Tile) -> Tile:
+    return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, CHUNK), tile.stages)
+
+
+def _why_apart(spec: Spec) -> str:
+    if "gate" not in spec.names:
+        return "the layer has no gate"
+    if not spec.formats.keys().isdisjoint(("gate", "up")):
+        return "gate or up is quantised"
+    if "up" in dict(spec.ranks):
+        return "gate and up have low-rank factors"
+    return "gate and up are not cut, in that order, from one tensor of contiguous rows"
