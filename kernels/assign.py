@@ -64,6 +64,10 @@ def assign(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     starts = (tl.cumsum(tiles, 0) - tiles) * ROWS
     if item.index == 0:
         tl.store(chunk.counters + sync.TILES, tl.sum(tiles))
+        if job.scratch.expert_starts is not None:
+            experts = tl.arange(0, totals.shape[0])
+            tl.store(job.scratch.expert_starts + experts, starts, experts < job.layer.routed.experts)
+            tl.store(job.scratch.expert_sizes + experts, totals, experts < job.layer.routed.experts)
 
     first, end = _span(job, chunk, item)
     start, end = first * job.layer.routed.choices, end * job.layer.routed.choices

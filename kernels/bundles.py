@@ -96,6 +96,17 @@ class Packed(NamedTuple):
     experts: tl.constexpr  # 1, as in a Plane
 
 
+class Transposed(NamedTuple):
+    """A matrix whose rows are the inner dimension. To the K loop it is a `Matrix` of floats."""
+
+    ptr: tl.tensor
+    stored: Matrix  # or a Packed
+    step: tl.constexpr
+    split_k: tl.constexpr
+    as_halves: tl.constexpr
+    code: tl.constexpr
+
+
 class Block(NamedTuple):
     """Rows [row, row + n) of one expert's matrix, which is [rows, inner]."""
 
@@ -108,6 +119,7 @@ class Block(NamedTuple):
     # If not 0, the block stacks so many rows of several experts. `expert` is then [n, 1], with -1 for none.
     stacked: tl.constexpr = 0  # type: ignore[assignment]
     rounded: tl.constexpr = False  # type: ignore[assignment]  # fp32 weights are rounded to the tokens' type
+    transposed: tl.constexpr = False  # type: ignore[assignment]  # the matrix is a `Transposed`
 
 
 class Tile(NamedTuple):
@@ -265,6 +277,8 @@ class Outputs(NamedTuple):
     weights: tl.tensor
     normed: tl.tensor
     activations: tl.tensor
+    products: tl.tensor  # [pair, gate then up] before any routing weight or bias, for the backward pass
+    shared_products: tl.tensor
     dropped: tl.tensor
     trace: tl.tensor
 
@@ -283,6 +297,8 @@ class Scratch(NamedTuple):
     tile_sizes: tl.tensor  # [tile]
     tile_ready: tl.tensor  # [tile] finished gate/up items
     tile_pairs: tl.tensor  # [tile, row], or -1
+    expert_starts: tl.tensor  # [expert] its first place in `tile_pairs`; only the backward pass has these two
+    expert_sizes: tl.tensor
     intermediate: tl.tensor  # [pair, width]
     partial: tl.tensor  # [pair, hidden]
     shared_intermediate: tl.tensor

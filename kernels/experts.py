@@ -97,12 +97,19 @@ def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Tas
             Block(task.expert, row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
             up, bank.up_adapter, gate, bank.gate_adapter,
         )  # fmt: skip
+    GATED: tl.constexpr = bank.gate is not None or bank.interleaved or bank.gate_adapter is not None
+    columns = row + tl.arange(0, N)
+    products = job.outputs.shared_products if SHARED else job.outputs.products
+    if products is not None:
+        PARTS: tl.constexpr = 2 if GATED else 1
+        products = output_rows(products, chunk, bank.choices * PARTS * bank.width)
+        if GATED:
+            store_rows(products, task.pairs * 2, task.live, columns, bank.width, gate)
+        store_rows(products, task.pairs * PARTS + (PARTS - 1), task.live, columns, bank.width, up)
     if job.layer.weight_on_input and not SHARED:
         gate, up = gate * task.weights[:, None], up * task.weights[:, None]
-    columns = row + tl.arange(0, N)
-    gate = _add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
-    up = _add_bias(up, bank.up_bias, task.expert, columns, bank.width)
-    GATED: tl.constexpr = bank.gate is not None or bank.interleaved or bank.gate_adapter is not None
+    gate = add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
+    up = add_bias(up, bank.up_bias, task.expert, columns, bank.width)
     intermediate = activate(job.layer.activation, gate if GATED else None, up)
     buffer = job.scratch.shared_intermediate if SHARED else job.scratch.intermediate
     if bank.scale_group:
@@ -167,7 +174,7 @@ def _down_block(
             out, bank.down_adapter, out,
         )  # fmt: skip
     columns = row + tl.arange(0, N)
-    out = _add_bias(out, bank.down_bias, task.expert, columns, H)
+    out = add_bias(out, bank.down_bias, task.expert, columns, H)
     if len(weights.shape) == 1:
         out *= weights[:, None]
     partial = job.scratch.shared_partial if SHARED else job.scratch.partial
@@ -239,9 +246,7 @@ def _down_input(job: Job, bank: Bank, pairs: tl.tensor, SHARED: tl.constexpr) ->
 
 
 @triton.jit
-def _add_bias(
-    x: tl.tensor, bias: Matrix, expert: tl.tensor, columns: tl.tensor, N: tl.constexpr
-) -> tl.tensor:
+def add_bias(x: tl.tensor, bias: Matrix, expert: tl.tensor, columns: tl.tensor, N: tl.constexpr) -> tl.tensor:
     if bias is not None:
         x += load_vector(bias, expert, columns, columns < N)[None, :]
     return x

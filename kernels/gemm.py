@@ -21,11 +21,13 @@ def multiply(
     second_tma: tl.tensor_descriptor = None,
     part: tl.tensor = 0,
     PARTS: tl.constexpr = 1,
+    start: tl.tensor = None,
 ) -> tl.tuple:
     """Two fp32 products [tokens, block.n], over one of PARTS equal parts of the inner dimension.
 
     `x` is the tokens' row pointers, their column stride and, if they have 8 bits, their scales' pointers.
     A matrix that comes with a map is loaded by TMA. With no second matrix, the second product is zero.
+    The product with a `Transposed` can be added to the sums in `start`.
     """
     if first is None:  # its adapter stands alone
         return tl.zeros((live.shape[0], block.n), tl.float32), tl.zeros((live.shape[0], block.n), tl.float32)
@@ -39,7 +41,7 @@ def multiply(
         whole = tl.join(low, high).permute(0, 2, 1).reshape(live.shape[0], block.n)
         return whole, tl.zeros_like(whole)
     else:
-        return _loop(x, live, tile, part, PARTS, block, first, first_tma, block, second, second_tma)
+        return _loop(x, live, tile, part, PARTS, block, first, first_tma, block, second, second_tma, start)
 
 
 @triton.constexpr_function
@@ -61,6 +63,7 @@ def _loop(
     second_block: Block,
     second: Matrix,
     second_tma: tl.tensor_descriptor,
+    start: tl.tensor = None,
 ) -> tl.tuple:
     TOKENS: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = x[0].dtype.element_ty
@@ -82,7 +85,9 @@ def _loop(
     K: tl.constexpr = first.step if first.step else tile.k
     STEPS: tl.constexpr = triton.cdiv(block.inner, K * PARTS)
     RAGGED: tl.constexpr = STEPS * K * PARTS != block.inner
-    if first.split_k > 1:
+    if start is not None:
+        one = tl.trans(start) if SWAP else start
+    elif first.split_k > 1:
         one = tl.zeros((first.split_k, N, TOKENS), tl.float32)
     elif SWAP:
         one = tl.zeros((N, TOKENS), tl.float32)
@@ -203,7 +208,12 @@ def _load_weights(
     gains: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    if block.rounded and matrix.ptr.dtype.element_ty != DTYPE:
+    if block.transposed:
+        stored_rows = _load_scaled(
+            matrix.stored, tma, Block(block.expert, k, K, block.inner, block.rows), block.row, block.n, DTYPE
+        )
+        return tl.trans(stored_rows)
+    elif block.rounded and matrix.ptr.dtype.element_ty != DTYPE:
         return narrow(_load_rows(matrix, tma, block, k, K, RAGGED), DTYPE)
     elif matrix.code == 0 or DTYPE.primitive_bitwidth == 8:
         return _load_rows(matrix, tma, block, k, K, RAGGED)
@@ -212,6 +222,30 @@ def _load_weights(
     else:
         words = load_fragments(matrix, block, k, K, matrix.split_k, 128)
         return decode.weights(matrix, words, block, k, K, gains, DTYPE)
+
+
+@triton.jit
+def _load_scaled(
+    matrix: Matrix,
+    tma: tl.tensor_descriptor,
+    block: Block,
+    k: tl.tensor,
+    K: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Weights with all their factors. Where the rows are summed over, no factor can wait for the sums."""
+    RAGGED: tl.constexpr = block.inner % K != 0
+    if matrix.code == 0:
+        return _load_rows(matrix, tma, block, k, K, RAGGED)
+    else:
+        gains, factors = decode.row_factors(matrix, block, DTYPE)
+        factors *= 1 / decode.unit(matrix.code, DTYPE == tl.float16)
+        if matrix.grouped and DTYPE != tl.float16:  # the scales have the range to take them for free
+            return _load_weights(matrix, tma, block, k, K, RAGGED, factors, DTYPE)
+        else:
+            return narrow(
+                widen(_load_weights(matrix, tma, block, k, K, RAGGED, gains, DTYPE)) * factors, DTYPE
+            )
 
 
 @triton.jit

@@ -60,12 +60,12 @@ def prefetch_guess(job: Job, chunk: Chunk, cursor: tl.tuple) -> None:
         N: tl.constexpr = job.tiling.gate_up.n * job.layer.routed.gate_up_sweep
         index = cursor[0] - cursor[1]
         if index < E * triton.cdiv(job.layer.routed.width, N):
-            expert, row = _locate(job, index, tl.full((), E, tl.int32), job.layer.routed.width, N)
+            expert, row = locate(job, index, tl.full((), E, tl.int32), job.layer.routed.width, N)
             prefetch.guess(job, chunk, job.layer.routed, expert, row)
 
 
 @triton.jit
-def _locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tl.tuple:
+def locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: tl.constexpr) -> tl.tuple:
     """An item's tile and first weight row. A group of tiles walks the rows together, to share them in L2."""
     GROUP: tl.constexpr = job.tiling.group_m
     BLOCKS: tl.constexpr = triton.cdiv(ROWS, N)
@@ -94,10 +94,8 @@ def _down_sweeps(job: Job, bank: Bank, tiles: tl.tensor) -> tl.tuple:
 @triton.jit
 def _gate_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     N: tl.constexpr = job.tiling.gate_up.n * bank.gate_up_sweep
-    tile, row = _locate(job, item.index, assign.tile_count(job, chunk, routes), bank.width, N)
-    _run_tile(
-        job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width)
-    )
+    tile, row = locate(job, item.index, assign.tile_count(job, chunk, routes), bank.width, N)
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width))
     return progress(job, chunk, routes, tile, 0)[0]
 
 
@@ -108,31 +106,31 @@ def _down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -
     tiles = assign.tile_count(job, chunk, routes)
     swept, sweeps = _down_sweeps(job, bank, tiles)
     if bank.down_sweep > 1 and item.index < sweeps:
-        tile, row = _locate(job, item.index, swept, H, N * bank.down_sweep)
+        tile, row = locate(job, item.index, swept, H, N * bank.down_sweep)
         end = tl.minimum(row + N * bank.down_sweep, H)
     else:
-        tile, row = _locate(job, item.index - sweeps, tiles - swept, H, N)
+        tile, row = locate(job, item.index - sweeps, tiles - swept, H, N)
         tile, end = tile + swept, row + N
-    _run_tile(job, chunk, item, bank, routes, tile, row, experts.down_tile, end)
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.down_tile, end)
     return chunk.counters + sync.PROJECTED
 
 
 @triton.jit
 def _shrink_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     tile, row = item.index // bank.up_shrinks, item.index % bank.up_shrinks * bank.up_adapter.tile.n
-    _run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_up_tile)
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_up_tile)
     return progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
 def _shrink_down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     tile, row = item.index // bank.down_shrinks, item.index % bank.down_shrinks * bank.down_adapter.tile.n
-    _run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_down_tile)
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_down_tile)
     return progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
-def _run_tile(
+def run_tile(
     job: Job,
     chunk: Chunk,
     item: Item,
@@ -143,6 +141,7 @@ def _run_tile(
     body: tl.constexpr,
     end: tl.tensor = 0,
 ) -> None:
+    """Run `body` on a tile's `Task`. `bank` is only passed on, so it can be any bundle."""
     expert, size = assign.tile_head(job, chunk, routes, tile)
     # The tables are read before the branches, in one round trip.
     full = assign.tile_pairs(job, routes, tile, size, job.tiling.block_m)

@@ -223,6 +223,13 @@ def _tokens(tensor: Tensor) -> bundles.Tokens:
     return fill(bundles.Tokens, ptr=tensor, col=col, sizes=sizes, strides=strides, ndim=len(sizes))
 
 
+def matrix_bundle(matrix: Tensor | Packed, axes: str, step: Step = _NO_STEP) -> Any:
+    """A matrix of floats or a quantised one, as the K loop takes it."""
+    if isinstance(matrix, Packed):
+        return _packed(_matrix(matrix.planes["codes"], axes, step), matrix, step)
+    return _matrix(matrix, axes, step)
+
+
 def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
     expert, row, col, *_ = (*(() if axes[0] == "E" else (0,)), *tensor.stride(), 0)
     strides = {"expert": expert, "row": row, "col": col}
