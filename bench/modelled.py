@@ -19,11 +19,13 @@ from typing import NamedTuple
 import triton
 
 import fused_moe
-from fused_moe.bench import presets as shapes
 from fused_moe.bench import results
+from fused_moe.bench.presets import PRESETS
 from fused_moe.checks import require
+from fused_moe.cli.arguments import add_shape_arguments, shapes_from
 from fused_moe.config import tables
 from fused_moe.config.config import Config
+from fused_moe.core.shapes import FORMATS, summary
 from fused_moe.core.spec import MAX_TOKENS, Shape
 from fused_moe.runtime import registry
 
@@ -49,8 +51,7 @@ def measurements() -> Iterator[tuple[Shape, Call]]:
     for path in sorted(tables.SHIPPED.glob("*.json")):
         card, shape, buckets = tables.read_any(path)
         for tokens, entry in buckets.items() if card.name == CARDS["h200"].name else ():
-            config = tables.parse_config(entry["config"])
-            yield shape, Call(int(tokens), config, entry["measured"]["us"], "table")
+            yield shape, Call(tokens, entry.config, entry.measured.us, "table")
     for run in results.load(RESULTS):
         for case in run.cases:
             if case.routing == "uniform" and case.ours and case.ours.graph:
@@ -90,11 +91,11 @@ def chosen_calls(arguments: argparse.Namespace) -> dict[Shape, list[Call]]:
     for tokens in arguments.tokens or ():
         require(1 <= tokens <= MAX_TOKENS, f"--tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
     if not arguments.compare:
-        wanted = shapes.shapes_from(arguments).values()
+        wanted = shapes_from(arguments).values()
         return {shape: [*map(Call, arguments.tokens or [1])] for shape in wanted}
     require(arguments.card == "h200", "--compare has measurements of the h200 only")
-    every = [f"{preset}:{format}" for preset in shapes.PRESETS for format in shapes.FORMATS]
-    wanted, calls = shapes.shapes_from(arguments, default=every).values(), {}
+    every = [f"{preset}:{format}" for preset in PRESETS for format in FORMATS]
+    wanted, calls = shapes_from(arguments, default=every).values(), {}
     for shape, call in measurements():
         if shape in wanted and call.tokens in (arguments.tokens or [call.tokens]):
             calls.setdefault(shape, []).append(call)
@@ -104,7 +105,7 @@ def chosen_calls(arguments: argparse.Namespace) -> dict[Shape, list[Call]]:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    shapes.add_shape_arguments(parser)
+    add_shape_arguments(parser)
     parser.add_argument("--tokens", type=int, nargs="+", metavar="T", help="default: 1, or all to compare")
     parser.add_argument("--card", type=str.lower, default="h200", choices=CARDS)
     parser.add_argument("--time-only", action="store_true", help="skip the experts' arithmetic in long calls")
@@ -113,7 +114,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments, gaps, failed = parser.parse_args(argv), [], False
     try:
         for shape, calls in chosen_calls(arguments).items():
-            print(f"{shapes.summary(shape)}: a model of {arguments.card}, with Triton {triton.__version__}")
+            print(f"{summary(shape)}: a model of {arguments.card}, with Triton {triton.__version__}")
             print(HEADING + "  measured µs  difference" * arguments.compare)
             layer = Layer(shape)
             for call in calls:

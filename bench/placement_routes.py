@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
+from fused_moe.core.files import local_path, replacing
 from record_routes import record
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -33,7 +34,7 @@ def texts() -> dict[str, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="a new folder")
+    parser.add_argument("folder", type=local_path, help="a new folder")
     folder = parser.parse_args().folder
     folder.mkdir()
     tokenizer, model = AutoTokenizer.from_pretrained(GRANITE), AutoModel.from_pretrained(GRANITE)
@@ -42,7 +43,8 @@ def main() -> None:
             tokenizer(each, truncation=True, max_length=LENGTH, return_tensors="pt") for each in passages
         )
         routes = {f"{index:03}": record(model, each.input_ids) for index, each in enumerate(encoded)}
-        save_file(routes, folder / f"{name}.safetensors")
+        with replacing(folder / f"{name}.safetensors") as draft:
+            save_file(routes, draft)
         print(f"{name}: {sum(ids.shape[1] for ids in routes.values())} tokens", flush=True)
 
 

@@ -1,12 +1,13 @@
 """Record the experts that a transformers model chooses on some texts, for `fused-moe bench --routing`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+
+from fused_moe.core.files import local_path, replacing
 
 
 @torch.no_grad()
@@ -33,8 +34,8 @@ def record(model: nn.Module, tokens: Tensor) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
-    parser.add_argument("texts", nargs="+", type=Path, metavar="TEXT", help="UTF-8 files")
-    parser.add_argument("--out", type=Path, required=True, help="a new safetensors file")
+    parser.add_argument("texts", nargs="+", type=local_path, metavar="TEXT", help="UTF-8 files")
+    parser.add_argument("--out", type=local_path, required=True, help="a new safetensors file")
     parser.add_argument("--tokens", type=int, default=512, help="taken from each text (default: 512)")
     arguments = parser.parse_args()
     if arguments.out.exists() or not arguments.out.parent.is_dir():
@@ -63,7 +64,8 @@ def main() -> None:
             print(f"{name}: {list(routes[name].shape)}")
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    save_file(routes, arguments.out)
+    with replacing(arguments.out) as draft:
+        save_file(routes, draft)
 
 
 if __name__ == "__main__":

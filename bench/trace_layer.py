@@ -3,15 +3,15 @@
 import argparse
 import re
 import sys
-from pathlib import Path
 
 import torch
 
 import fused_moe
 from fused_moe import timeline
-from fused_moe.bench.presets import add_shape_arguments, shapes_from
-from fused_moe.bench.rehearsal import in_parallel
+from fused_moe.bench.precompile import in_parallel
 from fused_moe.bench.workload import Workload, require_room
+from fused_moe.cli.arguments import add_shape_arguments, shapes_from
+from fused_moe.core.files import local_path
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
 
@@ -34,7 +34,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_shape_arguments(parser)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1], metavar="N")
-    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--out", type=local_path, required=True, metavar="FOLDER")
     arguments = parser.parse_args()
     device = torch.device("cpu" if registry.interpreting() else "cuda")
     try:

@@ -6,7 +6,6 @@ The model has Qwen3-30B-A3B's sizes and random weights, so nothing is downloaded
 import argparse
 import functools
 import json
-from pathlib import Path
 
 import torch
 import transformers
@@ -14,9 +13,11 @@ import transformers
 import fused_moe
 from fused_moe.bench import timing
 from fused_moe.bench.presets import PRESETS
+from fused_moe.core.files import Kind, local_path, read_as, replacing, require_writable
 
 STOCK = ("grouped_mm", "batched_mm")  # transformers' expert implementations that a graph can capture
 CONTEXT = 256  # tokens in the key-value cache
+SPEEDS = Kind("whole model's speeds", lambda path: "tokens/s" in read_as(path, dict))
 STEPS = 4  # in one graph, each with tokens of its own
 
 
@@ -62,12 +63,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16], metavar="N")
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--json", type=Path, metavar="FILE")
+    parser.add_argument("--json", type=local_path, metavar="FILE")
     parser.add_argument("--tiny", action="store_true", help="a tiny model, which also runs with no GPU")
     arguments = parser.parse_args()
     gpu = torch.cuda.is_available()
     if not (gpu or arguments.tiny):
         parser.error("torch sees no GPU; --tiny runs without one")
+    if arguments.json:
+        try:
+            require_writable(arguments.json, SPEEDS)
+        except ValueError as error:
+            parser.error(str(error))
 
     speeds = {}
     with torch.device("cuda" if gpu else "cpu"):
@@ -83,7 +89,8 @@ def main() -> None:
         versions = {module.__name__: module.__version__ for module in (torch, transformers)}
         device = torch.cuda.get_device_name() if gpu else "cpu"
         record = {"device": device, "versions": versions, "layers": arguments.layers, "tokens/s": speeds}
-        arguments.json.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        with replacing(arguments.json, SPEEDS) as draft:
+            draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
-"""Make the tables of docs/results.md from a file of results, so that no figure is typed."""
+"""Make the tables of docs/results.md and the README's chart from results, so that no figure is typed."""
 
 import argparse
-import json
 import re
-from pathlib import Path
 
-from fused_moe.bench import results, targets
+import targets
+from fused_moe.bench import results
 from fused_moe.checks import require
-from fused_moe.core.files import replacing
+from fused_moe.core.files import local_path, read_as, replacing, save_figure
+
+PANELS = ("qwen3-30b", "qwen3-30b:fp8-a8", "qwen3-30b:int4")
 
 
 def updated(page: str, tables: list[str]) -> str:
@@ -23,17 +24,20 @@ def updated(page: str, tables: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("results", type=Path, help="of fused-moe bench or bench/gpu_host.py")
-    add("--model", type=Path, metavar="FILE", help="of bench/whole_model.py")
-    add("--tables", type=Path, nargs="+", default=[], metavar="FILE", help="tuned in the same run")
-    add("--into", type=Path, metavar="PAGE", help="replace this page's tables, instead of printing them")
-    add("--chart", type=Path, metavar="FILE")
+    add("results", type=local_path, help="of fused-moe bench or gpu_host.py")
+    add("--model", type=local_path, metavar="FILE", help="of bench/whole_model.py")
+    add("--tables", type=local_path, nargs="+", default=[], metavar="FILE", help="tuned in the same run")
+    add(
+        "--into", type=local_path, metavar="PAGE", help="replace this page's tables, instead of printing them"
+    )
+    add("--chart", type=local_path, metavar="FILE", help="draw the README's chart")
+    add("--panels", nargs="+", default=PANELS, metavar="MODEL", help=f"default: {' '.join(PANELS)}")
     arguments = parser.parse_args()
     try:
         runs = results.load(arguments.results)
         tables = [targets.layers(runs), targets.against_targets(runs, arguments.tables)]
         if arguments.model:
-            model = json.loads(arguments.model.read_bytes())
+            model = read_as(arguments.model, dict)
             require("tokens/s" in model, f"{arguments.model} is not from bench/whole_model.py")
             tables.append(targets.whole_model(model["tokens/s"]))
         if arguments.into:
@@ -43,9 +47,9 @@ def main() -> None:
         else:
             print(*tables, sep="\n\n")
         if arguments.chart:
-            from fused_moe.bench import chart
+            import headline
 
-            chart.save(arguments.chart, runs)
+            save_figure(headline.draw(runs, arguments.panels), arguments.chart)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 

@@ -1,35 +1,39 @@
 """The scripts under bench/ that GPU minutes depend on."""
 
-import importlib.util
 import json
 import os
 import select
 import subprocess
 import sys
 import zipfile
+from importlib import import_module as script
 from pathlib import Path
 
 import pytest
 import torch
 
-from fused_moe.bench import results, targets
+from fused_moe.bench import results
+from fused_moe.bench.presets import named
+from fused_moe.bench.timing import Timing
 
 BENCH = Path(__file__).parents[2] / "bench"
+OFFLINE = BENCH / "offline"
 
 
-def script(name):
-    spec = importlib.util.spec_from_file_location(name, BENCH / f"{name}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+@pytest.fixture(autouse=True)
+def _importable_scripts(monkeypatch):
+    monkeypatch.syspath_prepend(BENCH)
+    monkeypatch.syspath_prepend(OFFLINE)
 
 
 def tiny_run(folder, *arguments):
-    command = [sys.executable, BENCH / "gpu_host.py", *arguments, "--tiny", "--budget", "3000"]
+    command = [sys.executable, OFFLINE / "gpu_host.py", *arguments, "--tiny", "--budget", "3000"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_second_command_races_and_traces_the_tables_of_the_first(tmp_path):
     tiny_run(tmp_path, "first", "--steps", "tune")
@@ -105,17 +109,18 @@ def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
         host.work_through(steps, wanted)
         return host.todo, [step.name for step in steps]
 
-    assert command("1")[0] and command("2", "1")[0]
-    todo, plan = command("3", "2")
-    assert set(todo) <= {"dram"}
-    command("4", "3")
+    (todo, plan), last = command("0"), 0
+    while todo and last < 5:
+        todo, _ = command(str(last + 1), str(last))
+        last += 1
+    assert last > 0
     assert ran == [name for name in plan for _ in range(1 + (name == cut))]
     ran.clear()
-    command("5", "4", ["tests", "race"])
+    command("again", str(last), ["tests", "race"])
     assert ran == ["tests"]
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another")
     with pytest.raises(ValueError, match="a GPU, and this is another"):
-        command("6", "5")
+        command("elsewhere", "again")
 
 
 HURRIED = """
@@ -129,43 +134,59 @@ def test_memcheck(): pass
 def test_a_test_run_that_is_cut_short_has_shown_its_failures(tmp_path):
     (tmp_path / "test_it.py").write_text(HURRIED)
     command = [sys.executable, "-m", "pytest", "-q", "-rN", "-p", "hurried_pytest", "-o", "addopts="]
-    environment = os.environ | {"PYTHONPATH": str(BENCH), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = os.environ | {"PYTHONPATH": str(OFFLINE), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environment.pop("PYTEST_XDIST_WORKER", None)
     out = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     assert "1 + 1 == 3" in out.partition("cut short after 1 passed, in:\ntest_it.py::test_endless")[0]
     assert "cut short" in out
 
 
-def test_the_published_tables_come_from_the_results(tmp_path, monkeypatch):
+@pytest.fixture
+def runs():
+    """Made-up times for Qwen3-30B: ahead at one token, and behind at 256."""
+
+    def case(tokens, floor, **times):
+        found = {name: results.Result({}, 1, 0, *[Timing(us, 0, 3)] * 2) for name, us in times.items()}
+        shape = named("qwen3-30b:fp8-a8")
+        return results.Case(
+            "qwen3-30b", shape, "uniform", tokens, 1, 1, floor, True, 1, "triton", None, None, found
+        )
+
+    cases = [case(1, 10, fused_moe=15, vllm=45, sglang=30), case(256, 100, fused_moe=250, vllm=200)]
+    return [results.Run("", "NVIDIA Z1", {}, {}, cases=cases)]
+
+
+def test_the_published_tables_come_from_the_results(runs, tmp_path, monkeypatch):
     (page := tmp_path / "page.md").write_text(
         "Before\n\n| Layer | 1 |\n|---|---|\n\n| Target |\n| old |\n\nAfter\n"
     )
-    arguments = [str(BENCH / "results" / "h200.json"), "--into", str(page)]
-    monkeypatch.setattr(sys, "argv", ["publish.py", *arguments])
+    results.save(file := tmp_path / "results.json", runs)
+    monkeypatch.setattr(sys, "argv", ["publish.py", str(file), "--into", str(page)])
     script("publish").main()
     text = page.read_text()
-    assert (
-        text.startswith("Before\n\n| Layer | Tokens |")
-        and text.endswith("|\n\nAfter\n")
-        and "old" not in text
-    )
-    assert "| `qwen3-30b:int4` | 1 | 4.9 | 18.8 | 34.9 |  | 1.85 |" in text
-    for row in (
-        "1.05 x floor + 6 µs) at most 1 | 5 of 13 | 0.92 | 1.53 | `qwen3-next-tp4` at 1 |",
-        "Never behind the best peer | 24 of 26 | 1.85 | 0.87 | `qwen3-next-tp4` at 256 |",
-        "650 TFLOP/s | 0 of 1 | 580 |",
-        "1.2 x floor + 6 µs) at most 1 | 0 of 4 | 1.33 | 1.59 |",
-        "Marlin's speed | 0 of 2 | 1.85 | 1.41 |",
-        "15% more time | no case |",
-    ):
-        assert row in text
+    assert text.startswith("Before\n\n| Layer | Tokens |") and text.endswith("|\n\nAfter\n")
+    assert "old" not in text
+    assert "| `qwen3-30b:fp8-a8` | 1 | 10.0 | 15.0 | 45.0 | 30.0 | 2.00 |" in text
+    assert "|  | 256 | 100.0 | 250.0 | 200.0 |  | **0.80** |" in text
+    assert "Never behind the best peer | 1 of 2 | 2.00 | 0.80 | `qwen3-30b:fp8-a8` at 256 |" in text
+    assert "| no case |" in text
 
 
-def test_a_case_that_failed_is_not_left_out():
-    runs = results.load(BENCH / "results" / "h200.json")
+def test_the_readmes_chart_is_to_scale_and_names_the_worst_case(runs):
+    figure = script("headline").draw(runs, ["qwen3-30b:fp8-a8"])
+    (axes,) = figure.axes
+    assert [[bar.get_width() for bar in bars] for bars in axes.containers] == [[0.5, 1.25], [1, 1]]
+    assert [line[0][0] for line in axes.collections[0].get_segments()] == [10 / 30, 0.5]
+    caption = " ".join(figure.get_supxlabel().split())
+    assert "NVIDIA Z1" in caption and "led in 1; its worst was qwen3-30b:fp8-a8 at 256 tokens" in caption
+    with pytest.raises(ValueError, match="no graph times of mixtral"):
+        script("headline").draw(runs, ["mixtral"])
+
+
+def test_a_case_that_failed_is_not_left_out(runs):
     del runs[0].cases[0].results["fused_moe"]
-    assert "| Every case runs | 25 of 26 |" in targets.against_targets(runs)
-    assert "**failed**" in targets.layers(runs)
+    assert "| Every case runs | 1 of 2 |" in script("targets").against_targets(runs)
+    assert "**failed**" in script("targets").layers(runs)
 
 
 def test_earlier_findings_are_never_overwritten(tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import triton
 
-DESTINATION = Path(__file__).resolve().parents[1] / "carry" / "peers"
+DESTINATION = Path(__file__).resolve().parents[2] / "carry" / "peers"
 # Pinned requirement -> folder in its wheel -> the files taken from that folder.
 WHEELS = {
     "vllm==0.36.0": {

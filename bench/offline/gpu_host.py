@@ -21,22 +21,26 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 START = time.monotonic()
-ROOT = Path(__file__).resolve().parents[1]
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 sys.path.insert(0, str(ROOT / "src"))
 
 import torch  # noqa: E402
 
-from fused_moe.bench import peers, results, targets  # noqa: E402
-from fused_moe.bench.presets import FORMATS, PRESETS, named  # noqa: E402
+import targets  # noqa: E402
+from fused_moe.bench import peers, results  # noqa: E402
+from fused_moe.bench.presets import PRESETS, named  # noqa: E402
 from fused_moe.cli.bench import GPU_TOKENS  # noqa: E402
-from fused_moe.tuning import scores, tuner  # noqa: E402
+from fused_moe.core.files import replacing  # noqa: E402
+from fused_moe.core.shapes import FORMATS  # noqa: E402
+from fused_moe.tuning import report, tuner  # noqa: E402
 
 # Most valuable first. The heuristic was fitted to the first six, so the others put it to the test.
 ORDER = (
     "qwen3-30b", "qwen3-30b:int4", "qwen3-next-tp4", "qwen3-30b:fp8-a8", "mixtral",
     "granite-1b", "deepseek-v3-tp8:fp8-a8", "gpt-oss-20b:mxfp4", "qwen3.5-35b", "olmoe",
 )  # fmt: skip
-GROUP = 5  # shapes that one process tunes, so that each compiles while the one before is timed
+GROUP = 5  # shapes that are tuned before any of them is raced
 STEPS = ("tests", "tune", "race", "model", "trace", "dram")
 OK, TIMED_OUT, UNFINISHED = "ok", "ran out of time", "unfinished"
 PEERS = ROOT / "carry" / "peers"
@@ -165,13 +169,13 @@ class Host:
             finally:
                 log.seek(offset)
                 lines = log.read().decode(errors="replace").splitlines()[-120:]
-                report = "\n".join([f"==== {step.name}", *(line[:240] for line in lines)])
-                self.outcomes[step.name] = Outcome(status, time.monotonic() - start, report)
+                tail = "\n".join([f"==== {step.name}", *(line[:240] for line in lines)])
+                self.outcomes[step.name] = Outcome(status, time.monotonic() - start, tail)
                 self.collect()
 
     def environment(self, step: Step) -> dict[str, str]:
         testing = step.name == "tests"
-        paths = [ROOT / "src", os.environ.get("PYTHONPATH"), ROOT / "bench" if testing else PEERS]
+        paths = [ROOT / "src", os.environ.get("PYTHONPATH"), HERE if testing else PEERS]
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "PYTHONUNBUFFERED": "1",
@@ -195,10 +199,14 @@ class Host:
             results.save(self.out / "results.json", self.runs)
         for name in ARCHIVES:  # a journal lets the next command go on with a search
             if files := sorted(filter(Path.is_file, (self.work / name).glob("[!.]*"))):
-                with zipfile.ZipFile(self.out / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+                with (
+                    replacing(self.out / f"{name}.zip") as draft,
+                    zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive,
+                ):
                     for path in files:
                         archive.write(path, path.name)
-        (self.out / "steps.json").write_text(json.dumps({"device": self.device, "steps": self.outcomes}))
+        with replacing(self.out / "steps.json") as draft:
+            draft.write_text(json.dumps({"device": self.device, "steps": self.outcomes}), encoding="utf-8")
 
     def failures(self) -> list[str]:
         return [name for name in self.started if self.outcomes[name].status not in (OK, UNFINISHED)]
@@ -207,16 +215,15 @@ class Host:
         """The end of the output may be all that is seen, so what needs a decision comes last."""
         self.collect()
         tables = sorted((self.work / "tables").glob("*.json"))
-        findings = ["\n".join(["==== verdict", *scores.report(tables)])] if tables else []
+        findings = ["\n".join(["==== verdict", *report.verdict(tables)])] if tables else []
         findings += [f"==== targets\n{targets.against_targets(self.runs, tables)}"] if self.runs else []
         lines = [
             f"{seconds:5.0f} s  {name}: {status}" for name, (status, seconds, _) in self.outcomes.items()
         ]
         lines += [f"left for a command with --after: {', '.join(self.todo)}"] if self.todo else []
         steps, reports = "\n".join(["==== steps", *lines]), [each.report for each in self.outcomes.values()]
-        (self.out / "summary.txt").write_text(
-            "\n\n".join([*reports, *findings, steps]) + "\n", encoding="utf-8"
-        )
+        with replacing(self.out / "summary.txt") as draft:
+            draft.write_text("\n\n".join([*reports, *findings, steps]) + "\n", encoding="utf-8")
         failed = [self.outcomes[name].report for name in self.failures()]
         print(*findings, *failed, steps, sep="\n\n", flush=True)
         if self.runs:
@@ -293,7 +300,7 @@ def main() -> int:
     arguments = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # an outer time limit keeps the findings too
     if not arguments.tiny and not PEERS.is_dir():
-        print("carry/peers is missing (see bench/pack_peers.py), so only installed peers can race")
+        print("carry/peers is missing (see bench/offline/pack_peers.py), so only installed peers can race")
     with tempfile.TemporaryDirectory() as work:
         host = Host(arguments.out.resolve(), Path(work), arguments.budget, arguments.tiny)
         try:

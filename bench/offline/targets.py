@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fused_moe.bench.peers import OURS, PEERS
-from fused_moe.bench.presets import PRESETS, summary
+from fused_moe.bench.presets import PRESETS
 from fused_moe.bench.results import Case, Run
 from fused_moe.checks import require
 from fused_moe.config import tables
 from fused_moe.config.config import weight_bits
-from fused_moe.tuning.scores import heuristic_ratios
+from fused_moe.core.shapes import summary
+from fused_moe.tuning.report import heuristic_ratios
 
 _EAGER_US = 25
 
