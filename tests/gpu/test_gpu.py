@@ -15,7 +15,7 @@ import torch
 import fused_moe
 from fused_moe.config.config import bucket
 from fused_moe.runtime import registry
-from fused_moe.tuning import moves
+from fused_moe.tuning import neighbours
 from tests.support import cases, oracle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]
@@ -85,7 +85,7 @@ def moved(layer, move, tokens):
     """The layer's calls inside this context take their config through one of the tuner's moves."""
     card, shape = registry.card_of(torch.device("cuda")), layer.spec.shape
     config, _ = registry.pick_config(card, shape, bucket(tokens))
-    other = moves.apply(config, moves.MOVES[move](config), card, shape, bucket(tokens))
+    other = neighbours.neighbour(config, move, card, shape, bucket(tokens))
     if other in (None, config):
         pytest.skip("the move changes nothing here")
     return registry.override(config=other)

@@ -1,12 +1,13 @@
 """Processes that may crash or hang, and cost only the job that they were running."""
 
+import math
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing import connection
@@ -24,11 +25,15 @@ _to_parent: ContextVar[connection.Connection] = ContextVar("pipe")
 
 @dataclass(frozen=True)
 class Failure:
+    """Stands for the result of a job that raised, crashed or hung."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class _Allowance:
+    """A job's message to the parent: how long it may take from now on."""
+
     seconds: float
 
 
@@ -40,25 +45,22 @@ def watched(seconds: float) -> Iterator[None]:
     _to_parent.get().send(_Allowance(PATIENCE))
 
 
-class Worker:
+class _Worker:
     """Runs one job at a time. A failure ends its process, because a CUDA fault poisons all later calls."""
 
-    def __init__(self, niceness: int = 0) -> None:
+    def __init__(self, niceness: int) -> None:
         self._niceness = niceness
         self.label: Any = None  # names the job in flight; None when idle
         self.deadline = 0.0
         self._process: BaseProcess | None = None
 
-    @property
-    def fresh(self) -> bool:
-        """Whether the next job starts a new process."""
-        return self._process is None
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.is_alive()
 
-    def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
-        if self._process is not None and not self._process.is_alive():
+    def submit(self, label: Any, function: Callable[..., Any], arguments: tuple) -> None:
+        if not self.is_alive():
             self.stop()
-        if self._process is None:
-            _CONTEXT.set_forkserver_preload(["fused_moe.tuning.rig", "triton"])
+            _CONTEXT.set_forkserver_preload(["fused_moe.bench.workload", "triton"])
             self.pipe, theirs = _CONTEXT.Pipe()
             process = _CONTEXT.Process(target=_serve, args=(theirs, self._niceness), daemon=True)
             process.start()
@@ -101,21 +103,67 @@ class Worker:
         return self._process.exitcode
 
 
-def wait(workers: Iterable[Worker], seconds: float) -> list[tuple[Any, Any]]:
-    """The label and result of the jobs that have ended, after a wait of at most `seconds` for the first."""
-    busy, end = [worker for worker in workers if worker.label is not None], time.monotonic() + seconds
-    while True:
-        until = min([end, *(worker.deadline for worker in busy)])
-        ready = connection.wait([worker.pipe for worker in busy], max(until - time.monotonic(), 0))
-        due = [worker for worker in busy if worker.pipe in ready or worker.deadline <= until]
-        ended = [result for worker in due if (result := worker.poll()) is not None]
-        if ended or time.monotonic() >= end:
-            return ended
+class Pool(AbstractContextManager["Pool"]):
+    """Up to `size` processes, which start as jobs need them and end with the `with` block."""
+
+    def __init__(self, size: int, niceness: int = 0) -> None:
+        self._workers = [_Worker(niceness) for _ in range(size)]
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def running(self) -> list[Any]:
+        """The labels of the jobs in flight."""
+        return [worker.label for worker in self._workers if worker.label is not None]
+
+    def has_room(self) -> bool:
+        """Whether `submit` may be called."""
+        return len(self.running()) < len(self)
+
+    def is_fresh(self) -> bool:
+        """Whether the next job starts a new process, which holds nothing from earlier jobs."""
+        return not any(worker.is_alive() for worker in self._workers)
+
+    def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
+        """Start a job. `wait` gives back its label, which may be anything but None."""
+        next(worker for worker in self._workers if worker.label is None).submit(label, function, arguments)
+
+    def wait(self, seconds: float = math.inf) -> list[tuple[Any, Any]]:
+        """The label, and the result or `Failure`, of each job that has ended. It waits `seconds` for one."""
+        busy = [worker for worker in self._workers if worker.label is not None]
+        end = time.monotonic() + seconds
+        while busy:
+            until = min(end, *(worker.deadline for worker in busy))
+            connection.wait([worker.pipe for worker in busy], min(max(until - time.monotonic(), 0), PATIENCE))
+            ended = [result for worker in busy if (result := worker.poll()) is not None]
+            if ended or time.monotonic() >= end:
+                return ended
+        return []
+
+    def map(self, jobs: Mapping[Any, tuple]) -> Iterator[tuple[Any, Any]]:
+        """Run each job, a function and its arguments, and yield what `wait` gives as they end."""
+        queue = list(jobs)
+        while queue or self.running():
+            while queue and self.has_room():
+                self.submit(queue[0], *jobs[queue.pop(0)])
+            yield from self.wait()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The result or `Failure` of one job, in a pool that runs no other."""
+        return dict(self.map({0: (function, *arguments)}))[0]
+
+    def stop(self) -> None:
+        """End every process, and with it any job in flight. A later job starts a new one."""
+        for worker in self._workers:
+            worker.stop()
 
 
 def _serve(pipe: connection.Connection, niceness: int) -> None:
     os.nice(niceness)
-    torch.set_num_threads(1)  # every core is taken, so a team of threads would wait for its slowest
+    torch.set_num_threads(1)  # every core is taken, so more threads would only wait for each other
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_follow_parent, daemon=True).start()
     _to_parent.set(pipe)

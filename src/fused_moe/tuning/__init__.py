@@ -1,1 +1,1 @@
-"""`fused-moe tune`: race configs around the heuristic, and keep those that clearly beat it."""
+"""`fused-moe tune`: time configs around the heuristic's, and keep those that clearly beat it."""

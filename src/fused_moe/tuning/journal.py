@@ -1,43 +1,60 @@
 """Every result of a search, one a line, so that a run that is killed loses at most one."""
 
+import contextlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from fused_moe.config.tables import parse_config
-from fused_moe.core.files import writing
+from fused_moe.core.files import decode, writing
 from fused_moe.tuning.search import Kernel, Search, Trial
 
 VERSION = 1
 
 
+class _Line(msgspec.Struct):
+    """A trial with its time, or a kernel with its failure."""
+
+    version: int
+    tokens: int
+    config: dict[str, Any]
+    move: str = ""
+    parent: dict[str, Any] | None = None
+    us: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    failure: str | None = None
+
+
 class Journal:
+    """The journal that lies beside a table while its search is unfinished."""
+
     def __init__(self, table: Path) -> None:
         self.path = table.with_suffix(".journal")
 
     def timed(self, trial: Trial) -> None:
+        """Note a trial's time."""
         self._append(asdict(trial))
 
     def failed(self, kernel: Kernel, reason: str) -> None:
+        """Note why a kernel has no time."""
         self._append({"tokens": kernel.tokens, "config": asdict(kernel.config), "failure": reason})
 
     def replay(self, search: Search) -> int:
         """Restore what an earlier run found, and return how many timings that was."""
         failures: dict[Kernel, str] = {}
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            try:
-                record = json.loads(line)
-                if record["version"] != VERSION:
+        for text in self.path.read_bytes().splitlines() if self.path.exists() else ():
+            with contextlib.suppress(ValueError):  # a torn line costs only the timing that it held
+                line = decode(text, _Line)
+                if line.version != VERSION:
                     continue
-                config = parse_config(record["config"])
-                if "failure" in record:
-                    failures[Kernel(config, record["tokens"])] = str(record["failure"])
+                config = parse_config(line.config)
+                if line.failure is not None:
+                    failures[Kernel(config, line.tokens)] = line.failure
                 else:
-                    parent = record["parent"] and parse_config(record["parent"])
-                    search.enter(Trial(record["tokens"], config, record["move"], parent, float(record["us"])))
-            except (ValueError, KeyError, TypeError):
-                continue  # a torn line costs only the timing that it held
+                    parent = parse_config(line.parent) if line.parent else None
+                    search.enter(Trial(line.tokens, config, line.move, parent, line.us))
         timings = sum(len(search.times(tokens)) for tokens in search.trials)
         # If nothing ever ran, the machine was at fault, and may have been mended since.
         if timings:
@@ -45,6 +62,7 @@ class Journal:
         return timings
 
     def discard(self) -> None:
+        """Remove the file, once the table holds every bucket."""
         self.path.unlink(missing_ok=True)
 
     def _append(self, record: dict[str, Any]) -> None:

@@ -1,19 +1,15 @@
-"""`fused-moe verdict`: what each move gained in the searches behind some tables, and what tuning gained."""
+"""What each move gained in the searches behind some tables, and what tuning gained."""
 
-import argparse
-import os
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
-from fused_moe.bench.presets import summary
-from fused_moe.checks import require
 from fused_moe.config import tables
 from fused_moe.config.config import Config
-from fused_moe.tuning import moves
+from fused_moe.core.shapes import summary
+from fused_moe.tuning import neighbours
 from fused_moe.tuning.search import MARGIN, Search, kernel_for
 
 Gain = float | str  # the share of the time that a move saved, or why its kernel has no time
@@ -24,7 +20,7 @@ def gains(search: Search, tokens: int) -> dict[str, Gain]:
     times, found = search.times(tokens), dict[str, Gain]()
     parents = {trial.parent for trial in search.trials[tokens].values()}
     for parent in sorted(filter(parents.__contains__, times), key=times.__getitem__):
-        for move, child in moves.around(parent, search.card, search.shape, tokens):
+        for move, child in neighbours.around(parent, search.card, search.shape, tokens):
             label, before, after = _oriented(move, parent, child)
             if child in times:
                 found.setdefault(label, round(1 - times[after] / times[before], 4))
@@ -35,37 +31,34 @@ def gains(search: Search, tokens: int) -> dict[str, Gain]:
 
 def _oriented(move: str, parent: Config, child: Config) -> tuple[str, Config, Config]:
     """A move that undoes itself is scored in one direction: towards on, or towards the larger value."""
-    name = next(iter(moves.MOVES[move](parent)))
+    name = next(iter(neighbours.MOVES[move].change(parent)))
     old, new = getattr(parent, name), getattr(child, name)
-    toggles = move == name or moves.MOVES[move](child).get(name) == old
+    toggles = move == name or neighbours.MOVES[move].change(child).get(name) == old
     if not (toggles and isinstance(old, int) and old != new):
         return move, parent, child
     direction = "on" if isinstance(old, bool) else f"{min(old, new)} to {max(old, new)}"
     return (f"{move}: {direction}", parent, child) if old < new else (f"{move}: {direction}", child, parent)
 
 
-def heuristic_ratios(entries: dict[str, Any]) -> dict[str, float]:
+def heuristic_ratios(entries: Mapping[int, tables.Entry]) -> dict[int, float]:
     """The heuristic's time over the winner's, in those of a table's buckets that timed both."""
-    measured = {tokens: entry.get("measured", {}) for tokens, entry in entries.items()}
-    return {tokens: us["default_us"] / us["us"] for tokens, us in measured.items() if us.get("default_us")}
+    measured = {tokens: entry.measured for tokens, entry in entries.items()}
+    return {tokens: m.default_us / m.us for tokens, m in measured.items() if m and m.default_us}
 
 
-def report(paths: Iterable[Path]) -> Iterator[str]:
+def verdict(paths: Iterable[Path]) -> Iterator[str]:
+    """The lines of `fused-moe verdict` for these tables."""
     scores: dict[str, list[Gain]] = {}
     winners, shapes = [], []
-    for path in paths:
-        card, shape, entries = tables.read_any(path)
-        try:
-            for entry in entries.values():
-                winners.append(tables.parse_config(entry["config"]))
-                for label, gain in entry.get("gains", {}).items():
-                    scores.setdefault(label, []).append(gain if isinstance(gain, str) else float(gain))
-            if ratios := heuristic_ratios(entries):
-                worst = max(ratios, key=ratios.__getitem__)
-                figures = f"{statistics.median(ratios.values()):7.3f}{ratios[worst]:7.3f}{worst:>7}"
-                shapes.append(f"{len(ratios):7}{figures}  {summary(shape)} on {card.name}")
-        except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise ValueError(f"{path} has a damaged bucket: {error!r}") from None
+    for card, shape, entries in map(tables.read_any, paths):
+        for entry in entries.values():
+            winners.append(entry.config)
+            for label, gain in entry.gains.items():
+                scores.setdefault(label, []).append(gain)
+        if ratios := heuristic_ratios(entries):
+            worst = max(ratios, key=ratios.__getitem__)
+            figures = f"{statistics.median(ratios.values()):7.3f}{ratios[worst]:7.3f}{worst:>7}"
+            shapes.append(f"{len(ratios):7}{figures}  {summary(shape)} on {card.name}")
     yield from _moves(scores)
     yield from ("", f"how many of the {len(winners)} winners have each value")
     for field in (field for field in fields(Config) if field.type in (bool, int)):
@@ -85,22 +78,8 @@ def _moves(scores: dict[str, list[Gain]]) -> Iterator[str]:
         for reason, count in Counter(gain for gain in found if isinstance(gain, str)).most_common(3):
             yield f"{label} failed in {count}: {reason}"
     tried = {label.partition(":")[0] for label in scores}
-    yield f"never tried: {'; '.join(move for move in moves.MOVES if move not in tried) or 'none'}"
+    yield f"never tried: {'; '.join(move for move in neighbours.MOVES if move not in tried) or 'none'}"
 
 
 def _spread(shares: Sequence[float]) -> list[str]:
     return [f"{pick(shares):+.1%}" if shares else "-" for pick in (max, statistics.median, min)]
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    meaning = f"tables, or folders of them (default: ${tables.CACHE_VARIABLE}, or the user's cache)"
-    parser.add_argument("paths", nargs="*", metavar="PATH", help=meaning)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    found = []
-    for path in [Path(os.path.expanduser(path)) for path in arguments.paths] or [tables.cache_folder()]:
-        files = sorted(path.glob("*.json")) if path.is_dir() else [path]
-        require(path.exists() and files, f"there is no table at {path}; fused-moe tune writes them")
-        found += [file.resolve() for file in files]
-    print(*report(dict.fromkeys(found)), sep="\n")

@@ -20,15 +20,17 @@ from fused_moe.runtime import registry
 if TYPE_CHECKING:
     from fused_moe.runtime.offline import Resources
 
-ROUNDS = 9
+ROUNDS = 9  # timings of each config in a final
 _SECONDS = 0.01  # of replays in one timing
 
-# Takes the µs above which a first replay is enough, and gives the µs of one call.
+# Gives the µs of one call. It stops after one replay if that takes more µs than its argument.
 Timer = Callable[[float], float]
 
 
 @dataclass(frozen=True)
-class Rig:
+class Harness:
+    """The jobs of one shape. It travels to the workers, so it holds no tensors."""
+
     card: Card
     shape: Shape
     device: torch.device
@@ -38,18 +40,19 @@ class Rig:
         """Compile into Triton's disk cache, where the timing process finds it."""
         if self.device.type != "cuda":
             return None  # the interpreter compiles nothing
-        from fused_moe.runtime import offline as compiled
+        from fused_moe.runtime import offline
 
-        # Where the longest bucket of a large layer needs waves, the others' kernel differs.
+        # A large layer takes its longest calls in chunks of tokens, with another kernel than shorter calls.
         if not config.few:
-            compiled.build(self.card, self.shape, config, BUCKETS[5])
-        return compiled.build(self.card, self.shape, config, tokens)
+            offline.build(self.card, self.shape, config, BUCKETS[5])
+        return offline.build(self.card, self.shape, config, tokens)
 
     def prepare(self) -> None:
         """Allocate the layers. If this fails, no config is to blame."""
         _workload(self.shape, self.device)
 
     def time(self, tokens: int, config: Config, give_up: float) -> float:
+        """The µs of one call, after a check of its output."""
         return self.timer(tokens, config)(give_up)
 
     def final(self, tokens: int, configs: Sequence[Config]) -> list[list[float]]:
@@ -66,6 +69,7 @@ class Rig:
         return times
 
     def check(self, tokens: int, config: Config) -> None:
+        """Raise `WrongOutput` unless the config computes the layer."""
         batch = _batch(self.shape, self.device, tokens)
         calls = batch.calls(self.layers(config))[:2]
         if self.device.type == "cuda":
@@ -94,10 +98,11 @@ class Rig:
         return timer
 
     def layers(self, config: Config) -> Sequence[Layer]:
+        """The copies of the layer that the calls rotate through."""
         return _workload(self.shape, self.device).layers
 
     def load(self, config: Config, x: torch.Tensor) -> None:
-        """Fetch the kernel before the watch starts: should the disk cache miss, a compile is no hang."""
+        """Fetch the kernel before the timeout starts, or a miss in the disk cache would count as a hang."""
         from fused_moe.runtime.launch import Launch
 
         layer = _workload(self.shape, self.device).layers[0]

@@ -1,4 +1,4 @@
-"""Runs everything once in parallel processes before the race.
+"""Runs everything once in parallel processes before the benchmark.
 
 That fills Triton's disk cache on all cores, and finds what faults or hangs where it can do no harm.
 """
@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from fused_moe.bench import adapters
 from fused_moe.bench.peers import Setting, contender
-from fused_moe.bench.pool import Failure, Worker, wait, watched
+from fused_moe.bench.pool import Failure, Pool, watched
 from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import Layer, Workload, call_bytes, free_bytes
 from fused_moe.core.spec import Shape
 
 _TIMEOUT = 120  # seconds for one job, compiling included
-_CONTEXT_BYTES = 1e9
+_CONTEXT_BYTES = 1e9  # of device memory that a process takes for CUDA itself
 
 
 class Entry(NamedTuple):
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     setting: Setting
 
 
-def rehearse(shape: Shape, entries: Sequence[Entry], device: torch.device) -> dict[int, str]:
+def precompile(shape: Shape, entries: Sequence[Entry], device: torch.device) -> dict[int, str]:
     """Why entries failed, by their place in `entries`. The setting of "lora" is its rank and slots."""
     jobs = {place: (_run, shape, entry, device) for place, entry in enumerate(entries)}
     return in_parallel(jobs, shape, max((entry.tokens for entry in entries), default=1), device)
@@ -40,22 +40,11 @@ def in_parallel(jobs: Mapping[int, tuple], shape: Shape, tokens: int, device: to
     """Run each job, a function and its arguments, and say why some failed. Each may hold one layer."""
     copies = 4 if shape.format else 2  # quantising and reordering take room too
     each = copies * weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + _CONTEXT_BYTES
-    workers = [Worker() for _ in range(max(1, int(min(os.cpu_count() or 1, 32, free_bytes(device) / each))))]
-    queue, failures = list(jobs), {}
-    try:
-        with tqdm(total=len(jobs), desc="compiling", leave=False, disable=None if jobs else True) as progress:
-            while queue or any(worker.label is not None for worker in workers):
-                for worker in workers:
-                    if queue and worker.label is None:
-                        worker.submit(queue[0], _watched, *jobs[queue.pop(0)])
-                for label, result in wait(workers, 1):
-                    progress.update()
-                    if isinstance(result, Failure):
-                        failures[label] = result.reason
-    finally:
-        for worker in workers:
-            worker.stop()
-    return failures
+    size = max(1, int(min(os.cpu_count() or 1, 32, free_bytes(device) / each)))
+    with Pool(size) as pool:
+        ended = pool.map({label: (_watched, *job) for label, job in jobs.items()})
+        progress = tqdm(ended, "compiling", len(jobs), leave=False, disable=None if jobs else True)
+        return {label: result.reason for label, result in progress if isinstance(result, Failure)}
 
 
 def _watched(function: Callable[..., Any], *arguments: Any) -> None:
