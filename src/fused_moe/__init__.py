@@ -1,6 +1,6 @@
 """A whole Mixture-of-Experts layer in one Triton launch. Importing it registers `torch.ops.fused_moe`."""
 
-from fused_moe import clock, timeline  # noqa: F401  # the clock must come first
+from fused_moe import timeline
 from fused_moe.checkpoints import load, save
 from fused_moe.checkpoints.peft.writing import save_lora
 from fused_moe.core.options import Activation, Groups

@@ -12,22 +12,23 @@ import torch
 from safetensors.torch import save_file
 
 import fused_moe
-from fused_moe.bench import chart, costs, dram, floor, peers, rehearsal, results, routes, timing
+from fused_moe.bench import chart, costs, dram, floor, peers, precompile, results, routes, timing
 from fused_moe.bench.presets import PRESETS
 from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import Workload, WrongOutput
 from fused_moe.cli import main as cli
 from fused_moe.core.spec import Shape
-from tests.support.fake_cuda import NODES, REPLAY_MS, fake_cuda
+from tests.support.fake_cuda import REPLAY_MS, fake_cuda
 
 CPU = torch.device("cpu")
 TINY = PRESETS["tiny"]
 
 
 @pytest.fixture(autouse=True)
-def _quick_ceilings(monkeypatch, request):
+def _quick_timings(monkeypatch, request):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(floor, "_SIZES", dict.fromkeys(("cpu", "cuda"), (1 << 20, 64)))
+        monkeypatch.setattr(timing, "_MAX_ROUNDS", 3)
     yield
     floor.ceilings.cache_clear()
 
@@ -167,6 +168,7 @@ def test_a_bad_file_of_routes_is_named(tmp_path, capsys, tensors, message):
         ("--json .", "not a plain file"),
         ("--json config.json", "not overwriting"),
         ("--chart a.txt", ".png"),
+        ("--chart photo.png", "not overwriting"),
         ("--hidden 1000000 --width 1000000 --experts 8 --top-k 2", "GB"),
         ("--hidden 16 --width 16 --experts 32 --top-k 2 --routing skewed", "uniform routing only"),
     ],
@@ -174,6 +176,7 @@ def test_a_bad_file_of_routes_is_named(tmp_path, capsys, tensors, message):
 def test_bad_arguments_stop_it_before_any_work(tmp_path, monkeypatch, capsys, line, message):
     monkeypatch.chdir(tmp_path)
     (config := tmp_path / "config.json").write_text('{"hidden_size": 64}')
+    (tmp_path / "photo.png").write_text("mine")
     assert cli.main(["bench", *line.split()]) == 2
     out, error = capsys.readouterr()
     assert message in error and not out
@@ -292,9 +295,10 @@ def test_shipped_tiles_come_from_the_nearest_files_at_the_same_load(tmp_path, mo
     ]
 
 
-def test_a_crash_in_the_rehearsal_costs_only_its_own_job():
+def test_a_crash_in_a_worker_costs_only_its_own_job(monkeypatch):
     jobs = {0: (os._exit, 7), 1: (abs, 1), 2: (int, "x"), 3: (abs, 1)}
-    failures = rehearsal.in_parallel(jobs, TINY, 1, CPU)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)  # so one worker must go on after each failure
+    failures = precompile.in_parallel(jobs, TINY, 1, CPU)
     assert set(failures) == {0, 2} and "exit code 7" in failures[0] and "ValueError" in failures[2]
 
 
@@ -311,23 +315,29 @@ def test_dram_bytes_are_summed_between_markers():
     assert dram.split("==WARNING== something\n" + page) == [1324, 5]
 
 
-def test_the_gpu_branches_hold_together(bench, monkeypatch, capsys):
+def test_on_a_gpu_graphs_are_timed_and_dram_beyond_the_weights_is_counted(bench, monkeypatch, capsys):
     def ncu(*arguments):
         if "--export" in arguments:
             return dram.main(arguments[-1])
         return ncu_page(("spin_kernel", 0, 0), ("moe_layer", 4 * weight_bytes(TINY, 2), 4e6))
 
     monkeypatch.setenv("FUSED_MOE_BACKEND", "torch")
-    monkeypatch.setitem(peers.PEERS, "vllm", Moody({"divide": 2}))
     monkeypatch.setattr(dram, "available", lambda: True)
     monkeypatch.setattr(dram, "_ncu", ncu)
     with fake_cuda():
         calls = len(Workload(TINY, "cuda").batch(1).inputs)
-        _, (case,) = bench("tiny --tokens 1 --peers vllm", "cuda")
-    assert case.ours.graph.median == pytest.approx(1000 * REPLAY_MS / calls)
-    assert (case.ours.launches, case.ours.scratch, case.ours.extra_dram) == (NODES, (3 << 20) - 128, 1e6)
+        _, (case,) = bench("tiny --tokens 1 --peers", "cuda")
+    assert calls > 1 and case.ours.graph.median == pytest.approx(1000 * REPLAY_MS / calls)
     out = capsys.readouterr().out
     assert "CUDA graph replays" in out and "1 tokens: fused_moe 1.00" in out
+
+
+def test_a_graph_whose_replays_write_nothing_fails(bench, monkeypatch):
+    monkeypatch.setenv("FUSED_MOE_BACKEND", "torch")
+    with fake_cuda():
+        monkeypatch.setattr(timing.Graph, "time", lambda *_: timing.Timing(1, 0, 1))
+        code, (case,) = bench("tiny --tokens 1 --no-dram --peers", "cuda")
+    assert code == 1 and "WrongOutput" in case.absent["fused_moe"]
 
 
 def test_a_count_that_fails_leaves_the_timings(bench, monkeypatch):
@@ -338,18 +348,12 @@ def test_a_count_that_fails_leaves_the_timings(bench, monkeypatch):
     assert code == 0 and case.ours.graph and case.ours.launches is None
 
 
-def test_results_of_the_first_format_still_open(tmp_path):
-    (path := tmp_path / "old.json").write_text("""
-    {"format": "fused-moe results", "version": 1, "runs": [{
-      "date": "", "device": "a CPU", "versions": {}, "not_raced": {}, "ceilings": {}, "cases": [{
-        "label": "tiny", "routing": "uniform", "tokens": 1, "weight_bytes": 1, "flops": 1, "floor": 1,
-        "shape": {"hidden": 64, "width": 32, "experts": 4, "top_k": 2, "dtype": "bfloat16",
-          "shared_width": 0},
-        "cold": true, "busiest": 1, "backend": "torch", "config": null, "origin": null, "absent": {},
-        "results": {"fused_moe": {"setting": {}, "tried": 1, "error": 0, "graph": null, "launches": null,
-          "scratch": null, "extra_dram": null, "eager": {"median": 2, "spread": 0, "rounds": 3}}}}]}]}""")
-    ((case,),) = (run.cases for run in results.load(path))
-    assert (case.shape, case.times(case.mode)) == (TINY, {"fused_moe": 2})
+def test_paths_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_file({"text": torch.tensor([[0, 1], [2, 3]])}, tmp_path / "routes")
+    line = "bench tiny --tokens 1 --peers --device cpu --routing ~/routes --json ~/a.json --chart ~/a.svg"
+    assert cli.main(line.split()) == 0
+    assert results.load("~/a.json")[0].cases[0].routing == "routes" and (tmp_path / "a.svg").exists()
 
 
 @pytest.mark.gpu

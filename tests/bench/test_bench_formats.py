@@ -8,16 +8,16 @@ import torch
 
 from fused_moe import Shared, dequantize, quantize
 from fused_moe.bench import floor, peer_weights, results, weights
-from fused_moe.bench.presets import FORMATS
 from fused_moe.bench.workload import Workload, WrongOutput
 from fused_moe.cli import main as cli
 from fused_moe.config import tables
 from fused_moe.config.config import CARDS
 from fused_moe.config.heuristics import heuristic
+from fused_moe.core.shapes import FORMATS
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import unpack
 from fused_moe.runtime.registry import INTERPRETER
-from fused_moe.tuning import moves
+from fused_moe.tuning import neighbours
 from tests.support import oracle
 
 SHAPE = Shape(128, 64, 4, 2, shared_width=32)
@@ -99,7 +99,7 @@ def test_the_tuner_flips_slices_and_eight_bits_but_spares_a_few_tokens():
     card, shape = CARDS["h100"], Shape(2048, 768, 128, 8, format="e4m3-a8")
 
     def around(config, tokens):
-        return dict(moves.around(config, card, shape, tokens))
+        return dict(neighbours.around(config, card, shape, tokens))
 
     start = heuristic(card, shape, 64)
     for move, field in (("sliced", "sliced"), ("eight bit", "eight_bit")):

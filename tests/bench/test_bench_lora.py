@@ -1,6 +1,6 @@
 """`fused-moe bench --lora`."""
 
-from fused_moe.bench import race, results
+from fused_moe.bench import benchmark, results
 from fused_moe.cli import main as cli
 from fused_moe.reference import experts as reference
 
@@ -17,11 +17,11 @@ def test_it_checks_times_and_records_adapters(tmp_path, capsys):
     assert f"3 x LoRA of rank 4 at 6 tokens: {lora.adapted:.1f} us" in capsys.readouterr().out
 
 
-def test_adapters_that_hang_in_the_rehearsal_never_run_in_the_race(monkeypatch, capsys):
-    def rehearse(shape, entries, device):
+def test_adapters_that_hang_in_a_worker_never_run_in_the_benchmark(monkeypatch, capsys):
+    def precompile(shape, entries, device):
         return {place: "hung" for place, entry in enumerate(entries) if entry.name == "lora"}
 
-    monkeypatch.setattr(race, "rehearse", rehearse)
+    monkeypatch.setattr(benchmark, "precompile", precompile)
     monkeypatch.setenv("FUSED_MOE_BACKEND", "triton")
     assert cli.main(["bench", "tiny", "--tokens", "1", "--peers", "--lora", "4"]) == 1
     assert "no lora at 1 tokens: hung" in capsys.readouterr().out

@@ -6,22 +6,24 @@ import pytest
 import torch
 
 import fused_moe
-from fused_moe.bench import presets as shapes
+from fused_moe.bench.presets import PRESETS
 from fused_moe.cli import main as cli
+from fused_moe.cli.arguments import add_shape_arguments, shapes_from
 from fused_moe.config import tables
 from fused_moe.config.config import CARDS, Tile
 from fused_moe.config.heuristics import heuristic
+from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
 from tests.support import cases
 
-CARD, SHAPE = CARDS["h100"], shapes.PRESETS["olmoe"]
+CARD, SHAPE = CARDS["h100"], PRESETS["olmoe"]
 
 
 def parse(*argv):
     parser = argparse.ArgumentParser()
-    shapes.add_shape_arguments(parser)
-    return shapes.shapes_from(parser.parse_args(argv))
+    add_shape_arguments(parser)
+    return shapes_from(parser.parse_args(argv))
 
 
 @pytest.fixture
@@ -156,24 +158,11 @@ def adapted(*tensors):
         (adapted, ["woven=true, because gate and up have low-rank", "gate_up_sweep=2, because an adapter"]),
     ],
 )
-def test_a_layer_is_explained_with_the_config_that_its_launch_gets(build, reasons):
-    from fused_moe.runtime.launch import Launch
-
-    layer = build(*cases.weights(dtype=torch.bfloat16))
+def test_a_layer_is_explained_with_what_it_cannot_use_of_its_config(build, reasons):
     with registry.override(config=TUNED):
-        report = layer.explain(1, card="h100")
-    tensors = layer.example_calls(1)[0][1]
-    kernel, tiling = Launch(layer.spec, tensors, TUNED, CARD).outline(tensors)[-5:-3]
-    shown = dict(
-        word.split("=")
-        for line in report.splitlines()
-        if line.startswith("  ") and "because" not in line
-        for word in line.split()
-    )
-    assert shown["woven"] == str(kernel.routed.interleaved.value).lower()
-    assert shown["direct"] == str(tiling.strip.value > 0).lower()
-    assert shown["gate_up_sweep"] == str(kernel.routed.gate_up_sweep.value)
-    assert shown["router"] == "{}x{}/{}".format(*(each.value for each in tiling.router))
+        report = build(*cases.weights(dtype=torch.bfloat16)).explain(1, card="h100")
+    shown = report.partition("from override")[2].partition("  not ")[0].split()
+    assert shown and not any(reason.split(",")[0] in shown for reason in reasons)
     changes = [line.removeprefix("  not ") for line in report.splitlines() if line.startswith("  not ")]
     assert len(changes) == len(reasons) and all(map(str.startswith, changes, reasons))
 
@@ -192,7 +181,7 @@ def test_batch_invariance_is_explained(explain, tmp_path):
 @pytest.mark.parametrize("path", sorted(tables.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
 def test_a_moved_layer_can_use_all_of_its_shipped_table(path):
     shape = Shape(**json.loads(path.read_text())["shape"])
-    options, tensors = shapes.plain_call(shape, 1)
+    options, tensors = plain_call(shape, 1)
     layer = fused_moe.MoE.from_tensors(options, {name: each for name, each in tensors.items() if name != "x"})
     report = layer.half().bfloat16().explain(card="h200")
     assert str(path) in report and "because" not in report

@@ -105,23 +105,23 @@ def test_a_table_is_read_once_until_it_changes(path, monkeypatch):
         (VERSION_1[200:], "", "not valid JSON"),
         (VERSION_1, "", "not valid JSON"),
         (VERSION_1, "[" * 100_000, "not valid JSON"),
-        (VERSION_1, '{"1": {"BLOCK_SIZE_M": 16}}', "not a fused-moe table"),
-        (VERSION_1, "[]", "not a fused-moe table"),
+        (VERSION_1, '{"1": {"BLOCK_SIZE_M": 16}}', 'is not "fused-moe table"'),
+        (VERSION_1, "[]", "Expected `object`"),
         (VERSION_1, " " * (2 << 20), "at most 1048576 bytes"),
         ('"version": 1', '"version": 2', "version is 2"),
         ("NVIDIA H100 80GB HBM3", "NVIDIA H200", "tuned for .*H200"),
         ('"width": 768', '"width": 512', "tuned for .*width=512"),
-        ('"buckets"', '"bucket"', 'no "buckets"'),
+        ('"buckets"', '"bucket"', "missing required field `buckets`"),
         ('"8"', '"7"', "power of two"),
         ('"config"', '"conf"', 'no "config"'),
         ('"rows": 32', '"rows": 48', "rows must be one of"),
-        ('"rows": 32', '"rows": "32"', "rows must be an integer"),
-        ('"rows": 32', '"rows": [32]', "rows must be an integer"),
+        ('"rows": 32', '"rows": "32"', "Expected `int`.*rows"),
+        ('"rows": 32', '"rows": [32]', "Expected `int`.*rows"),
         ('"rows": 32', '"rows": 32, "rows": 16', "'rows' appears twice"),
-        ('"rows": 32,', "", "lacks 'rows'"),
+        ('"rows": 32,', "", "missing required field `rows`"),
         ('"programs"', '"program"', "no field 'program'"),
-        ('"few": false', '"few": "false"', "few must be true or false"),
-        ('{ "n": 16, "k": 64, "stages": 2 }', "[16, 64, 2]", "config.router must be an object"),
+        ('"few": false', '"few": "false"', "Expected `bool`.*few"),
+        ('{ "n": 16, "k": 64, "stages": 2 }', "[16, 64, 2]", "Expected `object`.*router"),
         ('"n": 32, "k": 64', '"n": 256, "k": 256', "shared memory"),
     ],
     ids=lambda text: text[:24],
@@ -138,6 +138,12 @@ def test_a_bad_bucket_spares_the_others_and_survives_a_write(path):
     with pytest.warns(tables.TableWarning, match="bucket '8'"):
         assert tables.lookup(CARD, SHAPE, 16) == (TUNED, path)
     assert json.loads(path.read_text())["buckets"]["8"]["config"]["rows"] == 48
+
+
+def test_a_retired_field_is_dropped(path, monkeypatch):
+    monkeypatch.setattr(tables, "RETIRED", ("turbo",))
+    path.write_text(VERSION_1.replace('"rows"', '"turbo": true, "rows"'))
+    assert tables.lookup(CARD, SHAPE, 8) == (TUNED, path)
 
 
 def test_a_damaged_table_is_never_overwritten(path):
@@ -191,7 +197,7 @@ def write_often(path, tokens, start):
 
 def test_eight_writers_lose_nothing_and_never_show_half_a_table(path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fused_moe.tuning.rig", "triton"])
+    context.set_forkserver_preload(["fused_moe.bench.workload", "triton"])
     start = context.Barrier(8)
     writers = [context.Process(target=write_often, args=(path, tokens, start)) for tokens in BUCKETS[:8]]
     for writer in writers:

@@ -79,7 +79,7 @@ def test_the_file_holds_a_physical_to_logical_map(tmp_path):
         ({"nodes": 3}, "nodes must divide"),
         ({"physical_to_logical_map": [[0, 0, 1, 2]]}, "twice"),
         ({"physical_to_logical_map": [[0, 1, 0, 3]]}, r"no rank holds the experts \[2\]"),
-        ({"physical_to_logical_map": [[0, 1, 2, 3.0]]}, "must be integers"),
+        ({"physical_to_logical_map": [[0, 1, 2, 3.0]]}, "Expected `int`.*physical_to_logical_map"),
         ({"physical_to_logical_map": [[0, 1, 2, 3], [0, 1, 2, 0]]}, r"\[3, 4\] experts"),
     ):
         path.write_text(json.dumps(content | change))
@@ -269,7 +269,7 @@ def routes(tmp_path, monkeypatch):
     return Recording.load("routes", 8)
 
 
-def test_the_limit_covers_a_slow_start_and_the_exit(routes, monkeypatch):
+def test_the_limit_covers_the_reading_of_the_recording(routes, monkeypatch):
     given = []
 
     def hurried(*call, seconds, **keywords):
@@ -277,10 +277,9 @@ def test_the_limit_covers_a_slow_start_and_the_exit(routes, monkeypatch):
         return place(*call, seconds=0.01, **keywords)
 
     monkeypatch.setattr("fused_moe.parallel.solver.place", hurried)
-    monkeypatch.setattr("fused_moe.clock.STARTED", time.monotonic() - 100)
-    monkeypatch.setattr(sys, "argv", ["fused-moe", "place", "routes", "--gpus", "2", "--time-limit", "400"])
-    assert main() == 0
-    assert given == [pytest.approx(250, abs=10)]
+    monkeypatch.setattr(Recording, "load", lambda *_: time.sleep(0.2) or routes)
+    assert main(["place", "routes", "--gpus", "2", "--time-limit", "400"]) == 0
+    assert 300 < given[0] <= 399.8
 
 
 def test_the_command_prints_what_it_wrote(routes, capsys, tmp_path):

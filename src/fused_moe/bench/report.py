@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from fused_moe.bench.floor import operands
 from fused_moe.bench.peers import OURS
-from fused_moe.bench.presets import summary
 from fused_moe.bench.results import Case, Run
+from fused_moe.core.shapes import summary
 
 # Column -> width.
 _COLUMNS = {"tokens": 6, "us": 10, "spread": 7, "GB/s": 7, "TFLOP/s": 8, "x floor": 8, "error": 8}

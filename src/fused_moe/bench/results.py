@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fused_moe.bench.peers import OURS, Setting
-from fused_moe.bench.presets import format_name
 from fused_moe.bench.timing import Timing
-from fused_moe.checks import require
-from fused_moe.core.files import Kind, Source, local_path, read_json, replacing
+from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.core.shapes import format_name
 from fused_moe.core.spec import Shape
+from fused_moe.core.stored import read_stored
 
 FORMAT = "fused-moe results"
 VERSION = 1
@@ -35,7 +35,7 @@ class Adapted:
     """This package with adapters on every expert matrix, and timed beside it without."""
 
     rank: int
-    slots: int  # that the tokens of each call share out
+    slots: int  # adapters that the tokens of each call are divided among
     error: float
     plain: float
     adapted: float
@@ -43,6 +43,8 @@ class Adapted:
 
 @dataclass
 class Case:
+    """One shape, routing and token count, with every contender's result."""
+
     label: str
     shape: Shape
     routing: str
@@ -50,7 +52,7 @@ class Case:
     weight_bytes: float  # of the router and the distinct chosen experts
     flops: int
     floor: float
-    cold: bool
+    cold: bool  # whether the weights left the cache between two uses
     busiest: float  # the busiest expert's tokens over the mean
     backend: str
     config: dict[str, Any] | None
@@ -79,6 +81,7 @@ class Case:
         )
 
     def times(self, mode: str) -> dict[str, float]:
+        """Each contender's median, as "graph" or "eager" calls."""
         timings = {name: getattr(result, mode) for name, result in self.results.items()}
         return {name: timing.median for name, timing in timings.items() if timing}
 
@@ -94,12 +97,19 @@ class Case:
 
 @dataclass
 class Run:
+    """One command's cases, and what they ran on."""
+
     date: str
     device: str
     versions: dict[str, str]
     not_raced: dict[str, str]  # peer -> why
     ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by `floor.operands`
     cases: list[Case] = field(default_factory=list)
+
+
+@dataclass
+class _File:
+    runs: list[Run]
 
 
 def save(path: Source, runs: Sequence[Run]) -> None:
@@ -110,25 +120,8 @@ def save(path: Source, runs: Sequence[Run]) -> None:
 
 
 def load(path: Source) -> list[Run]:
-    try:
-        file = read_json(local_path(path))
-        require(isinstance(file, dict) and file.get("format") == FORMAT, f"it does not hold {FORMAT}")
-        require(
-            file["version"] == VERSION, f"its version is {file['version']!r}; this release reads {VERSION}"
-        )
-        return [Run(**run | {"cases": [_case(case) for case in run["cases"]]}) for run in file["runs"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+    """The runs in a file of `fused-moe bench --json`."""
+    return read_stored(path, _File, FORMAT, VERSION).runs
 
 
 RESULTS = Kind("results", lambda path: load(path) is not None)  # even of no runs
-
-
-def _case(case: dict[str, Any]) -> Case:
-    results = {
-        name: Result(**result | {mode: Timing(**result[mode]) for mode in ("graph", "eager") if result[mode]})
-        for name, result in case["results"].items()
-    }
-    parsed: dict[str, Any] = {"shape": Shape(**case["shape"]), "results": results}
-    parsed["lora"] = Adapted(**case["lora"]) if case.get("lora") else None
-    return Case(**case | parsed)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fused_moe.core.factors import Factors
 from fused_moe.core.options import Options
+from fused_moe.core.shapes import plain_matrices
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import Packed, pack, unpack
 from fused_moe.formats.plain import Grid, Quantized
-from fused_moe.formats.rounding import FORMATS
+from fused_moe.formats.rounding import FORMATS, TYPICAL, outline
 from fused_moe.nn.moe import MoE
-from fused_moe.nn.quantization import TYPICAL, outline
 
 _CHUNK = 1 << 25  # weights to convert at once: expert by expert, a GPU would mostly wait for the host
 
@@ -98,18 +98,10 @@ def random_weights(shape: Shape, generator: torch.Generator) -> Weights:
         planes = {name: torch.cat([part.planes[name] for part in parts]) for name in parts[0].planes}
         return Packed(parts[0].format, planes)
 
-    hidden, router = shape.hidden, floats(shape.experts, shape.hidden)
-    if shape.experts <= hidden:  # orthonormal rows let a workload set each logit on its own
+    router = floats(shape.experts, shape.hidden)
+    if shape.experts <= shape.hidden:  # orthonormal rows let a workload set each logit on its own
         router.copy_(torch.linalg.qr(router.T.float().cpu()).Q.T)
-    matrices: dict[str, Tensor | Packed] = {}
-    for prefix, lead, width in (("", (shape.experts,), shape.width), ("shared_", (), shape.shared_width)):
-        if width and shape.format:
-            matrices |= {prefix + name: quantized(*lead, width, hidden) for name in ("gate", "up")}
-            matrices[prefix + "down"] = quantized(*lead, hidden, width)
-        elif width:
-            matrices[prefix + "gate"], matrices[prefix + "up"] = floats(*lead, 2 * width, hidden).chunk(2, -2)
-            matrices[prefix + "down"] = floats(*lead, hidden, width)
-    return Weights(router, matrices, shape.format != shape.code)
+    return Weights(router, plain_matrices(shape, floats, quantized), shape.format != shape.code)
 
 
 def _rounded(floats: Tensor, code: str) -> Quantized:

@@ -13,14 +13,14 @@ from pathlib import Path
 import torch
 
 from fused_moe.bench import dram, floor, report, results
+from fused_moe.bench.benchmark import Benchmark, reason
 from fused_moe.bench.peers import PEERS, Contender
-from fused_moe.bench.presets import add_shape_arguments, shapes_from
-from fused_moe.bench.race import Race, reason
 from fused_moe.bench.results import Run
 from fused_moe.bench.routes import routing_from
 from fused_moe.bench.workload import require_room
 from fused_moe.checks import require
-from fused_moe.core.files import require_writable
+from fused_moe.cli.arguments import add_shape_arguments, shapes_from
+from fused_moe.core.files import CHART, local_path, require_writable
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
 
@@ -40,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--lora-slots", type=int, default=1, metavar="N", help="adapters in each call (default: 1)")
     add("--device", choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--no-dram", action="store_true", help="do not count DRAM bytes with Nsight Compute")
-    add("--json", type=Path, metavar="FILE", help="write every figure here, after each line")
-    add("--chart", type=Path, metavar="FILE", help=f"draw a chart: {', '.join(_CHARTS)}")
+    add("--json", type=local_path, metavar="FILE", help="write every figure here, after each line")
+    add("--chart", type=local_path, metavar="FILE", help=f"draw a chart: {', '.join(_CHARTS)}")
     parser.epilog = "With no shape, it checks and times Granite's layer at 1 and 16 tokens."
 
 
@@ -69,18 +69,17 @@ def run(arguments: argparse.Namespace) -> int:
         registry.choose(shape, 1, device)  # raises if a forced backend cannot run
         routings[label] = {name: routing_from(source, shape) for name, source in sources.items()}
 
-    def entrants(shape: Shape) -> list[str]:
+    def peers_for(shape: Shape) -> list[str]:
         suitable = [name for name, peer in PEERS.items() if shape.format in peer.formats]
         return suitable if arguments.peers is None else arguments.peers
 
-    outcome, ready = _start([name for shape in shapes.values() for name in entrants(shape)], device)
+    outcome, ready = _start([name for shape in shapes.values() for name in peers_for(shape)], device)
     _print(report.preamble(outcome))
     for label, shape in shapes.items():
         outcome.ceilings[floor.operands(shape)] = asdict(floor.ceilings(device, floor.operands(shape)))
-        cases, peers = [], [peer for peer in ready if peer.name in entrants(shape)]
-        for case in Race(
-            label, shape, tokens, routings[label], peers, arguments.peer_configs, device, lora
-        ).cases():
+        cases, peers = [], [peer for peer in ready if peer.name in peers_for(shape)]
+        limit = arguments.peer_configs
+        for case in Benchmark(label, shape, tokens, routings[label], peers, limit, device, lora).cases():
             cases.append(case)
             outcome.cases.append(case)
             _save(arguments, outcome)
@@ -105,17 +104,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Before the run, so that none of it is spent in vain."""
-    for path in filter(None, (arguments.json, arguments.chart)):
-        require_writable(path)
-    if arguments.json and arguments.json.exists() and arguments.json.stat().st_size:
-        # `--json` before a model's config.json would otherwise destroy it.
-        try:
-            results.load(arguments.json)
-        except ValueError:
-            raise ValueError(f"{arguments.json} exists and holds no results; not overwriting it") from None
+    if arguments.json:
+        require_writable(arguments.json, results.RESULTS)
     if arguments.chart:
         require(arguments.chart.suffix.lower() in _CHARTS, f"--chart must end in {', '.join(_CHARTS)}")
         require(importlib.util.find_spec("matplotlib"), "--chart needs matplotlib: pip install matplotlib")
+        require_writable(arguments.chart, CHART)
 
 
 def _labelled(sources: Sequence[str]) -> dict[str, str]:

@@ -7,19 +7,17 @@ import sys
 import time
 from collections.abc import Sequence
 
-from fused_moe import clock
-
 _COMMANDS = {
     "bench": ("fused_moe.cli.bench", "check and time layers, against the floor and against peers"),
     "tune": ("fused_moe.cli.tune", "find the fastest config for each token bucket of a shape"),
-    "verdict": ("fused_moe.tuning.scores", "sum up tuned tables: which moves won, and what tuning gained"),
+    "verdict": ("fused_moe.cli.verdict", "sum up tuned tables: which moves won, and what tuning gained"),
     "explain": ("fused_moe.cli.explain", "show the backend and config that a call would use, and why"),
     "place": ("fused_moe.cli.place", "place experts on GPUs, from a recording of routes"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    started = clock.STARTED if argv is None else time.monotonic()
+    started = time.monotonic()
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fused-moe", description="A whole MoE layer in one Triton launch.")
     parser.add_argument("--version", action="version", version=f"fused-moe {_version()}")

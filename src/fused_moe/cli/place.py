@@ -44,7 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
     recording = Recording.load(arguments.recording, arguments.experts)
     if arguments.heatmap:
         recording.draw(arguments.heatmap)
-    spent = 1.5 * (time.monotonic() - start)  # unloading the libraries takes up to half as long again
     solution = place(
         recording,
         arguments.gpus,
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         replicas=arguments.replicas,
         objective=arguments.objective,
         tolerance=arguments.tolerance,
-        seconds=max(limit - spent, limit / 4),
+        seconds=max(limit - (time.monotonic() - start), limit / 4),
     )
     if arguments.out:
         save_placements(solution.placements, arguments.out)

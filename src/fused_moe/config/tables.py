@@ -7,20 +7,51 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
 
 from fused_moe.checks import require
 from fused_moe.config.config import BUCKETS, CARDS, Card, Config, check
-from fused_moe.core.files import read_json, replacing, taking_turns
+from fused_moe.core.files import read_as, replacing, taking_turns
 from fused_moe.core.spec import Shape
+from fused_moe.core.stored import read_stored
 
 FORMAT = "fused-moe table"
 VERSION = 1
 CACHE_VARIABLE = "FUSED_MOE_CACHE"
 SHIPPED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
+# Fields that `Config` had in a release and has no more. Reading a table or a journal drops them.
+RETIRED: tuple[str, ...] = ()
+
+K, V = TypeVar("K"), TypeVar("V")
+
+
+class _Table(msgspec.Struct, Generic[K, V]):
+    card: Card
+    shape: Shape
+    buckets: dict[K, V]
+
+
+class Measured(msgspec.Struct):
+    """The µs of a bucket's config, and of the heuristic's unless that failed."""
+
+    us: Annotated[float, msgspec.Meta(gt=0)]
+    default_us: float | None = None
+
+
+class Entry(msgspec.Struct):
+    """One bucket of a table."""
+
+    config: Any  # a `Config`, once the entry is made
+    measured: Measured | None = None
+    gains: dict[str, float | str] = {}  # by move: the share of the time that it saved, or why it failed
+
+    def __post_init__(self) -> None:
+        self.config = parse_config(self.config)
 
 
 class TableWarning(UserWarning):
@@ -28,12 +59,14 @@ class TableWarning(UserWarning):
 
 
 def cache_folder() -> Path:
+    """Where the user's own tables lie."""
     if folder := os.environ.get(CACHE_VARIABLE):
         return Path(os.path.expanduser(folder))
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "fused-moe")
 
 
 def file_name(card: Card, shape: Shape) -> str:
+    """The name of the table for this card and shape."""
     name = "-".join(re.findall("[a-z0-9]+", card.name.lower()))
     shared = f"-S{shape.shared_width}" if shape.shared_width else ""
     sizes = f"H{shape.hidden}-I{shape.width}-E{shape.experts}-k{shape.top_k}{shared}"
@@ -72,16 +105,16 @@ def related(card: Card, shape: Shape) -> Iterator[dict[int, Config]]:
                 yield read_configs(path, other, shape)[0]
 
 
-def read_any(path: Path) -> tuple[Card, Shape, dict[str, Any]]:
-    """Whatever card and shape a table is for, and its buckets as they stand in the file."""
-    table = _read(path)
-    return table["card"], table["shape"], table["buckets"]
+def read_any(path: Path) -> tuple[Card, Shape, dict[int, Entry]]:
+    """Whatever card and shape a table is for, and its buckets. Their configs need not be legal."""
+    table = read_stored(path, _Table[int, Entry], FORMAT, VERSION, MAX_BYTES)
+    return table.card, table.shape, table.buckets
 
 
 def read_configs(path: Path, card: Card, shape: Shape) -> tuple[dict[int, Config], list[str]]:
     """A table's legal configs by bucket, and what is wrong with the others. Raises if it is no table."""
     configs, problems = {}, []
-    for key, entry in _read(path, card, shape)["buckets"].items():
+    for key, entry in _buckets(path, card, shape).items():
         try:
             require(key in map(str, BUCKETS), f"a bucket is a power of two from 1 to {BUCKETS[-1]}")
             require(isinstance(entry, dict) and "config" in entry, 'it has no "config"')
@@ -99,7 +132,10 @@ def store(
     """Set one bucket and keep the rest. Readers see the old table or the new one, and writers take turns."""
     check(config, card, shape, tokens)
     with taking_turns(path.parent):
-        table = _read(path, card, shape) if path.exists() else _empty(card, shape)
+        table: dict[str, Any] = dict(format=FORMAT, version=VERSION, card=card, shape=shape, buckets={})
+        if path.exists():
+            _buckets(path, card, shape)  # raises for a file that is not this table
+            table = read_as(path, dict[str, Any])
         buckets = table["buckets"] | {str(tokens): {**notes, "config": config}}
         table["buckets"] = {key: buckets[key] for key in sorted(buckets, key=lambda key: (len(key), key))}
         with replacing(path) as draft:
@@ -107,24 +143,19 @@ def store(
 
 
 def parse_config(values: object) -> Config:
-    """The inverse of `asdict`. `config.check` judges the values."""
-    return _parse(Config, values, "config")
+    """The inverse of `asdict`. `config.check` judges the values.
 
-
-def _parse(kind: Any, values: object, where: str) -> Any:
-    """A field that is left out takes its default, so a table stays valid when a field is added."""
-    if not isinstance(values, dict):
-        raise ValueError(f"{where} must be an object; got {values!r}")
-    known = {field.name: field for field in fields(kind)}
-    for name in values:
-        require(name in known, f"{where} has no field {name!r}; its fields are {', '.join(known)}")
-    parsed = dict(values)
-    for name, field in known.items():
-        if name not in values:
-            require(field.default is not MISSING, f"{where} lacks {name!r}")
-        elif is_dataclass(field.type):
-            parsed[name] = _parse(field.type, values[name], f"{where}.{name}")
-    return kind(**parsed)
+    A field that is left out takes its default, so a table stays valid when a field is added.
+    """
+    known = [field.name for field in fields(Config)]
+    try:
+        given = msgspec.convert(values, dict[str, Any])
+        given = {name: value for name, value in given.items() if name not in RETIRED}
+        for name in given:  # msgspec would skip a misspelt field of a dataclass
+            require(name in known, f"config has no field {name!r}; its fields are {', '.join(known)}")
+        return msgspec.convert(given, Config)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"config: {error}") from None
 
 
 @functools.lru_cache(maxsize=256)
@@ -137,24 +168,16 @@ def _cached_configs(
         return {}, [str(error)]
 
 
-def _empty(card: Card, shape: Shape) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "card": card, "shape": shape, "buckets": {}}
-
-
-def _read(path: Path, card: Card | None = None, shape: Shape | None = None) -> dict[str, Any]:
+def _buckets(path: Path, card: Card, shape: Shape) -> dict[str, Any]:
+    """The buckets as they stand in the file, so that a damaged one need not spoil the others."""
+    require(os.path.isfile(path), f"{path}: it is not a file")
     try:
-        require(path.is_file(), "it is not a file")
-        table = read_json(path, MAX_BYTES)
-        require(isinstance(table, dict) and table.get("format") == FORMAT, f"it is not a {FORMAT}")
-        version = table.get("version")
-        require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
-        for name, kind, expected in (("card", Card, card), ("shape", Shape, shape)):
-            table[name] = found = _parse(kind, table.get(name), name)
-            require(expected in (None, found), f"it was tuned for {found}, not for {expected}")
-        require(isinstance(table.get("buckets"), dict), 'it has no "buckets"')
-    except (ValueError, OSError) as error:
+        table = read_stored(path, _Table[str, Any], FORMAT, VERSION, MAX_BYTES)
+    except OSError as error:
         raise ValueError(f"{path}: {error}") from None
-    return table
+    for found, expected in ((table.card, card), (table.shape, shape)):
+        require(found == expected, f"{path}: it was tuned for {found}, not for {expected}")
+    return table.buckets
 
 
 def _text(table: dict[str, Any]) -> str:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fused_moe.checks import require
-from fused_moe.core.files import Kind, Source, local_path, read_json, replacing
+from fused_moe.core.files import Kind, Source, replacing
 from fused_moe.core.spec import MAX_EXPERTS
+from fused_moe.core.stored import read_stored
 
 VERSION = 1
 MAX_RANKS = 1024
@@ -114,15 +115,24 @@ class Placement:
 
 
 def even_slots(total: int, ranks: int) -> list[int]:
+    """How many of `total` each rank holds. The first ranks take the remainder."""
     return [total // ranks + (rank < total % ranks) for rank in range(ranks)]
 
 
 def check_cluster(ranks: int, nodes: int) -> None:
+    """Raise a ValueError unless the ranks can form `nodes` equal runs."""
     require(
         type(ranks) is int and 1 <= ranks <= MAX_RANKS, f"there must be 1 to {MAX_RANKS} ranks; got {ranks}"
     )
     even = type(nodes) is int and nodes >= 1 and ranks % nodes == 0
     require(even, f"nodes must divide the {ranks} ranks; got {nodes!r}")
+
+
+@dataclass
+class _File:
+    nodes: int
+    slots: list[int]
+    physical_to_logical_map: list[list[int]]
 
 
 def save_placements(placements: Sequence[Placement], path: Source) -> None:
@@ -138,21 +148,15 @@ def save_placements(placements: Sequence[Placement], path: Source) -> None:
 
 def load_placements(path: Source) -> list[Placement]:
     """The placement of each layer, from a file of `fused-moe place`."""
+    file = read_stored(path, _File, None, VERSION)
     try:
-        content = read_json(local_path(path))
-        require(isinstance(content, dict), "it must hold a JSON object")
-        version = content["version"]
-        require(version == VERSION, f"its version is {version!r}, and this release reads version {VERSION}")
-        maps = content["physical_to_logical_map"]
-        require(maps, "it has no layers")
-        layers = [Placement.from_map(each, content["slots"], content["nodes"]) for each in maps]
+        layers = [Placement.from_map(each, file.slots, file.nodes) for each in file.physical_to_logical_map]
+        require(layers, "it has no layers")
         experts = sorted({each.experts for each in layers})
         require(len(experts) == 1, f"its layers have {experts} experts")
-        return layers
-    except KeyError as error:
-        raise ValueError(f"{path} is not a placement file: it has no {error}") from None
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a placement file: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return layers
 
 
 PLACEMENTS = Kind("placement", load_placements)

@@ -6,10 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fused_moe.checkpoints.routes import read_routes
 from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checks import require
 from fused_moe.core.files import Kind, Source, local_path, replacing
 from fused_moe.core.spec import MAX_EXPERTS
+from fused_moe.parallel import heatmap
 
 VERSION = "1"
 SAMPLE = 8192
@@ -101,14 +103,12 @@ class Recording:
     @classmethod
     def load(cls, path: Source, experts: int | None = None) -> Self:
         """Read a saved recording, or a file of routes such as `fused-moe bench --routing` takes."""
-        from fused_moe.bench.routes import Recorded
-
         path = local_path(path)
         require(path.is_file(), f"there is no file {path}")
         with open_file(path) as file:
             version = (file.metadata() or {}).get(_KEY)
             tensors = {name: file.get_tensor(name) for name in _AXES if version and name in file.keys()}  # noqa: SIM118
-        ids = Recorded(path).ids if version is None else None
+        ids = read_routes(path) if version is None else None
         try:
             if ids is not None:
                 return cls.from_routes(ids, experts)
@@ -132,9 +132,10 @@ class Recording:
 
     def draw(self, path: Source, layer: int = 0) -> None:
         """Write heat maps of every layer's load and of one layer's pairs, as PNG, SVG or PDF."""
-        from fused_moe.parallel.heatmap import draw
-
-        draw(self, local_path(path), layer)
+        last = self.layers - 1
+        require(type(layer) is int and 0 <= layer <= last, f"layer must be 0 to {last}; got {layer!r}")
+        successive = self.pairs(layer, following=True) if layer < last else None
+        heatmap.draw(local_path(path), layer, self.counts.double(), self.pairs(layer), successive)
 
 
 def count_pairs(table: Tensor, first: Tensor, second: Tensor) -> None:

@@ -11,9 +11,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fused_moe.bench.presets import plain_call
 from fused_moe.config.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.core.options import Options
+from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape, Tensors, describe
 from fused_moe.runtime.launch import Launch
 

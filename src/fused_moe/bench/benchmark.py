@@ -13,7 +13,7 @@ import torch
 
 from fused_moe.bench import adapters, costs, floor, timing
 from fused_moe.bench.peers import OURS, Contender, Setting
-from fused_moe.bench.rehearsal import Entry, rehearse
+from fused_moe.bench.precompile import Entry, precompile
 from fused_moe.bench.results import Case, Result
 from fused_moe.bench.routes import Routing
 from fused_moe.bench.weights import weight_bytes
@@ -26,6 +26,7 @@ _TRIAL_SECONDS, _FINAL_SECONDS = 0.01, 0.1
 
 
 def reason(error: BaseException) -> str:
+    """An error on one line."""
     text = str(error).strip().partition("\n")[0]
     return text if type(error) is ValueError else f"{type(error).__name__}: {text}"[:300]
 
@@ -40,7 +41,7 @@ def _optional(count: Callable[[costs.Call], int], call: costs.Call) -> int | Non
 
 
 @dataclass
-class Race:
+class Benchmark:
     """One shape's cases."""
 
     label: str
@@ -53,7 +54,8 @@ class Race:
     lora: tuple[int, int] | None = None  # the rank and the slots of adapters to time too
 
     def cases(self) -> Iterator[Case]:
-        settings, absent = self._entrants()
+        """A case for each routing and token count, as soon as it is timed."""
+        settings, absent = self._runnable()
         workload = Workload(self.shape, self.device, min(self.tokens), 1 if self.interpreted else MAX_LAYERS)
 
         @functools.cache
@@ -69,15 +71,15 @@ class Race:
                 case = self._blank(name, tokens, batch, workload.is_cold(batch))
                 finalists = {}
                 for who in (OURS, *self.peers):
-                    with self._excused(who, case):
+                    with self._catching(who, case):
                         require(settings[who.name, tokens], absent.get((who.name, tokens), ""))
                         finalists[who] = self._best(who, settings[who.name, tokens], batch, layers(who))
                 # Timed afresh and in a row, so that neither a lucky trial nor a cooler chip favours anyone.
                 for who, (setting, tried) in finalists.items():
-                    with self._excused(who, case), who.using(setting):
+                    with self._catching(who, case), who.using(setting):
                         case.results[who.name] = self._measure(who, setting, tried, batch, layers(who), case)
                 if self.lora and case.ours:
-                    with self._excused(adapters.LORA, case):
+                    with self._catching(adapters.LORA, case):
                         failure = absent.get((adapters.LORA.name, tokens), "")
                         require(not failure, failure)
                         case.lora = adapters.measure(workload.layers, adapted, *self.lora, batch)
@@ -87,7 +89,7 @@ class Race:
     def interpreted(self) -> bool:
         return registry.choose(self.shape, 1, self.device).card is registry.INTERPRETER
 
-    def _entrants(self) -> tuple[dict[tuple[str, int], list[Setting]], dict[tuple[str, int], str]]:
+    def _runnable(self) -> tuple[dict[tuple[str, int], list[Setting]], dict[tuple[str, int], str]]:
         """By contender and token count: the settings that can run, and why the first of the others cannot."""
         settings: dict[tuple[str, int], list[Setting]] = {}
         absent, entries = {}, []
@@ -108,7 +110,7 @@ class Race:
         if kernel and self.lora:
             setting = dict(zip(("rank", "slots"), self.lora, strict=True))
             entries = [*(Entry(adapters.LORA.name, tokens, setting) for tokens in self.tokens), *entries]
-        failures = rehearse(self.shape, entries, self.device)
+        failures = precompile(self.shape, entries, self.device)
         for place, (name, tokens, setting) in enumerate(entries):
             if place in failures:
                 absent.setdefault((name, tokens), failures[place])
@@ -145,7 +147,7 @@ class Race:
         """The fastest setting in a short trial, and how many were right."""
         times: dict[int, float] = {}
         for place, setting in enumerate(settings if len(settings) > 1 else []):
-            with self._excused(who), who.using(setting):
+            with self._catching(who), who.using(setting):
                 batch.check(layers, who.coarse)
                 give_up = 1.2 * min(times.values(), default=math.inf)
                 times[place] = timing.measure(
@@ -173,8 +175,8 @@ class Race:
         return result
 
     @contextmanager
-    def _excused(self, who: Contender, case: Case | None = None) -> Iterator[None]:
-        """A failure in here is the contender's alone, and `case` notes it."""
+    def _catching(self, who: Contender, case: Case | None = None) -> Iterator[None]:
+        """Note a contender's failure in `case`, and go on with the others."""
         try:
             yield
         except Exception as error:
