@@ -222,16 +222,15 @@ def test_a_token_travels_once_to_a_rank_and_the_report_is_what_was_sent():
 
 def warms(group, kind, options, *placement):
     def layouts(options, tensors, outputs):
-        return options, outputs, {name: (each.shape, each.stride(), each.dtype) for name, each in tensors}
+        forms = {name: (each.shape, each.stride(), each.dtype) for name, each in tensors.items()}
+        return options, outputs, forms
 
     parallel = kind(make(options), group, *placement)
     plans.forget()
     with mock.patch.object(plans, "make", wraps=plans.make) as made:
         parallel(torch.randn(2, H), **{"max_tokens": 2} if kind is ExpertParallel else {})
-    for place, ((recipe, tensors), _) in enumerate(made.call_args_list):
-        options, example, outputs = parallel.example_calls(len(tensors[0]))[place]
-        called = layouts(recipe.options, zip(recipe.names, tensors, strict=True), recipe.outputs)
-        assert layouts(options, example.items(), outputs) == called
+    for place, ((call,), _) in enumerate(made.call_args_list):
+        assert layouts(*parallel.example_calls(len(call.tensors["x"]))[place]) == layouts(*call)
     return made.call_count
 
 
