@@ -37,7 +37,7 @@ FAULTS = {
     207: "WrongOutput",
     208: "RuntimeError: illegal memory access",
     209: "crashed with exit code -9",
-    210: "hung for",
+    210: "hung",
 }
 _poisoned = False
 

@@ -50,7 +50,7 @@ def timed(path):
 
 
 def test_every_kind_of_fault_is_skipped_and_the_best_sound_config_wins(path, capsys):
-    search = tune(path, [*FAULTS, GOOD, MARGINAL], timeout=5, jobs=2)
+    search = tune(path, [*FAULTS, GOOD, MARGINAL], timeout=2, jobs=2)
     assert tables.lookup(CARD, SHAPE, TOKENS) == (variant(GOOD), path)
     assert {kernel.config.group for kernel in search.failures} == set(FAULTS)
     shown = capsys.readouterr().out

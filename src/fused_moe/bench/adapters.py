@@ -7,20 +7,13 @@ import torch
 from torch import Tensor
 
 from fused_moe.bench import timing
-from fused_moe.bench.peers import Contender
 from fused_moe.bench.results import Adapted
 from fused_moe.bench.workload import Batch, Layer
 from fused_moe.core.spec import ADAPTERS
 from fused_moe.nn.moe import MoE
 
 _SECONDS = 0.05
-
-
-class _Lora(Contender):
-    name = "lora"
-
-
-LORA = _Lora()
+LORA = "lora"  # its name among the contenders
 
 
 def with_adapters(layer: MoE, rank: int, slots: int) -> MoE:
@@ -41,8 +34,8 @@ def _chosen(x: Tensor, slots: int) -> Tensor:
     return torch.arange(len(x), device=x.device) * slots // len(x)
 
 
-def shared_out(adapted: MoE, slots: int, x: Tensor) -> Layer:
-    """The layer for calls as long as `x`, whose tokens share out its adapters."""
+def divided(adapted: MoE, slots: int, x: Tensor) -> Layer:
+    """The layer for calls as long as `x`, with their tokens divided among its adapters."""
     return functools.partial(adapted, adapters=_chosen(x, slots)) if slots > 1 else adapted
 
 
@@ -50,7 +43,7 @@ def shared_out(adapted: MoE, slots: int, x: Tensor) -> Layer:
 def measure(plain: Sequence[MoE], adapted: Sequence[MoE], rank: int, slots: int, batch: Batch) -> Adapted:
     """Check the adapted layers against float64, then time both kinds in turn."""
     x = batch.inputs[0]
-    chosen, layers = _chosen(x, slots), [shared_out(layer, slots, x) for layer in adapted]
+    chosen, layers = _chosen(x, slots), [divided(layer, slots, x) for layer in adapted]
     top_k, used = adapted[0].options.top_k, chosen.unique().tolist()
     expected = torch.cat(
         [batch.weights.exact(x[chosen == slot], top_k, adapted[0].lora(slot)) for slot in used]

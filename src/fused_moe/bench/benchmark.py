@@ -71,16 +71,16 @@ class Benchmark:
                 case = self._blank(name, tokens, batch, workload.is_cold(batch))
                 finalists = {}
                 for who in (OURS, *self.peers):
-                    with self._catching(who, case):
+                    with self._catching(who.name, case):
                         require(settings[who.name, tokens], absent.get((who.name, tokens), ""))
                         finalists[who] = self._best(who, settings[who.name, tokens], batch, layers(who))
                 # Timed afresh and in a row, so that neither a lucky trial nor a cooler chip favours anyone.
                 for who, (setting, tried) in finalists.items():
-                    with self._catching(who, case), who.using(setting):
+                    with self._catching(who.name, case), who.using(setting):
                         case.results[who.name] = self._measure(who, setting, tried, batch, layers(who), case)
                 if self.lora and case.ours:
                     with self._catching(adapters.LORA, case):
-                        failure = absent.get((adapters.LORA.name, tokens), "")
+                        failure = absent.get((adapters.LORA, tokens), "")
                         require(not failure, failure)
                         case.lora = adapters.measure(workload.layers, adapted, *self.lora, batch)
                 yield case
@@ -109,7 +109,7 @@ class Benchmark:
                     settings[who.name, tokens] = candidates
         if kernel and self.lora:
             setting = dict(zip(("rank", "slots"), self.lora, strict=True))
-            entries = [*(Entry(adapters.LORA.name, tokens, setting) for tokens in self.tokens), *entries]
+            entries = [*(Entry(adapters.LORA, tokens, setting) for tokens in self.tokens), *entries]
         failures = precompile(self.shape, entries, self.device)
         for place, (name, tokens, setting) in enumerate(entries):
             if place in failures:
@@ -147,7 +147,7 @@ class Benchmark:
         """The fastest setting in a short trial, and how many were right."""
         times: dict[int, float] = {}
         for place, setting in enumerate(settings if len(settings) > 1 else []):
-            with self._catching(who), who.using(setting):
+            with self._catching(who.name), who.using(setting):
                 batch.check(layers, who.coarse)
                 give_up = 1.2 * min(times.values(), default=math.inf)
                 times[place] = timing.measure(
@@ -175,7 +175,7 @@ class Benchmark:
         return result
 
     @contextmanager
-    def _catching(self, who: Contender, case: Case | None = None) -> Iterator[None]:
+    def _catching(self, name: str, case: Case | None = None) -> Iterator[None]:
         """Note a contender's failure in `case`, and go on with the others."""
         try:
             yield
@@ -183,4 +183,4 @@ class Benchmark:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()  # raises again after a CUDA fault, when nothing else can run
             if case is not None:
-                case.absent[who.name] = reason(error)
+                case.absent[name] = reason(error)

@@ -22,7 +22,7 @@ from fused_moe.checks import require
 from fused_moe.core.spec import Shape
 
 _METRICS = ("dram__bytes_read.sum", "dram__bytes_write.sum")
-_MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches; it parts one contender's kernels from the next
+_MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches; it separates the contenders' kernels
 _CALLS = 4
 _TIMEOUT = 300
 # One pass reads both counters, so nothing is replayed. By default ncu would flush the cache before every
@@ -48,17 +48,8 @@ def count(cases: Sequence[Case], sources: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         task, report = Path(folder, "task.json"), Path(folder, "report.ncu-rep")
         task.write_text(json.dumps({"shape": asdict(cases[0].shape), "jobs": jobs}))
-        _ncu(
-            *_OPTIONS,
-            "--metrics",
-            ",".join(_METRICS),
-            "--export",
-            report,
-            sys.executable,
-            "-m",
-            __name__,
-            task,
-        )
+        program = (sys.executable, "-m", __name__, task)
+        _ncu(*_OPTIONS, "--metrics", ",".join(_METRICS), "--export", report, *program)
         totals = split(_ncu("--import", report, "--csv", "--page", "raw", "--print-units", "base"))
         reads = json.loads(task.with_suffix(".out").read_bytes())
     require(len(totals) == len(jobs), f"ncu saw {len(totals)} of {len(jobs)} groups of kernels")
@@ -82,9 +73,8 @@ def _ncu(*arguments: str | Path) -> str:
         done = subprocess.run(["ncu", *arguments], capture_output=True, text=True, timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
         raise ValueError(f"ncu took more than {_TIMEOUT} s") from None
-    lines = [line for line in done.stdout.splitlines() if "==ERROR==" in line][:1] + done.stderr.splitlines()[
-        -1:
-    ]
+    errors = [line for line in done.stdout.splitlines() if "==ERROR==" in line]
+    lines = errors[:1] + done.stderr.splitlines()[-1:]
     require(done.returncode == 0, f"ncu failed with exit code {done.returncode}: {' '.join(lines)}")
     return done.stdout
 

@@ -28,6 +28,8 @@ _VLLM = "vllm.model_executor.layers.fused_moe"
 
 
 class Contender:
+    """Something to time. The base class is this package; the peers override it."""
+
     name = package = "fused_moe"
     compiles = True  # whether its first calls compile Triton kernels
     coarse = False  # whether it always quantises its activations
@@ -121,7 +123,7 @@ class _Tiled(_Peer):
             if match := re.fullmatch(rf"E=(\d+),N=(\d+),device_name={card}{self.suffix}", path.stem):
                 experts, width = map(int, match.groups())
                 distance = abs(math.log(experts / shape.experts)) + abs(math.log(width / shape.width))
-                files.append((distance, path, tokens * experts / shape.experts))  # as many for each expert
+                files.append((distance, path, tokens * experts / shape.experts))  # the same tokens per expert
         found: list[Setting] = []
         for _, path, batch in sorted(files):
             setting = {"tiles": _nearest_entry(path, batch)}
@@ -274,4 +276,5 @@ PEERS: dict[str, Contender] = {
 
 
 def contender(name: str) -> Contender:
+    """This package or a peer, by its name in the results."""
     return OURS if name == OURS.name else PEERS[name]

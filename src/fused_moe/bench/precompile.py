@@ -65,9 +65,9 @@ def _layer(name: str, shape: Shape, device: torch.device) -> Layer:
 @torch.no_grad()
 def _run(shape: Shape, entry: Entry, device: torch.device) -> None:
     (x,) = _workload(shape, device).batch(entry.tokens, most=1).inputs
-    if entry.name == adapters.LORA.name:
+    if entry.name == adapters.LORA:
         adapted = adapters.with_adapters(_workload(shape, device).layers[0], **entry.setting)
-        y = adapters.shared_out(adapted, entry.setting["slots"], x)(x)
+        y = adapters.divided(adapted, entry.setting["slots"], x)(x)
     else:
         with contender(entry.name).using(entry.setting):
             y = _layer(entry.name, shape, device)(x)

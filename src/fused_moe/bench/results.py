@@ -74,11 +74,8 @@ class Case:
     @property
     def mode(self) -> str:
         """The timing that leads: "graph" where this package has one, else "eager"."""
-        return (
-            "graph"
-            if any(result.graph for result in ([self.ours] if self.ours else self.results.values()))
-            else "eager"
-        )
+        deciding = [self.ours] if self.ours else self.results.values()
+        return "graph" if any(result.graph for result in deciding) else "eager"
 
     def times(self, mode: str) -> dict[str, float]:
         """Each contender's median, as "graph" or "eager" calls."""

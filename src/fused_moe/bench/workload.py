@@ -1,10 +1,4 @@
-"""Random layers and inputs to time, and the check that comes before any timing.
-
-workload = Workload(shape, device)
-batch = workload.batch(tokens)
-batch.check(workload.layers)
-timing.measure(batch.calls(workload.layers), device)
-"""
+"""Random layers and inputs to time, and the check that comes before any timing."""
 
 import copy
 import functools
@@ -43,6 +37,7 @@ def call_bytes(shape: Shape, tokens: int) -> int:
 
 
 def free_bytes(device: torch.device) -> float:
+    """What a GPU has free, or all the memory of a CPU."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
@@ -50,6 +45,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def require_room(shape: Shape, tokens: int, device: torch.device) -> None:
+    """Raise a ValueError unless one layer, a call of it and its check fit on the device."""
     require(1 <= tokens <= MAX_TOKENS, f"tokens must be from 1 to {MAX_TOKENS}; got {tokens}")
     check = 24 * shape.hidden * shape.width + 64 * tokens * (shape.hidden + shape.width + shape.shared_width)
     needed = (weight_bytes(shape, shape.experts) + call_bytes(shape, tokens) + check) / 1e9
@@ -126,7 +122,7 @@ class Workload:
         return batch.depth * read >= _CACHE_TURNS * self._cache
 
     def batch(self, tokens: int, routing: Routing = uniform, most: int = MAX_LAYERS) -> Batch:
-        """At most `most` calls: many if they are short, so that a graph's own launch is spread thin."""
+        """At most `most` calls: many if they are short, so that the graph's own launch adds little to each."""
         depth = min(self._depth(tokens), len(self.layers), most)
         wanted = min(4e9 / self._bytes(tokens), 8192 / tokens) if self.device.type == "cuda" else 4
         count = min(depth * math.ceil(max(wanted, 2) / depth), most // depth * depth)
@@ -151,7 +147,7 @@ class Workload:
         return torch.empty(size, dtype=dtype, device=self.device).normal_(generator=self._generator)
 
     def _steered(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Random tokens for which the router chooses `ids`, by a margin that no rounding closes."""
+        """Random tokens for which the router chooses `ids`, by a margin that survives rounding."""
         router = self.weights[0].router
         x = self._normal(len(ids), self.shape.hidden)
         logits = F.linear(x, router.float())

@@ -57,7 +57,7 @@ class Tuner:
                 self._start_compiles()
                 if trial := next(filter(self._is_ready, self.search.pending()), None):
                     self._time(trial)
-                for kernel, result in self.compilers.wait(0 if trial else 0.25):
+                for kernel, result in self.compilers.wait(0 if trial else 0.25).items():
                     if isinstance(result, Failure):
                         self._fail(kernel, result.reason)
                     else:
@@ -110,10 +110,10 @@ class Tuner:
         defaults = [self.search.default_kernel(tokens) for tokens in self.search.trials]
         while self.compilers.has_room():
             pending = [trial.kernel for trial in self.search.pending()]
-            taken = {*self.compilers.running(), *self.built, *self.search.failures}
+            taken = {*self.compilers.running, *self.built, *self.search.failures}
             if kernel := next((kernel for kernel in (*defaults, *pending) if kernel not in taken), None):
                 self.compilers.submit(kernel, self.harness.build, *kernel)
-            elif len(pending) >= _QUEUE * len(self.compilers) or not self.search.propose():
+            elif len(pending) >= _QUEUE * self.compilers.size or not self.search.propose():
                 return
 
     def _is_ready(self, trial: Trial) -> bool:
@@ -143,7 +143,7 @@ class Tuner:
 
     def _on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function in the timing process. A new process first allocates the layers."""
-        if self.timer.is_fresh():
+        if not self.timer.idle:
             result = self.timer.call(self.harness.prepare)
             require(result is None, f"cannot set up the layers to time: {result and result.reason}")
         return self.timer.call(function, *arguments)
