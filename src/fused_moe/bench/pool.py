@@ -29,6 +29,7 @@ def watched(seconds: float) -> Iterator[None]:
 
     The alarm has no handler, so the system ends the process, even in a CUDA call that never returns.
     """
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     before, _ = signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e6))
     try:
         yield
@@ -66,6 +67,7 @@ class Pool(AbstractContextManager["Pool"]):
 
     def submit(self, label: Any, function: Callable[..., Any], *arguments: Any) -> None:
         """Start a job."""
+        self.idle = [worker for worker in self.idle if worker.process.is_alive()]
         self.running[label] = worker = self.idle.pop() if self.idle else self._start()
         with suppress(OSError):  # `wait` reports a process that has died
             worker.pipe.send((function, arguments))
@@ -123,7 +125,6 @@ def _serve(pipe: connection.Connection, niceness: int) -> None:
     os.nice(niceness)
     torch.set_num_threads(1)  # every core is taken, so more threads would only wait for each other
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     os.set_inheritable(pipe.fileno(), False)  # a compiler that outlived this process would keep the pipe open
     threading.Thread(target=_follow_parent, daemon=True).start()
     with suppress(EOFError, OSError):

@@ -122,7 +122,7 @@ class Workload:
         return batch.depth * read >= _CACHE_TURNS * self._cache
 
     def batch(self, tokens: int, routing: Routing = uniform, most: int = MAX_LAYERS) -> Batch:
-        """At most `most` calls: many if they are short, so that the graph's own launch adds little to each."""
+        """At most `most` calls: many if they are short, so that the graph's own launch adds little."""
         depth = min(self._depth(tokens), len(self.layers), most)
         wanted = min(4e9 / self._bytes(tokens), 8192 / tokens) if self.device.type == "cuda" else 4
         count = min(depth * math.ceil(max(wanted, 2) / depth), most // depth * depth)
