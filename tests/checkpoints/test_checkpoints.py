@@ -5,7 +5,6 @@ import json
 import os
 import re
 import struct
-import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -13,10 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
-from fused_moe.checkpoints import load, read_shape, save
+from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared, load, save
+from fused_moe.checkpoints import read_shape
 from fused_moe.core.spec import Shape
 from fused_moe.core.views import rows_apart
+from tests.support.peak_memory import peak_over_layer
 from tests.support.tiny_models import EXPERTS, HIDDEN, TOP_K, WIDTH, block_of, error, tiny_model
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
@@ -383,26 +383,6 @@ def test_files_that_are_no_saved_layer(tmp_path, folder):
             load(path)
     with pytest.raises(ValueError, match="is one file"):
         load(write_version_1(tmp_path / "old"), block=True)
-
-
-MEASURE = """
-import re, sys
-from fused_moe.checkpoints import load
-def kilobytes(name):
-    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-assert "gguf" not in sys.modules
-load(sys.argv[1], 1)  # so that the code is in memory
-before = kilobytes("VmRSS")
-layer = load(sys.argv[2], int(sys.argv[3]))
-print((kilobytes("VmHWM") - before) * 1024 / layer.nbytes, "transformers" in sys.modules)
-"""
-
-
-def peak_over_layer(small, source, layer):
-    command = [sys.executable, "-c", MEASURE, str(small), str(source), str(layer)]
-    ratio, imported = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
-    assert imported == "False"
-    return float(ratio)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

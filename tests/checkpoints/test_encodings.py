@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_moe.checkpoints import load, read_shape
+from fused_moe import load
+from fused_moe.checkpoints import read_shape
 from tests.support.quantized_files import (
     BLOCK,
     fp8_config,
@@ -237,7 +238,7 @@ def test_a_wrong_tensor_is_named(case, suffix, tensor, message, expert, tmp_path
         (None, int4_config(num_bits=2), "weight_packed is quantised as 2-bit"),
         (None, int4_config(symmetric=False), "weight_packed lacks its zeros"),
         (None, int4_config() | {"transform_config": {"apply": [{"location": "input"}]}}, "rotates"),
-        (None, fp8_config(128), r"weight_block_size in .* must be \[rows, columns\]"),
+        (None, fp8_config(128), "weight_block_size in .* is 128: Expected `array`"),
         (None, {}, r"lacks .*up_proj\.weight"),
     ],
 )

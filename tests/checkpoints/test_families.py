@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
+import json
+from unittest import mock
 
 import pytest
 import torch
 
-from fused_moe.checkpoints import load, read_shape
+from fused_moe import load
+from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.integrations.transformers.patch import patch
+from tests.support.family_blocks import TYPES, feed_forward, tokens
 from tests.support.tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -23,7 +27,6 @@ from tests.support.tiny_models import (
     transformers,
 )
 
-TYPES = [name for name in FAMILIES if name != "kimi_k2"]  # Kimi-K2 has no class of its own
 # One for each set of options and strides that the kernel can meet.
 DISTINCT = [
     "mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe",
@@ -44,16 +47,6 @@ VARIANTS = [
 ]
 CASES = [(name, {}) for name in TYPES] + VARIANTS
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
-
-
-def tokens(count=24):
-    return 2 * torch.randn(2, count // 2, HIDDEN)  # large enough to reach gpt-oss's clamps
-
-
-def feed_forward(model, x):
-    y = first(block_of(model)(x)).view_as(x)
-    beside = getattr(decoder_layer(model), "shared_mlp", None)
-    return y if beside is None else y + beside(x)
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CASES)
@@ -155,9 +148,52 @@ def test_load_and_patch_obey_gpt_oss_alpha_and_limit(tmp_path):
     assert error(feed_forward(model, x), expected) < 1e-5
 
 
-@pytest.mark.parametrize("key", ["swiglu_alpha", "swiglu_limit", "mlp_gate_softcap"])
-def test_load_refuses_a_gating_setting_of_another_family(key, tmp_path):
-    tiny_model("deepseek_v3", **{key: 2.0}).save_pretrained(tmp_path)
+def keys_read_by_the_block(model):
+    config, read = copy.deepcopy(model.config), set()
+
+    def watched(self, name):
+        read.add(name)
+        return stock(self, name)
+
+    stock = type(config).__getattribute__
+    with mock.patch.object(type(config), "__getattribute__", watched):
+        type(block_of(model))(config)
+    return read
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_load_obeys_or_refuses_each_key_that_the_stock_block_reads(model_type, tmp_path):
+    """A wrong count contradicts the tensors, so this changes the flags, factors and activations."""
+    model, x = tiny_model(model_type), tokens()
+    model.save_pretrained(tmp_path)
+    stored, read = json.loads((tmp_path / "config.json").read_text()), keys_read_by_the_block(model)
+    assert read & stored.keys()
+    for key in sorted(read & stored.keys()):
+        value = stored[key]
+        others = {bool: not value, float: isinstance(value, float) and value / 2 + 0.1, str: "gelu"}
+        if type(value) not in others or (type(value) is str and "_act" not in key):
+            continue
+        config = copy.deepcopy(model.config)
+        setattr(config, key, others[type(value)])
+        changed = type(model)(config).eval()
+        if changed.state_dict().keys() != model.state_dict().keys():
+            continue  # such a checkpoint has other tensors
+        changed.load_state_dict(model.state_dict())
+        (tmp_path / "config.json").write_text(json.dumps(stored | {key: others[type(value)]}))
+        try:
+            layer = load(tmp_path, 1)
+        except ValueError as refusal:
+            assert key in str(refusal)
+        else:
+            assert error(layer(x), feed_forward(changed, x)) < 1e-5, key
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("swiglu_alpha", 2.0), ("swiglu_limit", 2.0), ("mlp_gate_softcap", 2.0), ("hidden_activation", "gelu")],
+)
+def test_load_refuses_a_key_that_only_fp8_experts_obey(key, value, tmp_path):
+    tiny_model("deepseek_v3", **{key: value}).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=key):
         load(tmp_path, 1)
 

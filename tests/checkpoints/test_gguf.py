@@ -11,30 +11,27 @@ import torch
 import fused_moe
 from fused_moe import load
 from fused_moe.checkpoints import read_shape
-from fused_moe.checkpoints.gguf import claims
-from fused_moe.checkpoints.gguf.architectures import identify
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from fused_moe.checkpoints.gguf.container import read_header
-from fused_moe.checkpoints.settings import Settings
-from tests.checkpoints.test_checkpoints import peak_over_layer
-from tests.support.gguf_files import Type, decode, encode, finish, gguf, noise, weights, write
+from fused_moe.checkpoints.gguf.parts import is_gguf
+from tests.support.gguf_files import (
+    DOWN,
+    GATE,
+    ROUTER,
+    UP,
+    Type,
+    decode,
+    encode,
+    finish,
+    gguf,
+    noise,
+    tensors_of,
+    weights,
+    write,
+)
+from tests.support.peak_memory import peak_over_layer
 
 KINDS = [*FLOAT_TYPES, *BLOCK_TYPES]
-ROUTER, GATE, UP, DOWN = (
-    f"blk.1.ffn_{name}.weight" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")
-)
-
-
-def tensors_of(kinds=("Q8_0",) * 3, experts=4, hidden=64, width=32, router="F32"):
-    """A dense layer 0 and an MoE layer 1."""
-    return {
-        "blk.0.ffn_up.weight": noise("F32", 8, hidden),
-        "blk.1.ffn_norm.weight": noise("F32", hidden),
-        ROUTER: noise(router, experts, hidden),
-        GATE: noise(kinds[0], experts, width, hidden),
-        UP: noise(kinds[1], experts, width, hidden),
-        DOWN: noise(kinds[2], experts, hidden, width),
-    }
 
 
 @pytest.fixture
@@ -229,12 +226,12 @@ def test_faults_of_a_split_model(split, tmp_path):
 
 def test_what_counts_as_gguf(save, tmp_path):
     tensors = tensors_of()
-    assert not claims(tmp_path) and not claims("owner/model-GGUF")
+    assert not is_gguf(tmp_path) and not is_gguf("owner/model-GGUF")
     assert_holds(load(save(tensors, name="sha256-0123"), 1), tensors)
     assert_holds(load(save(tensors, name="MODEL.GGUF").parent, 1), tensors)
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).touch()
-    assert not claims(tmp_path) and not claims(tmp_path / "model.safetensors")
+    assert not is_gguf(tmp_path) and not is_gguf(tmp_path / "model.safetensors")
     with pytest.raises(FileNotFoundError, match=r"absent.gguf is no file"):
         load("owner/model/absent.gguf", 1)
 
@@ -361,11 +358,12 @@ def test_a_long_text_is_stepped_over(save):
         (7168, 384, {}, None),
     ],
 )
-def test_deepseek_keeps_its_groups_in_a_file_without_them(hidden, experts, keys, groups):
-    own = {"embedding_length": hidden, "expert_count": experts, "expert_used_count": 6} | keys
-    metadata = {"general.architecture": "deepseek2"} | {f"deepseek2.{key}": each for key, each in own.items()}
-    architecture, settings = identify(Settings("file", metadata))
-    assert architecture.options(settings, hidden == 7168, False).groups == groups
+def test_deepseek_keeps_its_groups_in_a_file_without_them(hidden, experts, keys, groups, save):
+    tensors = tensors_of(("F16",) * 3, experts, hidden=2, width=1)
+    if hidden == 7168:
+        tensors["blk.1.exp_probs_b.bias"] = noise("F32", experts)
+    path = save(tensors, experts, architecture="deepseek2", metadata={"embedding_length": hidden} | keys)
+    assert load(path, 1).options.groups == groups
 
 
 def test_a_file_cut_anywhere(save):

@@ -1,11 +1,11 @@
-"""Each row of the architecture table, against transformers' own class with the same weights."""
+"""Each GGUF architecture of the family table, against transformers' own class with the same weights."""
 
 import pytest
 import torch
 
-from fused_moe.checkpoints import load, read_shape
+from fused_moe import load
+from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
-from fused_moe.checkpoints.gguf.architectures import ARCHITECTURES
 from tests.support.gguf_files import decode, encode, write
 from tests.support.tiny_models import EXPERTS, TOP_K, block_of, decoder_layer, error, first, tiny_model
 
@@ -76,7 +76,7 @@ def converted(architecture, model, kind="F32"):
 
 
 def test_every_architecture_has_a_case():
-    assert {case[0] for case in CASES} == set(ARCHITECTURES)
+    assert {case[0] for case in CASES} == {row.gguf.architecture for row in FAMILIES.values() if row.gguf}
 
 
 @pytest.mark.parametrize(("architecture", "model_type", "changes", "metadata"), CASES)

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 import fused_moe
 from fused_moe.checkpoints.peft.settings import LoraSettings
-from fused_moe.checkpoints.settings import Settings
 from tests.support import cases
 from tests.support import tiny_models as tiny
 from tests.support.lora_models import ADAPTERS, LINEARS, SHARED, STACKS, block_output, peft, wrap
@@ -303,10 +302,10 @@ FAULTS = {
     "do not fit rank 4 and 8 experts": _replace(num_experts=4),
     "sets use_dora": lambda adapter: edit(adapter, use_dora=True),
     "sets gain to 2": lambda adapter: edit(adapter, gain=2),
-    "use_rslora .* got 'false'": lambda adapter: edit(adapter, use_rslora="false"),
+    "got `str` .*use_rslora": lambda adapter: edit(adapter, use_rslora="false"),
     "lora_B_layout .* got 'tiled'": lambda adapter: edit(adapter, lora_B_layout="tiled"),
     "lora_A_layout": lambda adapter: edit(adapter, **{RECORD: {"lora_A_layout": "rank_major"}}),
-    "must be a list of names": lambda adapter: edit(adapter, target_parameters=STACKS[0]),
+    "Expected `array.*target_parameters": lambda adapter: edit(adapter, target_parameters=STACKS[0]),
     "peft_version": lambda adapter: edit(adapter, peft_version="latest"),
     "'r' appears twice": lambda adapter: (adapter / "adapter_config.json").write_text('{"r": 4, "r": 8}'),
     "peft_type": lambda adapter: edit(adapter, peft_type="IA3"),
@@ -408,11 +407,12 @@ def test_keys_that_change_nothing_are_let_through(qwen):
     assert tiny.error(layer(x), block_output(merged, x)) < 1e-5
 
 
-def test_a_pattern_for_every_expert_is_not_tried_one_by_one(monkeypatch):
+def test_a_pattern_for_every_expert_is_not_tried_one_by_one(monkeypatch, tmp_path):
     names = [f"model.layers.{layer}.mlp.experts.{each}.w1" for layer in range(12) for each in range(128)]
     ranks = {r"11\..*\.7\.w.": 2, "0.mlp.experts.1.w1": 3} | dict.fromkeys(names[1:], 4) | {"w.": 5}
     values = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "rank_pattern": ranks}
-    settings, tried, match = LoraSettings(Settings("config", values)), [], re.match
+    (config := tmp_path / "adapter_config.json").write_text(json.dumps(values))
+    settings, tried, match = LoraSettings(config), [], re.match
     monkeypatch.setattr(re, "match", lambda *call: tried.append(call) or match(*call))
     found = [settings.rank_and_scale(names[place])[0] for place in (0, 1, 10 * 128 + 1, 11 * 128 + 7)]
     assert found == [5, 3, 4, 2]

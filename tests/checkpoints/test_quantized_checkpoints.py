@@ -1,52 +1,34 @@
 """Quantised layers as each family stores them, against transformers' class on the dequantised weights."""
 
-import json
 import re
 import sys
 
 import pytest
 import torch
 
-from fused_moe.checkpoints import load, read_shape, save
+from fused_moe import load, save
+from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.formats.packed import Packed
-from tests.checkpoints.test_checkpoints import peak_over_layer
-from tests.checkpoints.test_families import TYPES, feed_forward, tokens
+from tests.support.family_blocks import TYPES, feed_forward, tokens
+from tests.support.peak_memory import peak_over_layer
 from tests.support.quantized_files import (
     BLOCK,
     E4M3,
     fp8_config,
+    fp8_twins,
     qwen3_config,
     random_bytes,
     random_e4m3,
     random_words,
-    safetensors,
+    saved,
     spread,
-    to_fp8,
     weights_of,
     write,
 )
 from tests.support.tiny_models import EXPERTS, HIDDEN, error, tiny_model
 
-EXPERT_MATRIX = re.compile(r"(expert|shared_mlp|put_linear).*(weight|proj|w1|v1|w2)$")
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
-
-
-def saved(model, folder, **arguments):
-    model.save_pretrained(folder, **arguments)
-    tensors = safetensors.load_file(folder / "model.safetensors")
-    return json.loads((folder / "config.json").read_text()), {n: t.clone() for n, t in tensors.items()}
-
-
-def fp8_twins(model, folder, block, chosen=EXPERT_MATRIX, **arguments):
-    """The model with FP8 matrices, and the same weights unquantised."""
-    config, tensors = saved(model, folder / "stock", **arguments)
-    quantized = dict(tensors)
-    for name in filter(chosen.search, list(tensors)):
-        if tensors[name].ndim > 1:
-            quantized[name], quantized[name + "_scale_inv"], tensors[name] = to_fp8(tensors[name], block)
-    fp8 = write(folder / "fp8", config | {"quantization_config": fp8_config(list(block))}, quantized)
-    return fp8, write(folder / "plain", config, tensors)
 
 
 def same_results(quantized, plain, **arguments):

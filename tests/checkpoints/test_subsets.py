@@ -11,11 +11,10 @@ from fused_moe import ExpertParallel, Placement, load
 from fused_moe.checkpoints.safetensors.reader import Reader
 from fused_moe.checkpoints.subset import choose
 from fused_moe.formats.packed import Packed, unpack
-from tests.checkpoints.test_gguf import DOWN, GATE, ROUTER, UP, tensors_of
-from tests.checkpoints.test_quantized_checkpoints import fp8_twins
 from tests.parallel.test_parallel import ODD, assert_same, batch, make
 from tests.support import cases
-from tests.support.gguf_files import noise, write
+from tests.support.gguf_files import DOWN, GATE, ROUTER, UP, noise, tensors_of, write
+from tests.support.quantized_files import fp8_twins
 from tests.support.ranks import on_ranks
 from tests.support.tiny_models import tiny_model
 

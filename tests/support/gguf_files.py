@@ -10,6 +10,9 @@ gguf = pytest.importorskip("gguf")
 
 Type = gguf.GGMLQuantizationType
 _HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # where a block has its fp16 factors
+ROUTER, GATE, UP, DOWN = (
+    f"blk.1.ffn_{name}.weight" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")
+)
 
 
 def encode(values, kind="F32"):
@@ -57,3 +60,15 @@ def finish(writer):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def tensors_of(kinds=("Q8_0",) * 3, experts=4, hidden=64, width=32, router="F32"):
+    """A dense layer 0 and an MoE layer 1."""
+    return {
+        "blk.0.ffn_up.weight": noise("F32", 8, hidden),
+        "blk.1.ffn_norm.weight": noise("F32", hidden),
+        ROUTER: noise(router, experts, hidden),
+        GATE: noise(kinds[0], experts, width, hidden),
+        UP: noise(kinds[1], experts, width, hidden),
+        DOWN: noise(kinds[2], experts, hidden, width),
+    }

@@ -1,6 +1,7 @@
 """Quantised checkpoints, written from each format's description and not by the code under test."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ safetensors = pytest.importorskip("safetensors.torch")
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = "model.layers.0.mlp."
+EXPERT_MATRIX = re.compile(r"(expert|shared_mlp|put_linear).*(weight|proj|w1|v1|w2)$")
 
 
 def random_bytes(*size):
@@ -77,3 +79,20 @@ def weights_of(layer, name):
     matrix = layer.matrices[name]
     assert isinstance(matrix, Packed)
     return unpack(matrix).dequantize()
+
+
+def saved(model, folder, **arguments):
+    model.save_pretrained(folder, **arguments)
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    return json.loads((folder / "config.json").read_text()), {n: t.clone() for n, t in tensors.items()}
+
+
+def fp8_twins(model, folder, block, chosen=EXPERT_MATRIX, **arguments):
+    """The model with FP8 matrices, and the same weights unquantised."""
+    config, tensors = saved(model, folder / "stock", **arguments)
+    quantized = dict(tensors)
+    for name in filter(chosen.search, list(tensors)):
+        if tensors[name].ndim > 1:
+            quantized[name], quantized[name + "_scale_inv"], tensors[name] = to_fp8(tensors[name], block)
+    fp8 = write(folder / "fp8", config | {"quantization_config": fp8_config(list(block))}, quantized)
+    return fp8, write(folder / "plain", config, tensors)

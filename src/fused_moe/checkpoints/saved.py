@@ -1,31 +1,35 @@
-"""A `MoE` in one safetensors file: its tensors, with its options and a format version as metadata.
+"""A layer in one safetensors file: its tensors, with its options and a format version as metadata.
 
-Version 2 adds quantised matrices, in the plain order. Each row of codes is a little-endian stream of bits,
+Version 2 adds quantised matrices, as in `Quantized`. Each row of codes is a little-endian stream of bits,
 each grid is a tensor of its own, and the metadata describes the rest. A grid that a run of experts shares
 is stored once for the run.
 """
 
-import json
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
+from fused_moe.checkpoints.layer import Entry, LayerData, Request, assemble
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.safetensors.reader import Reader, open_file
-from fused_moe.checkpoints.subset import Subset, Wanted, choose
-from fused_moe.checks import require, require_choice, require_count
+from fused_moe.checkpoints.settings import Count, Settings
+from fused_moe.checkpoints.subset import choose
+from fused_moe.checks import require, require_choice
+from fused_moe.core.call import example_call, flatten
 from fused_moe.core.files import Kind, Source, replacing, require_writable
 from fused_moe.core.options import Options
-from fused_moe.core.spec import FLOATS, MATRICES, PARAMETERS, PLANE_NAMES
+from fused_moe.core.origin import Origin
+from fused_moe.core.roles import MATRICES, PARAMETERS, PLANE_NAMES
+from fused_moe.core.spec import FLOATS
 from fused_moe.formats import bitstream
-from fused_moe.formats.packed import Packed, format_of, pack, stack, unpack
+from fused_moe.formats.packed import GRIDS, Packed, blank, format_of, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
-from fused_moe.nn.lora import Origin
-from fused_moe.nn.moe import MoE
-from fused_moe.nn.quantization import blank
 
 VERSIONS = ("1", "2")
 _FLOATS = {str(dtype): dtype for dtype in FLOATS}
@@ -33,16 +37,43 @@ _E8M0 = torch.float8_e8m0fnu  # stored as uint8, which no other scale is
 _LAYER = Kind("saved layer", lambda path: "fused_moe_version" in (open_file(path).metadata() or {}))
 
 
-def save(layer: MoE, path: Source) -> None:
-    """Write a layer for `load(path)`. It replaces only a saved layer, and only by a complete one."""
+class _Matrix(msgspec.Struct):
+    """What the metadata says of a quantised matrix."""
+
+    code: str
+    columns: Count
+    zero: int
+    blocks: dict[str, tuple[Count, Count]]  # by grid: the rows and columns that share a value
+    sharing: tuple[Count, Count]  # `Format.experts` and `outer_experts`
+
+    def __post_init__(self) -> None:
+        require_choice("code", self.code, BITS)
+        require("scales" in self.blocks, "blocks lacks the scales")
+        for grid in self.blocks:
+            require_choice("a grid", grid, GRIDS)
+
+    def tensors(self, name: str) -> dict[str, int]:
+        """The names of its tensors, and how many experts share each matrix of one."""
+        grids = {PLANE_NAMES[name][grid]: self.sharing[grid.startswith("outer")] for grid in self.blocks}
+        return {name: 1} | grids
+
+    def decode(self, name: str, tensors: dict[str, Tensor]) -> Quantized:
+        fields: dict[str, Any] = {"zeros": self.zero}
+        for grid, block in self.blocks.items():
+            values = tensors[PLANE_NAMES[name][grid]]
+            exponents = values.dtype == torch.uint8 and grid != "zeros"
+            fields[grid] = Grid(values.view(_E8M0) if exponents else values, *block)
+        return Quantized(self.code, bitstream.widen(tensors[name], BITS[self.code], self.columns), **fields)
+
+
+def write(layer: LayerData, path: Source) -> None:
+    """It replaces only a saved layer, and only by a complete one."""
     from safetensors.torch import save_file
 
-    require(isinstance(layer, MoE), f"save takes a fused_moe.MoE; got {type(layer).__name__}")
     require_writable(path, _LAYER)
-    held = {name: tensor for name, tensor in layer.tensors.items() if name in PARAMETERS} | layer.matrices
     tensors: dict[str, Tensor] = {}
     storages, quantized = set(), {}
-    for name, tensor in held.items():
+    for name, tensor in layer.tensors.items():
         if isinstance(tensor, Packed):
             quantized[name] = _store(name, tensor, tensors)
             continue
@@ -54,16 +85,16 @@ def save(layer: MoE, path: Source) -> None:
     options = replace(layer.options, formats=())  # those describe the device's order
     metadata = {"format": "pt", "fused_moe_version": "1", "fused_moe_options": options.to_json()}
     if layer.origin != Origin():
-        metadata["fused_moe_origin"] = json.dumps(asdict(layer.origin))
+        metadata["fused_moe_origin"] = msgspec.json.encode(layer.origin).decode()
     if quantized:
         metadata["fused_moe_version"], metadata["fused_moe_dtype"] = "2", str(layer.dtype)
-        metadata["fused_moe_quantized"] = json.dumps(quantized)
+        metadata["fused_moe_quantized"] = msgspec.json.encode(quantized).decode()
     with replacing(path, _LAYER) as draft:
         save_file(tensors, draft, metadata)
 
 
-def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Add a quantised matrix to `tensors`, an expert at a time, and return its description."""
+def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> _Matrix:
+    """Add a quantised matrix to `tensors`, an expert at a time."""
     lead, format = matrices.shape[:-2], matrices.format
     for expert in range(lead.numel()):
         plain = unpack(matrices[expert] if lead else matrices)
@@ -74,87 +105,67 @@ def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> dict[str,
             if key not in tensors:
                 tensors[key] = part.new_empty(*matrices.planes[plane].shape[:-2], *part.shape, device="cpu")
             tensors[key].view(-1, *part.shape)[expert // format.sharing(plane)] = part
-    blocks = {key: [grid.rows, grid.cols] for key, grid in plain.grids.items()}
-    entry = {"code": format.code, "columns": format.k, "zero": format.zero, "blocks": blocks}
-    return entry | {"sharing": [format.experts, format.outer_experts]}
+    blocks = {key: (grid.rows, grid.cols) for key, grid in plain.grids.items()}
+    return _Matrix(format.code, format.k, format.zero, blocks, (format.experts, format.outer_experts))
 
 
-def load_saved(path: Path, device: torch.device, dtype: torch.dtype | None, experts: Wanted) -> MoE:
+def read(path: Path, request: Request) -> LayerData:
+    """A layer of any version. All of it is checked before any weight is read."""
     file = open_file(path)
-    metadata, names = file.metadata() or {}, file.keys()
-    version = metadata.get("fused_moe_version")
+    metadata, names = Settings("its metadata", file.metadata() or {}), file.keys()
+    version = metadata.values.get("fused_moe_version")
     require(version, f"{path} is not a layer saved by fused_moe; for a model's checkpoint, pass its folder")
     require(version in VERSIONS, f"{path} has format version {version}; upgrade fused_moe to read it")
     reader = Reader(dict.fromkeys(names, path))
     try:
         options = Options.from_json(metadata["fused_moe_options"])
-        origin = Origin(**json.loads(metadata.get("fused_moe_origin", "{}")))
-        quantized = json.loads(metadata.get("fused_moe_quantized", "{}"))
+        origin = metadata.decoded("fused_moe_origin", Origin)
+        quantized = metadata.decoded("fused_moe_quantized", dict[str, _Matrix])
+        own = _FLOATS[metadata.choice("fused_moe_dtype", _FLOATS)] if quantized else None
         outline: dict[str, Any] = {
             name: torch.empty(reader.shapes[name], dtype=reader.dtypes[name], device="meta") for name in names
         }
-        for name, entry in quantized.items():
-            outline[name] = _outline(name, entry, outline)
-        stored = _FLOATS[metadata["fused_moe_dtype"]] if quantized else None
-        spec = MoE.from_tensors(options, outline, stored).spec
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        for name, matrix in quantized.items():
+            outline[name] = _outline(name, matrix, outline)
+        spec = example_call(*flatten(options, outline), dtype=own).describe()
+    except (IndexError, KeyError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid layer: {error}") from error
-    subset = choose(
-        experts, spec.shape.experts, reader.piece("expert_map") if "expert_map" in names else None
-    )
-    layout = Layout("", {name: name for name in PARAMETERS if name in outline and name not in quantized})
-    tensors: dict[str, Any] = reader.read(layout, subset, device, dtype, stored)
-    tensors |= {name: _read(reader, name, entry, subset, device) for name, entry in quantized.items()}
-    return MoE.from_tensors(options, tensors, dtype or stored, origin)
+    stored, dtype = spec.shape.experts, request.dtype or spec.dtype
+    subset = choose(request.experts, stored, reader.piece("expert_map") if "expert_map" in names else None)
+    layout, entries = Layout("", {name: name for name in PARAMETERS if name in outline}), {}
+    for name in layout.names:
+        if described := quantized.get(name):
+            pieces = partial(_pieces, reader, name, described)
+            entries[name] = Entry(name, pieces, quantized=True, sharing=described.sharing)
+        else:
+            entries |= reader.entries(layout, name, stored, spec.dtype, dtype)
+    return LayerData(options, assemble(entries, subset, request.device), dtype, origin)
 
 
-def _runs(name: str, entry: dict[str, Any]) -> dict[str, int]:
-    """The tensors of a quantised matrix, and how many experts share each matrix of one."""
-    require_choice("a quantised matrix", name, MATRICES)
-    inner, outer = entry["sharing"]
-    for run in (inner, outer):
-        require_count(f"the sharing of {name}", run)
-    return {name: 1} | {f"{name}_{grid}": outer if "outer" in grid else inner for grid in entry["blocks"]}
-
-
-def _outline(name: str, entry: dict[str, Any], tensors: dict[str, Tensor]) -> Packed:
+def _outline(name: str, matrix: _Matrix, tensors: dict[str, Tensor]) -> Packed:
     """Take a matrix's tensors out of `tensors`, which have no memory, and check them."""
+    require_choice("a quantised matrix", name, MATRICES)
     lead, parts = tensors[name].shape[:-2], {}
-    for key, run in _runs(name, entry).items():
-        part, expected = tensors.pop(key), tuple(-(-count // run) for count in lead)
+    for key, run in matrix.tensors(name).items():
+        part, expected = tensors.pop(key), [-(-count // run) for count in lead]
         require(
-            part.shape[:-2] == expected, f"{key} must start with {list(expected)}; got {list(part.shape)}"
+            list(part.shape[:-2]) == expected, f"{key} must start with {expected}; got {list(part.shape)}"
         )
         parts[key] = part.new_empty(lead + part.shape[-2:])
-    return blank(format_of(_plain(name, entry, parts)), lead)
-
-
-def _read(reader: Reader, name: str, entry: dict[str, Any], subset: Subset, device: torch.device) -> Packed:
-    lead, runs = reader.shapes[name][:-2], _runs(name, entry)
-
-    def part(key: str, index: int) -> Tensor:
-        stored = reader.piece(key, index, reader.shapes[key][0])[0] if lead else reader.piece(key)
-        return stored.to(device, copy=True)
-
-    def matrix(expert: int) -> Quantized:
-        return _plain(name, entry, {key: part(key, expert // run) for key, run in runs.items()})
-
-    if not lead:
-        return pack(matrix(0))
-    return stack(map(matrix, subset.places), len(subset.places), device, subset.sharing(entry["sharing"]))
-
-
-def _plain(name: str, entry: dict[str, Any], parts: dict[str, Tensor]) -> Quantized:
     try:
-        require_choice("code", entry["code"], BITS)
-        fields = {"zeros": entry["zero"]}
-        for key, block in entry["blocks"].items():
-            values = parts[f"{name}_{key}"]
-            fields[key] = Grid(
-                values.view(_E8M0) if values.dtype == torch.uint8 and key != "zeros" else values, *block
-            )
-        return Quantized(
-            entry["code"], bitstream.widen(parts[name], BITS[entry["code"]], entry["columns"]), **fields
-        )
+        return blank(format_of(matrix.decode(name, parts)), lead)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def _pieces(
+    reader: Reader, name: str, matrix: _Matrix, experts: Sequence[int], device: torch.device
+) -> Iterator[Quantized]:
+    def part(key: str, index: int) -> Tensor:
+        stacked = len(shape := reader.shapes[key]) > 2
+        return (reader.piece(key, index, shape[0])[0] if stacked else reader.piece(key)).to(device, copy=True)
+
+    for expert in experts:
+        yield matrix.decode(
+            name, {key: part(key, expert // run) for key, run in matrix.tensors(name).items()}
+        )

@@ -1,22 +1,44 @@
-"""A model's settings, read with errors that name the key."""
+"""A model's settings, read with errors that name the key. No one schema fits every family."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from fused_moe.checks import require, require_choice, require_count
+from fused_moe.core.files import decode
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A table of values. `origin` names it in errors."""
+
     origin: str
     values: Mapping[str, Any]
 
     def __getitem__(self, key: str) -> Any:
         require(key in self.values, f"{self.origin} has no {key}")
         return self.values[key]
+
+    def typed(self, key: str, schema: type[T]) -> T:
+        """A value as any type that msgspec decodes."""
+        try:
+            return msgspec.convert(self[key], schema)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key} in {self.origin} is {self[key]!r:.80}: {error}") from None
+
+    def decoded(self, key: str, schema: type[T]) -> T:
+        """The same for a value that is a JSON object in a text. It may be absent."""
+        try:
+            return decode(self.values.get(key, "{}"), schema)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
 
     def count(self, *spellings: str) -> int:
         """A positive integer under any of these keys."""
@@ -30,15 +52,15 @@ class Settings:
     def count_or_zero(self, key: str) -> int:
         return self.count(key) if self[key] else 0
 
+    def choice(self, key: str, choices: Collection[T]) -> T:
+        require_choice(f"{key} in {self.origin}", self[key], tuple(choices))
+        return self[key]
+
     def flag(self, key: str) -> bool:
-        require_choice(f"{key} in {self.origin}", self[key], (True, False))
-        return bool(self[key])
+        return bool(self.choice(key, (True, False)))
 
     def number(self, key: str) -> float:
-        require(
-            isinstance(self[key], int | float), f"{key} in {self.origin} must be a number; got {self[key]!r}"
-        )
-        return float(self[key])
+        return self.typed(key, float)
 
     def section(self, key: str) -> dict[str, Any]:
         """The object under `key`, or an empty one."""
@@ -50,7 +72,8 @@ class Settings:
         return Settings(f"{key} of {self.origin}", self.section(key))
 
 
-def read_json(path: Path) -> Settings:
+def read_settings(path: Path) -> Settings:
+    """A model's JSON file. As in transformers, the last of two equal keys wins."""
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:

@@ -20,8 +20,8 @@ Source = str | os.PathLike[str]
 T = TypeVar("T")
 
 MAX_BYTES = 1 << 28  # of a file that is read whole
-# A save works in a folder beside its target. It holds the lock in there before it makes the draft.
-_WORKSHOP, _LOCK, _DRAFT = ".saving-", "lock", "draft"
+# A save writes a draft in a staging folder beside its target, and holds a lock in there while it lives.
+_STAGING, _LOCK, _DRAFT = ".saving-", "lock", "draft"
 
 
 class Kind(NamedTuple):
@@ -57,15 +57,6 @@ def decode(text: str | bytes, schema: type[T]) -> T:
         raise ValueError(str(error)) from None
 
 
-def read_json(path: Path, limit: int = MAX_BYTES) -> Any:
-    """A ValueError gives the cause, and leaves it to the caller to name the file."""
-    require(path.stat().st_size <= limit, f"such a file has at most {limit} bytes")
-    try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_unique)
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise ValueError(f"it is not valid JSON: {error}") from None
-
-
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON would let the last of two equal keys win in silence."""
     values: dict[str, Any] = {}
@@ -91,7 +82,7 @@ def require_writable(path: Source, kind: Kind | None = None) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Source) -> Iterator[None]:
-    """Left alone, the error for a full disk names a draft, or no file at all."""
+    """Make an error in writing name `path`. Left alone, a full disk's names a draft, or no file at all."""
     from safetensors import SafetensorError
 
     try:
@@ -108,7 +99,7 @@ def writing(path: Source) -> Iterator[None]:
 def replacing(path: Source, kind: Kind | None = None) -> Iterator[Path]:
     """A draft to write. If the block succeeds, it takes the place and the permissions of `path`."""
     target = require_writable(path, kind)
-    with writing(path), _workshop(target.parent) as draft:
+    with writing(path), _staging(target.parent) as draft:
         with _drafting(draft, target):
             yield draft
         draft.replace(target)
@@ -117,10 +108,11 @@ def replacing(path: Source, kind: Kind | None = None) -> Iterator[Path]:
 def replace_together(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Replace files that make sense only as a set. The caller must be `taking_turns`.
 
-    One rename changes one name. So each name first becomes a link to its old contents, all by way of one
-    more link, and a rename turns that to the new contents. `_settle` then makes them plain files again.
+    A rename is atomic for only one name. So each file first becomes a symlink through the one link `current`,
+    which leads to the old contents, and a single rename points `current` at the new ones. The symlinks then
+    become plain files again.
     """
-    with writing(folder), _workshop(folder) as new:
+    with writing(folder), _staging(folder) as new:
         new.mkdir()
         for name, content in contents.items():
             with _drafting(new / name, folder / name):
@@ -137,7 +129,7 @@ def replace_together(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 @contextlib.contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
-    """For a save that reads what it replaces. It makes the folder."""
+    """Make and lock a folder, for a save that reads what it replaces."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as held:
@@ -170,54 +162,54 @@ def _drafting(draft: Path, target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _workshop(folder: Path) -> Iterator[Path]:
+def _staging(folder: Path) -> Iterator[Path]:
     """A path for a draft. Those that killed saves left in `folder` go first, as they may fill the disk."""
     from filelock import FileLock
 
-    for draft in folder.glob(f"{_WORKSHOP}*/{_DRAFT}"):
+    for draft in folder.glob(f"{_STAGING}*/{_DRAFT}"):
         # A live save holds its lock, and another user's is not ours to take.
         with contextlib.suppress(OSError), FileLock(draft.with_name(_LOCK), timeout=0):
-            _settle(draft.parent)
+            _replace_links(draft.parent)
             shutil.rmtree(draft.parent)
-    workshop = Path(tempfile.mkdtemp(prefix=_WORKSHOP, dir=folder))
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
     try:
-        with FileLock(workshop / _LOCK):
+        with FileLock(staging / _LOCK):
             try:
-                yield workshop / _DRAFT
+                yield staging / _DRAFT
             finally:
-                _settle(workshop)
+                _replace_links(staging)
     finally:
-        if not (workshop / "old").exists():  # or else links may still lead here
-            shutil.rmtree(workshop, ignore_errors=True)
+        if not (staging / "old").exists():  # or else links may still lead here
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _link(folder: Path, workshop: Path, names: list[str]) -> bool:
+def _link(folder: Path, staging: Path, names: list[str]) -> bool:
     """Make each name a link through `current`, which changes nothing that a reader sees."""
-    (workshop / "old").mkdir()
+    (staging / "old").mkdir()
     try:
-        (workshop / "current").symlink_to("old")
-        (workshop / "next").symlink_to(_DRAFT)
+        (staging / "current").symlink_to("old")
+        (staging / "next").symlink_to(_DRAFT)
         for name in names:
-            (workshop / name).symlink_to(Path(workshop.name, "current", name))
+            (staging / name).symlink_to(Path(staging.name, "current", name))
             if (folder / name).is_symlink():
-                (workshop / "old" / name).symlink_to((folder / name).resolve())
+                (staging / "old" / name).symlink_to((folder / name).resolve())
             elif (folder / name).exists():
-                (workshop / "old" / name).hardlink_to(folder / name)
+                (staging / "old" / name).hardlink_to(folder / name)
     except OSError:
         return False
-    workshop.chmod(folder.stat().st_mode)  # other users read through it
+    staging.chmod(folder.stat().st_mode)  # other users read through it
     for name in names:
-        (workshop / name).replace(folder / name)
+        (staging / name).replace(folder / name)
     return True
 
 
-def _settle(workshop: Path) -> None:
-    """Put in each link's place the file that it leads to, so that the workshop can go."""
-    for name in (path.name for path in workshop.glob(f"{_DRAFT}/*")):
-        link, file = workshop.with_name(name), workshop / "current" / name
-        if link.is_symlink() and workshop.parent / link.readlink() == file:
+def _replace_links(staging: Path) -> None:
+    """Put in each link's place the file that it leads to, so that the staging folder can go."""
+    for name in (path.name for path in staging.glob(f"{_DRAFT}/*")):
+        link, file = staging.with_name(name), staging / "current" / name
+        if link.is_symlink() and staging.parent / link.readlink() == file:
             if os.path.lexists(file):
                 file.replace(link)
             else:
                 link.unlink()
-    shutil.rmtree(workshop / "old", ignore_errors=True)
+    shutil.rmtree(staging / "old", ignore_errors=True)

@@ -1,7 +1,8 @@
 """Quantised matrices in the order that the kernel reads. The order may change, so never save it.
 
-8-bit codes stay row-major. Narrower ones are a plane of nibbles, and one of any further bits, in the orders
-of `packed_orders`. Grids are stored as 32-bit words, the least that Triton loads ahead of their use.
+A matrix is held in several tensors, its planes. 8-bit codes are one row-major plane. Narrower ones are a
+plane of nibbles and a plane of any further bits, in the orders of `packed_orders`. Each grid of block scales
+or zero points is a plane of 32-bit words, since Triton prefetches nothing narrower.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,47 +16,48 @@ from torch import Tensor
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.formats import packed_orders as orders
 from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
-from fused_moe.formats.plain import BITS, Grid, Quantized
+from fused_moe.formats.plain import BITS, SCALE_DTYPES, Grid, Quantized
 
 ORDER = 1  # of the planes; a change to it gets a new number
 GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")
-# "gains" is derived: for each row, the power of two that brings its scales into fp16's range.
+# "high" has the codes' bits above the fourth. "gains" is derived: for each row, the power of two that brings
+# its scales into fp16's range.
 PLANES = ("codes", "high", *GRIDS, "gains")
-_FACTORS = ("bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e8m0fnu", "int8")
+_SCALE_DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in SCALE_DTYPES)
 _CODES_AT_ONCE = 1 << 21
 _LARGEST_SCALE = 7  # as a power of two, after the gain: times 448, the largest code, it still fits fp16
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridLayout:
     """How one grid is stored."""
 
-    rows: int
+    rows: int  # of a block of weights that share a value
     cols: int
     size: tuple[int, int]  # of the grid
     dtype: torch.dtype
 
     @property
     def groups(self) -> int:
-        """The column groups in a word of a strip; 0 for a grid that stays row-major."""
+        """How many of a row's values one word holds, in `to_strips`; 0 if the grid stays row-major."""
         if self.rows > 1 or self.size[1] == 1 or self.dtype.itemsize == 4 or self.cols % 16:
             return 0
         return 2 if self.dtype.itemsize == 1 and 2 * self.cols <= CHUNK else 1
 
     @property
-    def slot(self) -> torch.dtype:
-        """What holds a value's bits. A grid of very small blocks is too large to widen."""
+    def container(self) -> torch.dtype:
+        """The integer type that holds a value. Very small blocks have too many values to widen them."""
         if self.groups:
             return INTEGERS[2 // self.groups]
         return INTEGERS[self.dtype.itemsize] if self.cols < 16 and self.size[1] > 1 else torch.int32
 
     def plane(self) -> tuple[tuple[int, int], torch.dtype]:
         if not self.groups:
-            return self.size, self.slot
+            return self.size, self.container
         return (_blocks(self.size[0], STRIP), 8 * _blocks(self.size[1], self.groups)), torch.int32
 
     def pack(self, values: Tensor) -> Tensor:
-        bits = values.view(INTEGERS[self.dtype.itemsize]).to(self.slot)
+        bits = values.view(INTEGERS[self.dtype.itemsize]).to(self.container)
         return orders.to_strips(bits, self.groups) if self.groups else bits
 
     def unpack(self, plane: Tensor) -> Tensor:
@@ -90,9 +92,9 @@ class Format:
             require_count(name, getattr(self, name))
         require_choice("zero", self.zero, range(256))
         require_choice("the type of zeros", self.zeros, ("", "uint8"))
-        require_choice("the type of scales", self.scales, _FACTORS)
+        require_choice("the type of scales", self.scales, _SCALE_DTYPES)
         for name in ("mins", "outer_scales", "outer_mins"):
-            require_choice(f"the type of {name}", getattr(self, name), ("", *_FACTORS))
+            require_choice(f"the type of {name}", getattr(self, name), ("", *_SCALE_DTYPES))
         require(self.mins or not self.outer_mins, "outer_mins was given without mins")
         unsigned = self.code.startswith("uint")
         require(unsigned or not (self.zero or self.zeros), f"{self.code} codes cannot have zero points")
@@ -106,31 +108,29 @@ class Format:
         return self.outer_experts if plane.startswith("outer") else self.experts if plane in GRIDS else 1
 
     def early(self) -> list[str]:
-        """The grids that apply to the weights. A scale of a whole row waits for the row's sum."""
-        return [
-            name
-            for name, layout in self.layouts().items()
-            if self.mins or name == "zeros" or layout.size[1] > 1
-        ]
+        """The grids that the kernel applies in its K loop. A whole row's scale can wait until after it."""
+        layouts = self.layouts().items()
+        return [name for name, layout in layouts if self.mins or name == "zeros" or layout.size[1] > 1]
 
     @property
     def grouped(self) -> bool:
+        """Whether the K loop applies any scale or offset."""
         return any(name != "zeros" for name in self.early())
 
     @property
     def has_gains(self) -> bool:
-        """Scales of square blocks are so few that the kernel finds the gains, and no plane is derived."""
+        """Whether gains are stored. Large blocks have so few scales that the kernel derives them."""
         few = self.early() == ["scales"] and self.rows >= 64 and self.cols % 64 == 0
         return self.grouped and not few
 
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> dict[str, GridLayout]:
         """Of each grid that is present."""
 
-        def layout(name: str) -> Layout:
+        def layout(name: str) -> GridLayout:
             outer = name.startswith("outer")
             rows, cols = (self.outer_rows, self.outer_cols) if outer else (self.rows, self.cols)
             size = (_blocks(self.n, rows), _blocks(self.k, cols))
-            return Layout(rows, cols, size, getattr(torch, getattr(self, name)))
+            return GridLayout(rows, cols, size, getattr(torch, getattr(self, name)))
 
         return {name: layout(name) for name in GRIDS if getattr(self, name)}
 
@@ -163,6 +163,8 @@ class Packed:
 
 
 def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each plane of matrices [*lead, n, k]."""
+
     def lanes(bits: int) -> tuple[tuple[int, int], torch.dtype]:
         return (_blocks(format.n, STRIP), _blocks(format.k, CHUNK) * 32 * bits), torch.int32
 
@@ -199,6 +201,7 @@ def format_of(quantized: Quantized) -> Format:
 
 
 def pack(quantized: Quantized) -> Packed:
+    """Reorder matrices for the kernel, without loss."""
     format, codes = format_of(quantized), quantized.codes
     planes = {"codes": codes}
     if format.bits < 8:
@@ -231,6 +234,7 @@ def _narrow(format: Format, codes: Tensor) -> dict[str, Tensor]:
 
 
 def unpack(packed: Packed) -> Quantized:
+    """The inverse of `pack`."""
     packed = packed[:]  # each expert gets grids of its own
     format, planes, codes = packed.format, packed.planes, packed.planes["codes"]
     if format.bits < 8:
@@ -271,7 +275,7 @@ def _blocks(size: int, block: int) -> int:
 
 
 def _gains(grids: dict[str, Grid], n: int) -> Tensor:
-    """The bits of an fp32 for each row."""
+    """For each row, a power of two as the bits of an fp32."""
 
     def largest(grid: Grid) -> Tensor:
         peaks = grid.values.float().nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)

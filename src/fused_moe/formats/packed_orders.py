@@ -1,6 +1,6 @@
-"""The orders of codes and grids on the device, each beside its inverse. `kernels/decode.py` reads them.
+"""The orders of codes and grids on the device, each beside its inverse. `kernels/quant/` reads them.
 
-The tensor cores take a strip of 16 rows from a warp's registers. Of each 16 columns, lane 4g + t holds rows
+The tensor cores take an MMA fragment from a warp's registers. Of each 16x16 weights, lane 4g + t holds rows
 g + 8h and columns 8a + 2t + e, for h, a and e in (0, 1), with the two values of e in one register. Codes are
 stored so that a lane loads just its own, and a mask leaves such a pair in the two halves of a word.
 """
@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-STRIP = 16  # rows
-CHUNK = 64  # columns, of which a lane's nibbles fill one 16-byte load
+STRIP = 16  # rows of a fragment
+CHUNK = 64  # its columns, as stored: a lane's nibbles of them fill one 16-byte load
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 # Where the bits of a word's first four e2m1 codes go, so that one rotation and one mask make each a bf16.
@@ -23,7 +23,7 @@ _E2M1_MOVES = [(half + bit, (half + to) % 32) for half in (0, 16) for bit, to in
 def to_lanes(fields: Tensor, bits: int) -> Tensor:
     """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, chunks * 32 * bits].
 
-    The words go by (chunk, g, t, word), and a word's fields, from its lowest, by (e, step, a, h).
+    The words go by (chunk, g, t, word), and a word's fields, from its lowest, by (e, 16 columns, a, h).
     """
     padded = _pad(fields, STRIP, CHUNK)
     strips, chunks = padded.shape[-2] // STRIP, padded.shape[-1] // CHUNK

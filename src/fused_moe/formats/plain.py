@@ -11,8 +11,7 @@ from fused_moe.checks import require, require_choice, require_count
 
 BITS = {"e2m1": 4, "uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
 
-
-_FACTORS = (
+SCALE_DTYPES = (
     torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8,
 )  # fmt: skip
 
@@ -75,7 +74,8 @@ class Quantized:
             f"{name} must be {expected}, one for each {grid.rows}x{grid.cols} block of {list(self.shape)};"
             f" got {list(values.shape)}",
         )
-        require_choice(f"the dtype of {name}", values.dtype, (torch.uint8,) if name == "zeros" else _FACTORS)
+        dtypes = (torch.uint8,) if name == "zeros" else SCALE_DTYPES
+        require_choice(f"the dtype of {name}", values.dtype, dtypes)
         device = self.codes.device
         require(values.device == device, f"{name} is on {values.device}, but the codes are on {device}")
         blocks = [(min(each.rows, n), min(each.cols, k)) for each in (grid, self.scales)]

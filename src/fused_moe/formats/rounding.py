@@ -11,9 +11,9 @@ from torch import Tensor
 from fused_moe.formats.packed import Packed, blank, format_of
 from fused_moe.formats.plain import BITS, Grid, Quantized
 
-_GROUPS = (128, 64, 32)
-# The shares of a group's range that the search tries. Clipping an extreme buys the rest finer steps.
-_SHARES = (1.0, 0.95, 0.9, 0.85)
+_GROUP_SIZES = (128, 64, 32)
+# The ratios of a group's range that the search tries. Clipping an extreme buys the rest finer steps.
+_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85)
 
 
 def _fp8(matrix: Tensor, search: bool, *, block: int | None) -> Quantized:
@@ -34,23 +34,23 @@ def _normalized(matrix: Tensor, rows: int, cols: int, top: float) -> tuple[Tenso
 
 
 def _unsigned(matrix: Tensor, search: bool, *, code: str) -> Quantized:
-    cols = next((size for size in _GROUPS if matrix.shape[-1] % size == 0), _GROUPS[-1])
+    cols = next((size for size in _GROUP_SIZES if matrix.shape[-1] % size == 0), _GROUP_SIZES[-1])
     blocks, top = _blocks(matrix, 1, cols), (1 << BITS[code]) - 1
     low, high = blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
     dtype = torch.float16 if matrix.dtype == torch.float16 else torch.bfloat16
 
-    def candidate(share: float) -> tuple[Tensor, Tensor]:
-        scales = _nonzero((high * (share / top) - low * (share / top)).to(dtype)).float()
-        return scales, (low * -share / scales).round_().clamp_(0, top)
+    def candidate(ratio: float) -> tuple[Tensor, Tensor]:
+        scales = _nonzero((high * (ratio / top) - low * (ratio / top)).to(dtype)).float()
+        return scales, (low * -ratio / scales).round_().clamp_(0, top)
 
-    def steps(scales: Tensor, zeros: Tensor) -> Tensor:
+    def rounded(scales: Tensor, zeros: Tensor) -> Tensor:
         return (blocks / scales).round_().add_(zeros).clamp_(0, top)
 
-    def misses(scales: Tensor, zeros: Tensor) -> Tensor:
-        return steps(scales, zeros).sub_(zeros).mul_(scales).sub_(blocks)
+    def errors(scales: Tensor, zeros: Tensor) -> Tensor:
+        return rounded(scales, zeros).sub_(zeros).mul_(scales).sub_(blocks)
 
-    scales, zeros = _best(map(candidate, _SHARES), misses) if search else candidate(1)
-    codes = _whole(steps(scales, zeros), matrix).to(torch.uint8)
+    scales, zeros = _best(map(candidate, _CLIP_RATIOS), errors) if search else candidate(1)
+    codes = _whole(rounded(scales, zeros), matrix).to(torch.uint8)
     return Quantized(code, codes, _grid(scales.to(dtype), 1, cols), _grid(zeros.to(torch.uint8), 1, cols))
 
 
@@ -63,13 +63,13 @@ def _mxfp4(matrix: Tensor, search: bool) -> Quantized:
     def scaled(exponents: Tensor) -> Tensor:
         return (sizes / (exponents << 23).view(torch.float32)).clamp_(max=6)
 
-    def misses(exponents: Tensor) -> Tensor:
+    def errors(exponents: Tensor) -> Tensor:
         codes = _nearest_e2m1(scaled(exponents))
         values = torch.maximum(codes / 2, codes - 2).maximum(2 * codes - 8)
         return values.mul_((exponents << 23).view(torch.float32)).sub_(sizes)
 
     if search:
-        (exponents,) = _best([(exponents,), (exponents + 1,)], misses)
+        (exponents,) = _best([(exponents,), (exponents + 1,)], errors)
     codes = _nearest_e2m1(scaled(exponents)).to(torch.uint8) | blocks.signbit().view(torch.uint8) << 3
     scales = exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
     return Quantized("e2m1", _whole(codes, matrix), _grid(scales, 1, 32))
@@ -80,10 +80,10 @@ def _nearest_e2m1(sizes: Tensor) -> Tensor:
     return torch.minimum(2 * sizes, sizes + 2).minimum(sizes / 2 + 4).round_()
 
 
-def _best(candidates: Iterable[tuple[Tensor, ...]], misses: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-    """For each block, the first candidate whose misses have the least norm."""
+def _best(candidates: Iterable[tuple[Tensor, ...]], errors: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+    """For each block, the first candidate whose errors have the least norm."""
     fields = list(candidates)
-    norms = torch.stack([misses(*each).square_().sum(-1, keepdim=True) for each in fields], -1)
+    norms = torch.stack([errors(*each).square_().sum(-1, keepdim=True) for each in fields], -1)
     places = norms.argmin(-1, keepdim=True)
     return tuple(torch.stack(field, -1).gather(-1, places)[..., 0] for field in zip(*fields, strict=True))
 

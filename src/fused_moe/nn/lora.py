@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fused_moe.checkpoints.peft.reading import read_adapter
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.factors import Factors
-from fused_moe.core.origin import Origin
-from fused_moe.core.spec import ADAPTERS, FACTORS, PARAMETERS, RANKS, Spec
+from fused_moe.core.origin import Origin, matrix_sizes
+from fused_moe.core.roles import ADAPTERS, FACTORS, MATRICES, RANKS
+from fused_moe.core.spec import Spec
 from fused_moe.nn import idle_slots as idle
 
 MAX_SLOTS = 1024
-EXPERTS = ("gate", "up", "down", "shared_gate", "shared_up", "shared_down")
 _ALIGNMENT = 8  # of a stored rank, so that B's rows start on 16 bytes
 
 
@@ -50,13 +51,10 @@ class Adaptable(nn.Module):
         layer, family  the decoder layer's index and the `model_type`, where `fused_moe.load` did not set them
         lora_b_layout  "rank_major" or "grouped_by_expert", for a file of Unsloth's that does not say which
         """
-        from fused_moe.checkpoints.peft.reading import (
-            read,  # which imports the checkpoints, and they the module
-        )
-
         _require_slot(slot)
         spec, expert_map = self._adaptable_spec(), self.tensors.get("expert_map")
-        self._put(slot, read(path, revision, spec, expert_map, self.origin, layer, family, lora_b_layout))
+        adapter = read_adapter(path, revision, spec, expert_map, self.origin, layer, family, lora_b_layout)
+        self._put(slot, adapter)
 
     def add_lora(
         self, rank: int, alpha: float | None = None, targets: Collection[str] | None = None, slot: int = 0
@@ -136,7 +134,7 @@ class Adaptable(nn.Module):
     def _targets(self, targets: Collection[str] | None) -> dict[str, tuple[int, ...]]:
         sizes = matrix_sizes(self._adaptable_spec())
         if targets is None:
-            return {name: sizes[name] for name in EXPERTS if name in sizes}
+            return {name: sizes[name] for name in MATRICES if name in sizes}
         require(targets and not isinstance(targets, str), f"targets must be a list of names; got {targets!r}")
         for name in targets:
             require_choice("each target", name, tuple(sizes))
@@ -190,27 +188,13 @@ class Adaptable(nn.Module):
                 self.register_buffer(key, tensor)
 
 
-def matrix_sizes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    """Of each matrix that can take an adapter."""
-    shape = spec.shape
-    axes = {
-        "E": shape.experts,
-        "R": spec.routed,
-        "H": shape.hidden,
-        "I": shape.width,
-        "S": shape.shared_width,
-    }
-    return {
-        name: tuple(axes.get(axis, 1) for axis in PARAMETERS[name]) for name in RANKS if name in spec.names
-    }
-
-
 def _require_slot(slot: object) -> None:
     fits = type(slot) is int and 0 <= slot < MAX_SLOTS
     require(fits, f"a slot must be an integer from 0 to {MAX_SLOTS - 1}; got {slot!r}")
 
 
 def aligned(rank: int) -> int:
+    """The rank with which factors of this rank are stored."""
     return math.ceil(rank / _ALIGNMENT) * _ALIGNMENT
 
 
@@ -224,9 +208,8 @@ def _replace_data(parameter: Tensor, data: Tensor) -> None:
         )
 
     with torch.inference_mode(False):
-        get_gradient_edge(parameter).node.register_prehook(
-            refuse
-        )  # a node that nothing holds is gone at once
+        # If no graph holds this node, it is gone at once, and the hook with it.
+        get_gradient_edge(parameter).node.register_prehook(refuse)
     grad = None if parameter.grad is None else _enlarged(parameter.grad, data.shape, data.dtype, data.device)
     parameter.data, parameter.grad = data, grad
 

@@ -12,7 +12,7 @@ from fused_moe.core.files import Source, local_path
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def claims(source: Source) -> bool:
+def is_gguf(source: Source) -> bool:
     """Whether `source` is a GGUF file, or a folder that holds some and no safetensors checkpoint."""
     path = local_path(source)
     if path.is_dir():

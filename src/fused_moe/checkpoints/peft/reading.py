@@ -1,4 +1,4 @@
-"""Finds one layer's factors in a PEFT adapter, and holds them against the layer's sizes."""
+"""Finds one layer's factors in a PEFT adapter, and checks them against the layer's sizes."""
 
 import contextlib
 import re
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fused_moe.checkpoints.families import FAMILIES, Family
-from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.checkpoints.layer import LAYER
+from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert, stored_names
 from fused_moe.checkpoints.peft.settings import (
     B_LAYOUTS,
     CONFIG,
@@ -20,16 +21,14 @@ from fused_moe.checkpoints.peft.settings import (
     VERSION,
     WEIGHTS,
     LoraSettings,
-    read_config,
 )
-from fused_moe.checkpoints.safetensors.loading import LAYER
-from fused_moe.checkpoints.safetensors.reader import open_file, stored_names
+from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checks import require, require_choice
 from fused_moe.core.factors import Factors, by_matrix, split_rows, unshared, unstack
 from fused_moe.core.files import Source, local_path
-from fused_moe.core.spec import RANKS, Spec
-from fused_moe.nn.lora import Origin, matrix_sizes
+from fused_moe.core.origin import Origin, matrix_sizes
+from fused_moe.core.spec import Spec
 
 Sizes = Mapping[str, tuple[int, ...]]
 
@@ -40,14 +39,14 @@ _ATTEMPTS = 10  # to read an adapter between two saves
 class Target(NamedTuple):
     """A pair of stored factors, and the matrix that they update."""
 
-    stem: str  # of their names
+    stem: str  # their names, less ".lora_A.weight" or ".lora_B.weight"
     name: str  # of the module or parameter, which the config's patterns match
     role: str
     expert: int | None  # None for a stack, and where there are no experts
 
 
-class Reading(NamedTuple):
-    """What one layout makes of an adapter's names."""
+class Candidate(NamedTuple):
+    """One way to understand an adapter's tensors. The file does not say which layout its model had."""
 
     targets: tuple[Target, ...]
     interleaved: bool
@@ -55,7 +54,7 @@ class Reading(NamedTuple):
     flipped: frozenset[str]  # the roles whose A has a column for each output, and B a row for each input
 
 
-def read(
+def read_adapter(
     source: Source,
     revision: str | None,
     spec: Spec,
@@ -76,35 +75,27 @@ def read(
     settings, file = _open(checkpoint, b_layout)
     families = [FAMILIES[family]] if family else [each for each in FAMILIES.values() if _may_be(each, spec)]
     layers = _by_layer(file.keys(), families, spec)
-    # An adapter may leave some layers alone. But an index that the caller typed may be wrong.
-    found = index in layers or (layers and layer is None)
-    require(
-        found, f"{checkpoint.name} adapts no MoE block in layer {index}, of {family or 'any known family'}"
-    )
-    if index not in layers:
-        return {}
-    whole = {
-        name: (spec.real, *size[1:]) if len(size) == 3 else size for name, size in matrix_sizes(spec).items()
-    }
+    if layers and index not in layers and layer is None:
+        return {}  # an adapter may leave some layers alone, but an index that the caller typed may be wrong
+    kind = family or "any known family"
+    require(index in layers, f"{checkpoint.name} adapts no MoE block in layer {index}, of {kind}")
+    whole = matrix_sizes(spec, spec.real)
     try:
         adapter = Adapter(file, settings, layers[index], whole, spec.real).factors(families)
     except ValueError as error:
         raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
     if expert_map is None:
         return adapter
-    places = {
-        place: expert for expert, place in enumerate(expert_map.tolist()) if 0 <= place < spec.shape.experts
-    }
+    places = {place: expert for expert, place in enumerate(expert_map.tolist())}
     held = [places.get(place, 0) for place in range(spec.shape.experts)]
-    return {
-        name: Factors(a[held], b[held], s) if a.ndim == 3 else Factors(a, b, s)
-        for name, (a, b, s) in adapter.items()
+    return adapter | {
+        name: Factors(a[held], b[held], s) for name, (a, b, s) in adapter.items() if a.ndim == 3
     }
 
 
 def _open(checkpoint: Checkpoint, b_layout: str | None) -> tuple[LoraSettings, Any]:
     """The config and the weights of one save, even while a trainer keeps saving."""
-    for _ in range(_ATTEMPTS if local_path(checkpoint.name).exists() else 0):
+    for _ in range(_ATTEMPTS if checkpoint.is_local else 0):
         with contextlib.suppress(OSError, RuntimeError, ValueError):  # a lasting fault is raised below
             return _open_once(checkpoint, b_layout)
     return _open_once(checkpoint, b_layout)
@@ -112,7 +103,7 @@ def _open(checkpoint: Checkpoint, b_layout: str | None) -> tuple[LoraSettings, A
 
 def _open_once(checkpoint: Checkpoint, b_layout: str | None) -> tuple[LoraSettings, Any]:
     before = _stamps(config := checkpoint.path(CONFIG))
-    settings = LoraSettings(read_config(config), b_layout)
+    settings = LoraSettings(config, b_layout)
     try:
         before += _stamps(weights := checkpoint.path(WEIGHTS))
     except FileNotFoundError as error:
@@ -127,6 +118,7 @@ def _stamps(*paths: Path) -> list[tuple[int, ...]]:
 
 
 def _may_be(family: Family, spec: Spec) -> bool:
+    """Whether a layer of unknown origin could be of this family."""
     return "down_bias" in spec.names or "down_bias" not in family.memory.names
 
 
@@ -143,14 +135,9 @@ def _by_layer(keys: list[str], families: list[Family], spec: Spec) -> dict[int, 
     return layers
 
 
-def names_in_layer(family: Family, layout: Layout) -> dict[str, str]:
-    """Of each role's parameter, from the decoder layer on."""
-    return {role: f"{layout.prefix}.{name}" for role, name in layout.names.items()} | dict(family.beside)
-
-
-def _unsloths(layout: Layout) -> Iterator[Layout]:
+def _unsloth_layouts(layout: Layout) -> Iterator[Layout]:
     """For 4 bits Unsloth makes each stack a list of Linears, and may move the router into a Linear too."""
-    stacks = [role for role in layout.names if is_per_expert(role) and "_bias" not in role]
+    stacks = [role for role in layout.names if is_per_expert(role) and is_matrix(role)]
     listed = replace(layout, transposed=()).but(
         **{role: layout.names[role] + "s.{}.weight" for role in stacks}
     )
@@ -176,22 +163,22 @@ class Adapter:
     experts: int
 
     def factors(self, families: list[Family]) -> dict[str, Factors]:
-        """By the only reading that fits."""
+        """By the only candidate that fits."""
         modules = self._modules()
         stems, failures = {stem for each in modules.values() for stem in each}, []
-        results: dict[Reading, dict[str, Factors] | None] = {}
+        results: dict[Candidate, dict[str, Factors] | None] = {}
         for family in families:
-            for reading in self._readings(family, modules):
-                if missed := stems - {target.stem for target in reading.targets}:
+            for candidate in self._candidates(family, modules):
+                if missed := stems - {target.stem for target in candidate.targets}:
                     failures.append((len(missed), f"{min(missed)} is no matrix that takes an adapter"))
                     continue
                 try:
-                    if reading not in results:
-                        results[reading] = None
-                        results[reading] = self._read(reading)
+                    if candidate not in results:
+                        results[candidate] = None
+                        results[candidate] = self._read(candidate)
                 except ValueError as error:
                     failures.append((0, str(error)))
-                if results[reading] is not None:
+                if results[candidate] is not None:
                     break
         fitting = [result for result in results.values() if result is not None]
         if not fitting:
@@ -201,53 +188,51 @@ class Adapter:
         )
         return fitting[0]
 
-    def _readings(self, family: Family, modules: Mapping[str, list[str]]) -> Iterator[Reading]:
+    def _candidates(self, family: Family, modules: Mapping[str, list[str]]) -> Iterator[Candidate]:
         """The likelier first. Where the shapes show how a stack is turned, they overrule PEFT's version."""
-        for layout in (family.memory, family.disk, family.memory.unfused(), *_unsloths(family.memory)):
+        for layout in (family.memory, family.disk, family.memory.unfused(), *_unsloth_layouts(family.memory)):
             targets = tuple(sorted(self._targets(family, layout, modules)))
             stacks = frozenset(t.role for t in targets if t.expert is None and is_per_expert(t.role))
             flipped = frozenset(role for role in stacks if is_flipped(family, role, self.settings.version))
             for turned in (flipped, stacks - flipped):
-                yield Reading(targets, layout.interleaved, layout.flat, turned)
+                yield Candidate(targets, layout.interleaved, layout.flat, turned)
 
     def _modules(self) -> dict[str, list[str]]:
         """The stems of each wrapped module's factors, innermost first."""
         modules: dict[str, set[str]] = {}
         for key in self.prefixes:
-            match = _FACTOR.fullmatch(key)
-            if match is None:
+            if (match := _FACTOR.fullmatch(key)) is None:
                 raise ValueError(
                     f"{key} is no LoRA factor; saved modules, biases and variants are not supported"
                 )
-            modules.setdefault(match["module"].removeprefix(ROOT), set()).add(
-                match["module"] + match["nesting"]
-            )
+            module = match["module"]
+            modules.setdefault(module.removeprefix(ROOT), set()).add(module + match["nesting"])
         require(len(set(self.prefixes.values())) == 1, "it has this layer more than once")
         return {module: sorted(stems, reverse=True) for module, stems in modules.items()}
 
     def _targets(self, family: Family, layout: Layout, modules: Mapping[str, list[str]]) -> Iterator[Target]:
-        """A stem names only a module. The config says which of its parameters are wrapped, in their order."""
+        """A stem names only a module, with a wrapper for each parameter that the config targets, in order."""
         prefix = next(iter(self.prefixes.values()))
         wrapped: dict[str, list[tuple[str, str, int | None]]] = {}
-        for role, template in names_in_layer(family, layout).items():
+        for role, template in layout.in_layer(family.beside).items():
             for expert, name in enumerate(stored_names(prefix + template, self.experts)):
                 module, _, parameter = name.rpartition(".")
-                if module in modules and (
-                    (direct := self.settings.targets_parameter(name)) or parameter == "weight"
-                ):
+                if module not in modules:
+                    continue
+                if (direct := self.settings.targets_parameter(name)) or parameter == "weight":
                     entry = name if direct else module, role, expert if "{}" in template else None
                     wrapped.setdefault(module, []).append(entry)
         for module, entries in wrapped.items():
             if len(entries) == len(modules[module]):
                 for stem, entry in zip(modules[module], entries, strict=True):
-                    if entry[1].replace("gate_up", "up") in RANKS:
+                    if is_matrix(entry[1]):
                         yield Target(stem, *entry)
 
-    def _read(self, reading: Reading) -> dict[str, Factors]:
+    def _read(self, candidate: Candidate) -> dict[str, Factors]:
         found: dict[str, dict[int | None, Factors]] = {}
-        for target in reading.targets:
-            pair = self._pair(target, reading)
-            for name, factors in unshared(by_matrix(target.role, pair, reading.interleaved)).items():
+        for target in candidate.targets:
+            pair = self._pair(target, candidate)
+            for name, factors in unshared(by_matrix(target.role, pair, candidate.interleaved)).items():
                 require(name in self.sizes, f"{target.stem} adapts {name}, which this layer does not have")
                 size = self.sizes[name][target.expert is not None :]
                 require(
@@ -257,7 +242,7 @@ class Adapter:
                 found.setdefault(name, {})[target.expert] = factors
         return {name: each[None] if None in each else self._stack(each) for name, each in found.items()}
 
-    def _pair(self, target: Target, reading: Reading) -> Factors:
+    def _pair(self, target: Target, candidate: Candidate) -> Factors:
         keys = [f"{target.stem}.lora_{side}.weight" for side in "AB"]
         for key in keys:
             require(key in self.prefixes, f"it lacks {key}")
@@ -265,7 +250,7 @@ class Adapter:
             a, b = map(self.file.get_tensor, keys)
         rank, scale = self.settings.rank_and_scale(target.name)
         stack = target.expert is None and is_per_expert(target.role)
-        count = self.experts if stack and not reading.flat else 1
+        count = self.experts if stack and not candidate.flat else 1
         fits = a.ndim == b.ndim == 2 and len(a) == b.shape[1] == rank * count
         what = f"rank {rank}" + f" and {count} experts" * (count > 1)
         require(
@@ -273,20 +258,18 @@ class Adapter:
         )
         require(a.is_floating_point() and b.is_floating_point(), f"{target.stem} must hold floats")
         factors = Factors(a, b, scale)
-        if stack and reading.flat:
+        if stack and candidate.flat:
             require(len(b) % self.experts == 0, f"{keys[1]} does not fit {self.experts} experts")
             factors = split_rows(factors, self.experts)
         elif stack:
             grouped = min(rank, self.experts) > 1 and self.settings.b_layout(target.name) == GROUPED
             factors = unstack(factors, self.experts, grouped)
-        return factors.transposed() if target.role in reading.flipped else factors
+        return factors.transposed() if target.role in candidate.flipped else factors
 
     def _stack(self, each: Mapping[int | None, Factors]) -> Factors:
         """Experts may have ranks and scales of their own, or no adapter."""
-        rank, scale = (
-            max(one.rank for one in each.values()),
-            max((one.scale for one in each.values()), key=abs),
-        )
+        rank = max(one.rank for one in each.values())
+        scale = max((one.scale for one in each.values()), key=abs)
         padded = {expert: one.rescaled(scale).padded(rank) for expert, one in each.items()}
         some = next(iter(padded.values()))
         none = Factors(torch.zeros_like(some.a), torch.zeros_like(some.b), scale)

@@ -1,4 +1,4 @@
-"""`save_lora`: one slot of some layers, as a PEFT adapter for the model's class in transformers 5."""
+"""Writes layers' factors as a PEFT adapter for the model's class in transformers 5."""
 
 import json
 import re
@@ -11,46 +11,28 @@ from torch import Tensor
 
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.checkpoints.peft.reading import is_flipped, names_in_layer
-from fused_moe.checkpoints.peft.settings import CONFIG, ROOT, VERSION, WEIGHTS, read_config
+from fused_moe.checkpoints.peft.reading import is_flipped
+from fused_moe.checkpoints.peft.settings import CONFIG, ROOT, VERSION, WEIGHTS
 from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checks import require, require_choice
 from fused_moe.core.factors import Factors, fuse, restack
-from fused_moe.core.files import Source, local_path, replace_together, taking_turns
-from fused_moe.nn.moe import MoE
+from fused_moe.core.files import Source, local_path, read_as, replace_together, taking_turns
+from fused_moe.core.origin import Origin
+from fused_moe.core.roles import GATE_UP
 
 _OF_THE_MODEL = ("base_model_name_or_path", "revision", "task_type")  # keys of a config that outlive a save
 
 
-def save_lora(
-    layers: MoE | Iterable[MoE] | Mapping[int, MoE],
-    folder: Source,
-    slot: int = 0,
-    *,
-    family: str | None = None,
-) -> None:
-    """Write an adapter that `MoE.load_lora` and PEFT read.
-
-    layers  from `fused_moe.load`, or else by their indices in the model
-    family  the `model_type`, for layers that do not know theirs
-    """
+def write_adapter(layers: Iterable[tuple[Origin, dict[str, Factors]]], folder: Source) -> None:
+    """It replaces only an adapter whose every tensor it writes again."""
     from safetensors.torch import save
 
-    config: dict[str, Any] = {
-        "target_modules": [],
-        "target_parameters": [],
-        "rank_pattern": {},
-        "alpha_pattern": {},
-    }
+    config: dict[str, Any] = dict(target_modules=[], target_parameters=[], rank_pattern={}, alpha_pattern={})
     tensors: dict[str, Tensor] = {}
-    for index, layer in _by_index(layers).items():
-        require_choice("family", kind := family or layer.origin.family, tuple(FAMILIES))
-        require(
-            "expert_map" not in layer.tensors, f"layer {index} has an expert_map, so its adapter is not whole"
-        )
-        for name, stem, rank, factors in _entries(
-            FAMILIES[str(kind)], f"{layer.origin.prefix}.{index}.", layer.lora(slot)
-        ):
+    for origin, adapter in layers:
+        require_choice("family", origin.family, tuple(FAMILIES))
+        family, prefix = FAMILIES[str(origin.family)], f"{origin.prefix}.{origin.index}."
+        for name, stem, rank, factors in _targets(family, prefix, dict(adapter)):
             require(factors.is_finite, f"the adapter of {name} holds NaN or infinity")
             config["target_modules" if name == stem else "target_parameters"].append(name)
             config["rank_pattern"][re.escape(name)] = rank
@@ -58,7 +40,6 @@ def save_lora(
             for side, factor in zip("AB", factors[:2], strict=True):
                 copy = factor.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 tensors[f"{ROOT}{stem}.lora_{side}.weight"] = copy.contiguous()
-    require(tensors, f"slot {slot} is empty in every layer")
     config |= {"peft_type": "LORA", "peft_version": ".".join(map(str, VERSION))}
     config |= {"r": max(config["rank_pattern"].values()), "lora_alpha": max(config["alpha_pattern"].values())}
 
@@ -83,27 +64,14 @@ def _replaceable(folder: Path, tensors: Mapping[str, Tensor]) -> Mapping[str, An
     )
     if not (folder / CONFIG).exists():
         return {}
-    before = read_config(folder / CONFIG).values
+    before = read_as(folder / CONFIG, dict[str, Any])
     require(
         before.get("peft_type") == "LORA", f"{folder / CONFIG} is not a LoRA's config; not overwriting it"
     )
     return before
 
 
-def _by_index(layers: MoE | Iterable[MoE] | Mapping[int, MoE]) -> dict[int, MoE]:
-    listed = layers if isinstance(layers, Iterable) else [layers]
-    found: dict[Any, MoE] = {}
-    for index, layer in listed.items() if isinstance(listed, Mapping) else ((None, each) for each in listed):
-        require(isinstance(layer, MoE), f"save_lora takes fused_moe.MoE layers; got {type(layer).__name__}")
-        require(not layer.spec.reduced, "a layer of reduced rank has no adapter; fused_moe.save writes it")
-        index = layer.origin.index if index is None else index
-        require(type(index) is int, "a layer does not know its index in the model; pass {index: layer}")
-        require(index not in found, f"layer {index} was given twice")
-        found[index] = layer
-    return found
-
-
-def _entries(
+def _targets(
     family: Family, prefix: str, adapter: dict[str, Factors]
 ) -> Iterator[tuple[str, str, int, Factors]]:
     """Each target's name, the stem of its tensors' names, its rank, and its factors as PEFT stores them."""
@@ -111,7 +79,7 @@ def _entries(
     require(
         not layout.padded, f"PEFT's stacks in a {family.block} have rows for experts that have no matrices"
     )
-    names = names_in_layer(family, layout)
+    names = layout.in_layer(family.beside)
     for role, name in reversed(names.items()):  # a module's last parameter has the outermost wrapper
         if (factors := _take(adapter, role, layout.interleaved)) is None:
             continue
@@ -127,9 +95,9 @@ def _entries(
 
 
 def _take(adapter: dict[str, Factors], role: str, interleaved: bool) -> Factors | None:
-    if "gate_up" not in role:
+    if role not in GATE_UP:
         return adapter.pop(role, None)
-    halves = [adapter.pop(role.replace("gate_up", name), None) for name in ("gate", "up")]
+    halves = [adapter.pop(name, None) for name in GATE_UP[role]]
     if (some := halves[0] or halves[1]) is None:
         return None
     gate, up = (half or some._replace(b=torch.zeros_like(some.b)) for half in halves)

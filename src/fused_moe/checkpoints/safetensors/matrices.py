@@ -1,25 +1,29 @@
-"""Reads the quantised matrices of one role, packing each expert before it reads the next."""
+"""Reads the quantised matrices of one role, an expert at a time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.checkpoints.layer import Entry
+from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.safetensors.encodings import decode
 from fused_moe.checkpoints.safetensors.parts import Parts
 from fused_moe.checkpoints.safetensors.reader import Reader
 from fused_moe.checkpoints.safetensors.schemes import Scheme
 from fused_moe.checks import require
+from fused_moe.core.roles import GATE_UP, halves_of, role_of
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed import Packed, stack
 from fused_moe.formats.plain import Grid, Quantized
 
 
 @dataclass(frozen=True)
 class Matrices:
+    """The stored tensors of one quantised role."""
+
     reader: Reader
     layout: Layout
     role: str
@@ -37,36 +41,28 @@ class Matrices:
                 errors.append(error)
         raise errors[0]
 
-    def read(
-        self, scheme: Scheme, experts: Sequence[int], device: torch.device
-    ) -> dict[str, Tensor | Packed]:
-        """By their names in `spec`."""
-        if "router" in self.role:
-            return {self.role: self._decode(0, scheme, device).dequantize()}
-        places = experts if is_per_expert(self.role) else [0]
-        if "gate_up" not in self.role:
-            return {self.role: self._stack(scheme, places, device)}
-        halves = enumerate(self.role.replace("gate_up", name) for name in ("gate", "up"))
-        return {name: self._stack(scheme, places, device, half) for half, name in halves}
+    def entries(self, scheme: Scheme) -> dict[str, Entry]:
+        """By their names in a layer. A router is dequantised, as a layer holds none in codes."""
+        quantized, stored = role_of(self.role).quantizable, self.layout.names[self.role].format("*")
 
-    def _stack(
-        self, scheme: Scheme, places: Sequence[int], device: torch.device, half: int | None = None
-    ) -> Packed:
-        pieces = (self._decode(expert, scheme, device) for expert in places)
-        if half is not None:
-            pieces = (_half(piece, half, self.layout.interleaved) for piece in pieces)
-        try:
-            packed = stack(pieces, len(places), device)
-        except ValueError as error:
-            raise ValueError(f"cannot load {self.layout.names[self.role].format('*')}: {error}") from None
-        return packed if is_per_expert(self.role) else packed[0]
+        def piece(half: int, expert: int, device: torch.device) -> Tensor | Quantized:
+            matrix = self._decode(expert, scheme, device)
+            if self.role in GATE_UP:
+                return _half(matrix, half, self.layout.interleaved)
+            return matrix if quantized else matrix.dequantize()
+
+        def pieces(half: int, experts: Sequence[int], device: torch.device) -> Iterator[Tensor | Quantized]:
+            return (piece(half, expert, device) for expert in experts)
+
+        names = enumerate(halves_of(self.role))
+        return {name: Entry(stored, partial(pieces, half), quantized=quantized) for half, name in names}
 
     def _decode(self, expert: int, scheme: Scheme, device: torch.device) -> Quantized:
         count = self.layout.count(self.role, self.shape.experts) // len(self.names)
         names, (n, k) = self.names[expert // count], self.layout.dims(self.role, self.shape)[-2:]
         # Gate and up may each have kept the one scale that they had as matrices of their own.
         two = "scales" in names and math.prod(self.reader.shapes[names["scales"]]) == 2 * count
-        if two and "gate_up" in self.role and not (self.layout.interleaved or scheme.rows):
+        if two and self.role in GATE_UP and not (self.layout.interleaved or scheme.rows):
             scheme = replace(scheme, rows=n // 2)
         transposed = self.role in self.layout.transposed
         return decode(Parts(self.reader, names, n, k, device, expert % count, count, transposed), scheme)

@@ -1,18 +1,19 @@
-"""Copies a layer out of safetensors files an expert at a time, so that memory peaks little above its size."""
+"""Reads safetensors files a piece at a time, so that memory peaks little above the size of a layer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_moe.checkpoints.layer import Entry
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
-from fused_moe.checkpoints.subset import Subset
 from fused_moe.checks import require
-from fused_moe.core import pairing
-from fused_moe.core.spec import EXACT, FLOATS
+from fused_moe.core.roles import halves_of, role_of
+from fused_moe.core.spec import FLOATS
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -26,8 +27,8 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-# The pages read from a mapped file count as the process's memory until it closes. So it is closed this often.
-_CLOSINGS = 16
+# Pages read from a mapped file count as memory until it closes, so it is reopened this often during a layer.
+_REOPENINGS = 16
 
 
 def open_file(path: Path) -> Any:
@@ -39,13 +40,10 @@ def open_file(path: Path) -> Any:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
 
 
-def stored_names(template: str, experts: int) -> list[str]:
-    return [template.format(expert) for expert in range(experts)] if "{}" in template else [template]
-
-
 class Reader:
+    """Tensors by name, given the file of each. It reads only the headers at first."""
+
     def __init__(self, paths: Mapping[str, Path]) -> None:
-        """`paths` gives the file of each tensor to read. Only the headers are read here."""
         self._paths, self._files = paths, {path: open_file(path) for path in set(paths.values())}
         held = {path: set(file.keys()) for path, file in self._files.items()}
         self.shapes: dict[str, list[int]] = {}
@@ -56,41 +54,29 @@ class Reader:
             kind = header.get_dtype()
             require(kind in _DTYPES, f"{name} is {kind}; the supported types are {', '.join(_DTYPES)}")
             self.shapes[name], self.dtypes[name] = header.get_shape(), _DTYPES[kind]
-        self._budget = sum(math.prod(self.shapes[n]) * self.dtypes[n].itemsize for n in paths) // _CLOSINGS
+        self._budget = sum(math.prod(self.shapes[n]) * self.dtypes[n].itemsize for n in paths) // _REOPENINGS
         self._mapped = 0
 
-    def read(
-        self,
-        layout: Layout,
-        subset: Subset,
-        device: torch.device,
-        dtype: torch.dtype | None,
-        stored_dtype: torch.dtype | None = None,
-    ) -> dict[str, Tensor]:
-        """New contiguous tensors by their names in `spec`. `layout.names` holds the full stored names.
+    def entries(
+        self, layout: Layout, role: str, experts: int, stored: torch.dtype, wanted: torch.dtype
+    ) -> dict[str, Entry]:
+        """Of an unquantised role, whose full name is in `layout`. `stored` is the dtype of the model."""
+        template, count = layout.names[role], layout.count(role, experts)
 
-        `stored_dtype` is the model's own type, where quantised experts do not show it.
-        """
-        stored_dtype = stored_dtype or self.dtypes[layout.names["down"].format(0)]
-        tensors: dict[str, Tensor] = {}
-        paired = "gate_up" in layout.names or layout.names.keys() >= {*pairing.NAMES}
-        for role, template in layout.names.items():
-            count, places = layout.count(role, subset.stored), subset.places if is_per_expert(role) else [0]
-            for slot, index in enumerate(places):
+        def pieces(name: str, places: Sequence[int], _: torch.device) -> Iterator[Tensor]:
+            for place in places:
                 alone = "{}" in template
                 piece = (
-                    self.piece(template.format(index))[None] if alone else self.piece(template, index, count)
+                    self.piece(template.format(place))[None] if alone else self.piece(template, place, count)
                 )
-                for name, view in layout.views({role: piece}, 1).items():
-                    if name not in tensors:
-                        kind = _dtype_of(name, view.dtype, stored_dtype, dtype or stored_dtype)
-                        size = len(places) * len(view), *view.shape[1:]
-                        if paired and name in pairing.NAMES:
-                            tensors |= pairing.empty(size, kind, device)
-                        else:
-                            tensors[name] = torch.empty(size, dtype=kind, device=device)
-                    tensors[name].narrow(0, slot * len(view), len(view)).copy_(view)
-        return tensors | subset.map_on(device)
+                view = layout.views({role: piece}, 1)[name]
+                yield view[0] if is_per_expert(role) else view
+
+        own, traits = self.dtypes[template.format(0)], role_of(role)
+        # A router, bias, norm or adapter that is stored wider than the experts was meant to be exact.
+        wider = not traits.quantizable and own == torch.float32 != stored
+        dtype = own if traits.exact or wider or own not in FLOATS else wanted
+        return {name: Entry(template, partial(pieces, name), dtype) for name in halves_of(role)}
 
     def piece(self, name: str, index: int = 0, count: int = 1) -> Tensor:
         """One of `count` equal parts of a tensor, still backed by its file."""
@@ -105,11 +91,3 @@ class Reader:
             piece = stored[index * rows : (index + 1) * rows] if rows else stored[...]
         self._mapped += piece.nbytes
         return piece
-
-
-def _dtype_of(name: str, own: torch.dtype, experts: torch.dtype, wanted: torch.dtype) -> torch.dtype:
-    if name in EXACT or own not in FLOATS:
-        return own
-    # A router, bias, norm or adapter that is stored wider than the experts was meant to be exact.
-    small = name.endswith(("router", "bias", "weight", "_lora_a", "_lora_b"))
-    return own if small and own == torch.float32 != experts else wanted

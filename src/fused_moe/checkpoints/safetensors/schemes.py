@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fused_moe.checkpoints.settings import Settings
+from fused_moe.checkpoints.settings import Count, Settings, read_settings
 from fused_moe.checkpoints.sources import Checkpoint
-from fused_moe.checks import require, require_choice, require_count
+from fused_moe.checks import require, require_choice
 from fused_moe.core.spec import EIGHT_BIT
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
@@ -33,10 +33,10 @@ def read_schemes(checkpoint: Checkpoint, settings: Settings) -> list[Scheme]:
     """The routed experts' scheme comes first. An unquantised model has none."""
     config = settings.within("quantization_config")
     # ModelOpt has a file of its own, and older releases put little or nothing in config.json.
-    incomplete = config.values.get("quant_algo") == "MIXED_PRECISION" and not config.section(
-        "quantized_layers"
-    )
-    if (incomplete or not config.values) and (own := checkpoint.optional_json(_MODELOPT_CONFIG)):
+    mixed = config.values.get("quant_algo") == "MIXED_PRECISION"
+    incomplete = not config.values or (mixed and not config.section("quantized_layers"))
+    if incomplete and (path := checkpoint.optional(_MODELOPT_CONFIG)):
+        own = read_settings(path)
         config = own.within("quantization") if "quantization" in own.values else own
     if not config.values:
         return []
@@ -84,7 +84,9 @@ def _compressed_tensors(config: Settings) -> Iterator[Scheme]:
     rotates = re.search(r"'location': '(in|out)put'", transforms)
     require(not rotates, f"{config.origin} rotates activations at run time, which fused_moe does not do")
     groups = config.within("config_groups")
-    for group in sorted(map(groups.within, groups.values), key=lambda g: _rank(g.values.get("targets"))):
+    for group in sorted(
+        map(groups.within, groups.values), key=lambda g: _remoteness(g.values.get("targets"))
+    ):
         if group.section("weights"):
             scheme = _compressed_group(group, group.values.get("format") or config.values.get("format"))
             yield replace(scheme, asks_eight_bits=group.section("input_activations").get("num_bits") == 8)
@@ -99,8 +101,7 @@ def _compressed_group(group: Settings, format: object) -> Scheme:
     elif strategy == "block":
         block = _block(weights, "block_structure")
     else:
-        require_choice(f"strategy in {weights.origin}", strategy, ("tensor", "channel"))
-        block = {"rows": int(strategy == "channel")}
+        block = {"rows": int(weights.choice("strategy", ("tensor", "channel")) == "channel")}
     if kind == "int":
         # Where only the whole model has a format, weights are packed unless activations are quantised too.
         unpacked = format in ("int-quantized", "naive-quantized")
@@ -125,23 +126,19 @@ _MODELOPT = {
 
 def _modelopt(config: Settings) -> Iterator[Scheme]:
     layers = config.within("quantized_layers")
-    for each in [layers.within(name) for name in sorted(layers.values, key=_rank)] or [config]:
+    for each in [layers.within(name) for name in sorted(layers.values, key=_remoteness)] or [config]:
         algorithm = str(each["quant_algo"]).upper()
         yield _MODELOPT.get(algorithm, Scheme(f"ModelOpt's {algorithm}"))
 
 
-def _rank(targets: object) -> int:
+def _remoteness(targets: object) -> int:
     """How little these patterns of module names have to do with the routed experts."""
     words = (r"(?<!shared_)experts", r"moe|mlp|feed_forward", "Linear", "")
-    return next(rank for rank, word in enumerate(words) if re.search(word, str(targets)))
+    return next(place for place, word in enumerate(words) if re.search(word, str(targets)))
 
 
 def _block(config: Settings, key: str) -> dict[str, Any]:
-    size, name = config[key], f"{key} in {config.origin}"
-    require(isinstance(size, list) and len(size) == 2, f"{name} must be [rows, columns]; got {size!r}")
-    for side in size:
-        require_count(name, side)
-    return {"rows": size[0], "cols": size[1]}
+    return dict(zip(("rows", "cols"), config.typed(key, tuple[Count, Count]), strict=True))
 
 
 # By the `quant_method` of `quantization_config`.
