@@ -36,7 +36,7 @@ def draw(runs: Sequence[Run], titles: Sequence[str]) -> Figure:
 
 
 def _panel(axes: Axes, cases: list[Case], tokens: list[int]) -> None:
-    """Times span two orders of magnitude, so each row has its own scale, set by the peer's time."""
+    """Times span two orders of magnitude, so each pair of bars has its own scale, set by the peer's time."""
     rows = [tokens.index(case.tokens) for case in cases]
     for row in set(range(len(tokens))) - set(rows):
         axes.text(0, row, "not timed", va="center", fontsize=9, color="#888888")
@@ -62,10 +62,10 @@ def _caption(run: Run, compared: list[Case]) -> str:
     worst = min(compared, key=lambda case: case.speed_up("graph"))
     ahead = sum(case.speed_up("graph") > 1 for case in compared)
     return (
-        f"Time of one MoE layer, router included, on an {run.device}; shorter is better. Each row has its own"
-        " scale. CUDA graph replays, random weights that are not in the cache, uniform routing, bf16 unless"
-        " a format is named. The floor is the time to read the chosen experts from memory, or to multiply by"
-        f" them if that takes longer. Of all {len(compared)} cases timed, {OURS.name} led in {ahead}; its"
-        f" worst was {worst.title} at {worst.tokens} tokens, with {worst.speed_up('graph'):.2f} times the"
-        " peer's speed."
+        f"Time of one MoE layer, router included, on an {run.device}; shorter is better."
+        " Each pair of bars has its own scale. CUDA graph replays, random weights that are not in the cache,"
+        " uniform routing, bf16 unless a format is named. The floor is the time to read the chosen experts"
+        " from memory, or to multiply by them if that takes longer."
+        f" Of all {len(compared)} cases timed, {OURS.name} led in {ahead}; its worst was {worst.title}"
+        f" at {worst.tokens} tokens, with {worst.speed_up('graph'):.2f} times the peer's speed."
     )
