@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fused_moe
-from tests.integrations.test_granite import GRANITE
 from tests.support.gguf_files import Type, decode, encode, gguf, weights, write
 from tests.support.tiny_models import error
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYERS = 24
 METADATA = {
     "block_count": LAYERS, "context_length": 4096, "embedding_length": 1024, "feed_forward_length": 512,

@@ -10,15 +10,29 @@ import fused_moe
 from fused_moe import ExpertParallel, Placement, load
 from fused_moe.checkpoints.safetensors.reader import Reader
 from fused_moe.checkpoints.subset import choose
+from fused_moe.core.roles import PARAMETERS
 from fused_moe.formats.packed import Packed, unpack
-from tests.parallel.test_parallel import ODD, assert_same, batch, make
 from tests.support import cases
 from tests.support.gguf_files import DOWN, GATE, ROUTER, UP, noise, tensors_of, write
 from tests.support.quantized_files import fp8_twins
 from tests.support.ranks import on_ranks
-from tests.support.tiny_models import tiny_model
+from tests.support.tiny_models import error, tiny_model
 
 PER_EXPERT = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
+UNEVEN = Placement(((6, 0, 3), (2, 7, 0, 1, 4), (), (5, 0, 7)))  # with copies, and a rank that holds nothing
+
+
+def full_layer():
+    return fused_moe.MoE(*cases.weights(48, 40, 8), 3, **cases.every_option(48, 40, 8))
+
+
+def batch(group, hidden=48, dtype=torch.float32):
+    """This rank's tokens. Every rank draws them all, which keeps their generators in step."""
+    return [torch.randn(count, hidden).to(dtype) for count in (5, 2, 9, 1)][dist.get_rank(group)]
+
+
+def assert_same(actual, expected):
+    assert actual.dtype == expected.dtype and error(actual, expected) <= cases.TOLERANCE[expected.dtype]
 
 
 def dense(layer, name):
@@ -31,7 +45,7 @@ def assert_subset(source, experts, index=1):
     assert part.tensors.keys() == whole.tensors.keys() | {"expert_map"}
     routed = range(whole.spec.routed)
     assert part.expert_map.tolist() == [experts.index(each) if each in experts else -1 for each in routed]
-    for name in whole.tensors.keys() & fused_moe.core.spec.PARAMETERS:
+    for name in whole.tensors.keys() & PARAMETERS:
         expected = dense(whole, name)
         assert torch.equal(dense(part, name), expected[experts] if name in PER_EXPERT else expected), name
     return part, whole
@@ -50,7 +64,7 @@ def test_safetensors(model_type, original, tmp_path):
 
 @pytest.mark.parametrize("format", [None, "int4", "mxfp4"])
 def test_a_saved_layer_and_a_saved_subset(format, tmp_path):
-    layer, path = make("everything"), tmp_path / "layer.safetensors"
+    layer, path = full_layer(), tmp_path / "layer.safetensors"
     fused_moe.save(fused_moe.quantize(layer, format) if format else layer, path)
     part, whole = assert_subset(path, [7, 2, 4], None)
     fused_moe.save(part, path)
@@ -92,7 +106,7 @@ def test_experts_that_share_their_scales_go_on_sharing_them(backend, tmp_path):
 
 @pytest.mark.parametrize("experts", [[8], [-1], [1, 1], [0.0], 3, "01"], ids=repr)
 def test_a_bad_list_of_experts(experts, tmp_path):
-    fused_moe.save(make(), tmp_path / "layer.safetensors")
+    fused_moe.save(full_layer(), tmp_path / "layer.safetensors")
     with pytest.raises(
         ValueError, match=r"experts (must list integers from 0 to 7|may name each expert once)"
     ):
@@ -118,7 +132,7 @@ def test_each_rank_reads_only_its_own(tmp_path):
     router, *experts = cases.weights(48, 40, 8)
     fused_moe.save(fused_moe.MoE(router, *experts, 2), path := tmp_path / "layer.safetensors")
     one = sum(matrices[0].nbytes for matrices in experts)
-    assert on_ranks(4, loads_its_own, path, None, ODD) == [router.nbytes + one * n for n in (3, 5, 1, 3)]
+    assert on_ranks(4, loads_its_own, path, None, UNEVEN) == [router.nbytes + one * n for n in (3, 5, 1, 3)]
 
 
 def test_ranks_load_from_a_model_and_from_gguf(tmp_path):
@@ -128,12 +142,12 @@ def test_ranks_load_from_a_model_and_from_gguf(tmp_path):
 
 
 def saves_and_resumes(group, folder):
-    layer, x, path = make("everything"), batch(group), folder / f"rank{dist.get_rank(group)}.safetensors"
-    fused_moe.save(ExpertParallel(layer, group, ODD).local, path)
-    assert_same(ExpertParallel.load(path, group=group, placement=ODD)(x), layer(x))
+    layer, x, path = full_layer(), batch(group), folder / f"rank{dist.get_rank(group)}.safetensors"
+    fused_moe.save(ExpertParallel(layer, group, UNEVEN).local, path)
+    assert_same(ExpertParallel.load(path, group=group, placement=UNEVEN)(x), layer(x))
     with pytest.raises((FileNotFoundError, ValueError), match="absent"):
         ExpertParallel.load(
-            folder / "absent" if dist.get_rank(group) == 2 else path, group=group, placement=ODD
+            folder / "absent" if dist.get_rank(group) == 2 else path, group=group, placement=UNEVEN
         )
 
 

@@ -20,7 +20,7 @@ _DEEPSEEK_GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
 def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
     """A model's row, and the settings that the file keeps under the name of its architecture.
 
-    DeepSeek-V2 and V3 have one architecture, and differ in whether the layer has a selection bias: `biased`.
+    DeepSeek-V2 and V3 have one architecture, and V3 shows in a selection bias (`biased`) or a sigmoid.
     """
     name = metadata["general.architecture"]
     rows = [(family, family.gguf) for family in FAMILIES.values() if family.gguf]
@@ -29,12 +29,13 @@ def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
         name in known,
         f"{metadata.origin} has architecture {name!r}; the known MoE ones are {', '.join(known)}",
     )
-    rows = [row for row in rows if row[1].architecture == name]
-    family, gguf = max(rows, key=lambda row: ("select_bias" in row[0].memory.names) == biased)
     own = {key.removeprefix(f"{name}."): value for key, value in metadata.values.items()}
     sizes = own.get("embedding_length"), own.get("expert_count")
     if name in ("deepseek2", "deepseek32") and _GROUP_KEYS[0] not in own and sizes in _DEEPSEEK_GROUPS:
         own.update(zip(_GROUP_KEYS, _DEEPSEEK_GROUPS[sizes], strict=True))
+    biased = biased or own.get("expert_gating_func") == 2
+    rows = [row for row in rows if row[1].architecture == name]
+    family, gguf = max(rows, key=lambda row: ("select_bias" in row[0].memory.names) == biased)
     return family, gguf, replace(metadata, values=own)
 
 
