@@ -77,8 +77,9 @@ def read_adapter(
     layers = _by_layer(file.keys(), families, spec)
     if layers and index not in layers and layer is None:
         return {}  # an adapter may leave some layers alone, but an index that the caller typed may be wrong
-    kind = family or "any known family"
-    require(index in layers, f"{checkpoint.name} adapts no MoE block in layer {index}, of {kind}")
+    if index is None or index not in layers:
+        kind = family or "any known family"
+        raise ValueError(f"{checkpoint.name} adapts no MoE block in layer {index}, of {kind}")
     whole = matrix_sizes(spec, spec.real)
     try:
         adapter = Adapter(file, settings, layers[index], whole, spec.real).factors(families)

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import torch
 
 from fused_moe.checkpoints.families import Family, identify
-from fused_moe.checkpoints.layer import LayerData, Request, assemble, find_layer, require_names
+from fused_moe.checkpoints.layer import Entry, LayerData, Request, assemble, find_layer, require_names
 from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert, is_shared, stored_names
 from fused_moe.checkpoints.safetensors.matrices import Matrices
 from fused_moe.checkpoints.safetensors.parts import find_parts
@@ -56,7 +56,7 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
 
     down = contents["down"][0]["codes"]
     own = getattr(torch, _model_dtype(settings)) if "down" in quantized else reader.dtypes[down]
-    entries = {}
+    entries: dict[str, Entry] = {}
     for role in (role for role in layout.names if shape.shared_width or not is_shared(role)):
         if role in quantized:
             entries |= Matrices(reader, layout, role, shape, contents[role]).entries(quantized[role])
