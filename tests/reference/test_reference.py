@@ -1,15 +1,18 @@
 """What only the torch fallback does: its forms of the product, its batches and its fp16 rescue."""
 
+from operator import itemgetter
+
 import pytest
 import torch
 from torch.profiler import profile
 
 import fused_moe
 from fused_moe.core.views import join
-from fused_moe.reference import experts
+from fused_moe.formats.packed import pack, stack
+from fused_moe.reference import experts, products, quantized, workspace
 from fused_moe.reference import layer as reference
 from fused_moe.reference.products import grouped_linear
-from tests.support import oracle
+from tests.support import oracle, schemes
 
 LAYOUTS = {
     "halves": lambda both: both.chunk(2, dim=1),
@@ -25,20 +28,85 @@ def _on_the_fallback():
         yield
 
 
+@pytest.fixture(params=[False, True], ids=["no 16-bit instructions", "16-bit instructions"])
+def instructions(request, monkeypatch):
+    monkeypatch.setattr(products, "_has_instructions", lambda _: request.param)
+
+
 def stored(*size, dtype=torch.float32, transposed=False):
     values = (torch.randn(size) / size[-1] ** 0.5).to(dtype)
     return values.mT.contiguous().mT if transposed else values
 
 
+def error_of(matrices, weights, rows, counts):
+    """The worst expert's RMS error against float64, relative to the RMS of all the products."""
+    runs = zip(counts, rows.double().split(list(counts.values())), strict=True)
+    expected = torch.cat([run @ weights[expert].double().T for expert, run in runs])
+    actual = grouped_linear(rows, matrices, counts)
+    ends = torch.tensor(list(counts.values())).cumsum(0)[:-1]
+    scale = expected.square().mean().sqrt()
+    return (
+        torch.stack([miss.square().mean() for miss in (actual - expected).tensor_split(ends)]).max().sqrt()
+        / scale
+    )
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_form_of_the_product(dtype, transposed):
+def test_every_form_of_the_product(dtype, transposed, instructions, monkeypatch):
+    monkeypatch.setattr(workspace, "BAND_WEIGHTS", 1000)  # several bands, and a partial one
     hidden, counts = 201, {0: 1, 1: 3, 3: 7, 4: 40, 8: 1}
-    matrices = stored(9, 26, hidden + 1, dtype=dtype, transposed=transposed)[:, 1:-1, 1:]
+    matrices = stored(9, 96, hidden + 1, dtype=dtype, transposed=transposed)[:, 1:-1, 1:]
     rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
-    owners = [expert for expert, size in counts.items() for _ in range(size)]
-    expected = torch.einsum("th,tih->ti", rows.double(), matrices.double()[owners])
-    assert oracle.error(grouped_linear(rows, matrices, counts), expected.numpy()) < 8 * torch.finfo(dtype).eps
+    assert error_of(matrices, matrices, rows, counts) < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("size", [(32, 256), (150, 328), (1, 8)], ids=str)
+@pytest.mark.parametrize("scheme", schemes.SCHEMES)
+def test_quantised_products_have_the_accuracy_of_fp32(scheme, size, monkeypatch):
+    monkeypatch.setattr(workspace, "BAND_WEIGHTS", 48 * 328)
+    monkeypatch.setattr(quantized, "_SUMS_AT_ONCE", 2000)
+    plain, counts = schemes.random(scheme, 8, *size), {0: 1, 1: 3, 2: 1, 4: 200, 5: 3, 7: 1}
+    packed = pack(plain)
+    before = {name: plane.clone() for name, plane in packed.planes.items()}
+    rows = torch.rand(sum(counts.values()), size[1])  # of one sign, so that an uncentred offset would cancel
+    assert error_of(packed, plain.dequantize(), rows, counts) < 1e-6
+    assert all(torch.equal(packed.planes[name], plane) for name, plane in before.items())
+
+
+def test_experts_that_share_their_scales():
+    plain = schemes.random("Q4_K", 2, 16, 256).map(lambda tensor: tensor.repeat_interleave(2, 0))
+    plain.codes.random_(16)
+    packed = stack((plain.map(itemgetter(expert)) for expert in range(4)), 4, "cpu", (2, 2))
+    assert error_of(packed, plain.dequantize(), torch.randn(3, 256), {0: 1, 1: 1, 3: 1}) < 1e-6
+
+
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_an_fp8_nan_reaches_only_its_own_output(nan):
+    plain = schemes.random("fp8 block", 1, 8, 256)
+    x, expected = torch.randn(1, 256), plain.dequantize()[0]
+    plain.codes[0, 0, 200] = nan
+    y = grouped_linear(x, pack(plain), {0: 1})[0]
+    assert y[0].isnan()
+    torch.testing.assert_close(y[1:], expected[1:] @ x[0])
+
+
+def test_lowered_matmul_precision_leaves_quantised_products_exact():
+    plain, before = schemes.random("int4 128", 1, 256, 256), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert error_of(pack(plain), plain.dequantize(), torch.randn(8, 256), {0: 8}) < 1e-6
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+def test_a_token_alone_gets_the_same_bits(format, instructions):
+    sizes = ((4, 128), (4, 64, 128), (4, 64, 128), (4, 128, 64))
+    layer = fused_moe.MoE(*(stored(*size, dtype=torch.bfloat16) for size in sizes), 2, batch_invariant=True)
+    layer = fused_moe.quantize(layer, format) if format else layer
+    x = torch.randn(24, 128).bfloat16()
+    assert torch.equal(layer(x), torch.cat([layer(token) for token in x.split(1)]))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -59,7 +127,8 @@ def test_unrelated_matrices_are_not_joined():
 @pytest.mark.parametrize("tokens", [1, 40])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_expert_is_copied(layout, transposed, tokens):
+def test_no_expert_is_copied_whole(layout, transposed, tokens, instructions, monkeypatch):
+    monkeypatch.setattr(workspace, "BAND_WEIGHTS", 32 * 128)
     gate, up = LAYOUTS[layout](stored(4, 256, 128, dtype=torch.bfloat16, transposed=transposed))
     down = stored(4, 128, 128, dtype=torch.bfloat16, transposed=transposed)
     layer = fused_moe.MoE(stored(4, 128), gate, up, down, 1)
@@ -89,7 +158,7 @@ def test_batches_and_chunks_change_nothing(monkeypatch, batch_rows, chunk_tokens
     [(2**-14, 2048, 1), (16, 16, 2**-10), (1, 1, 64)],
     ids=["up", "activation", "down"],
 )
-def test_fp16_overflow_on_the_way_to_a_result_that_fits(gate, up, down):
+def test_fp16_overflow_on_the_way_to_a_result_that_fits(gate, up, down, instructions):
     sizes = ((gate, (2, 8, 64)), (up, (2, 8, 64)), (down, (2, 64, 8)))
     matrices = [torch.full(size, value, dtype=torch.float16) for value, size in sizes]
     x = torch.tensor([[1.0], [0.125], [torch.nan]], dtype=torch.float16).repeat(1, 64)
