@@ -1,4 +1,4 @@
-"""The reference's matrix products, each in the form that torch runs fastest. None keeps a copy of a matrix."""
+"""The reference's matrix products, each in the form that torch runs fastest. None keeps a matrix's copy."""
 
 import functools
 import math

@@ -33,17 +33,17 @@ def block_columns(format: Format) -> int:
 def blockwise_linear(x: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
     """fp32 x [experts, rows, K] times those experts' transposed matrices, as [experts, rows, N]."""
     format, step = matrices.format, block_columns(matrices.format)
-    count = max(1, _SUMS_AT_ONCE * step // (x.shape[1] * format.n * format.k))
-    if len(experts) > count:
-        parts = [slice(start, start + count) for start in range(0, len(experts), count)]
+    most = max(1, _SUMS_AT_ONCE * step // (x.shape[1] * format.n * format.k))
+    if len(experts) > most:
+        parts = [slice(start, start + most) for start in range(0, len(experts), most)]
         return torch.cat([blockwise_linear(x[part], matrices, experts[part]) for part in parts])
     if format.bits < 8 and format.k % CHUNK:
         x = F.pad(x, (0, -format.k % CHUNK))
-    blocks = x.unflatten(-1, (-1, step))
-    sums = _sums(blocks, matrices, experts)
-    scales, offsets = _scales_and_offsets(matrices, experts, blocks.shape[2], step)
+    blocks, count = x.unflatten(-1, (-1, step)), math.ceil(format.k / step)
+    sums = _sums(blocks, matrices, experts)[:, :count]
+    scales, offsets = _scales_and_offsets(matrices, experts, count, step)
     y = sums.mul_(scales[:, :, None]).sum(1)
-    return y if offsets is None else y.baddbmm_(blocks.sum(-1), offsets, alpha=-1)
+    return y if offsets is None else y.baddbmm_(blocks[:, :, :count].sum(-1), offsets, alpha=-1)
 
 
 def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
@@ -56,12 +56,15 @@ def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
     blocks = blocks * decoder.unit
     operands = blocks.transpose(1, 2).contiguous() if format.bits == 8 else _in_stored_order(blocks)
     sums = blocks.new_empty(*operands.shape[:-1], height * strip)
+    # `bmm` is slower when its result is not contiguous.
+    part = sums if band == height else blocks.new_empty(*operands.shape[:-1], band * strip)
     for start in range(0, height, band):
-        start = min(start, height - band)  # the last band overlaps the one before, so that all are one size
+        start = min(start, height - band)  # the last band overlaps the one before, to have the same size
         bands = [plane[:, start : start + band] for plane in planes]
-        targets = sums[..., start * strip : (start + band) * strip]
-        for expert, operand, target in zip(experts, operands.unbind(), targets.unbind(), strict=True):
+        for expert, operand, target in zip(experts, operands.unbind(), part.unbind(), strict=True):
             torch.bmm(operand, decoder(*[each[expert] for each in bands]), out=target)
+        if part is not sums:
+            sums[..., start * strip : (start + band) * strip] = part
     return sums.view(len(experts), count, rows, -1)[..., : format.n]
 
 
@@ -94,6 +97,7 @@ class _Decoder:
         self.unit = _FLOATS[format.code][2] if format.code in _FLOATS else 2.0 ** (format.bits - 8)
         size = (rows, format.k) if format.bits == 8 else (math.ceil(format.k / CHUNK), rows, CHUNK)
         self._bytes = workspace.buffer(size, torch.int8)
+        self._wide = workspace.buffer(size if format.code in _FLOATS else (0,), torch.int16)
         self._floats = workspace.buffer(size, torch.float32)
         if format.bits == 8:
             self._result = self._floats.view(rows, -1, step).permute(1, 2, 0)
@@ -136,13 +140,15 @@ class _Decoder:
 
     def _small_floats(self, codes: Tensor) -> Tensor:
         """A small float's bits, moved to their places in an fp16, are its value times a power of two."""
-        if self._code == "e4m3" and (
-            int(codes.amax()) == 0x7F or int(codes.view(torch.uint8).amax()) == 0xFF
-        ):
-            return codes.view(torch.float8_e4m3fn).float() / self.unit  # much slower, but it keeps the NaN
         factor, mask, _ = _FLOATS[self._code]
-        wide = workspace.buffer(codes.shape, torch.int16).copy_(codes)
+        wide = self._wide.copy_(codes)
+        if self._code == "e4m3" and _has_nan(codes):
+            return codes.view(torch.float8_e4m3fn).float() / self.unit  # much slower, but it keeps the NaN
         return wide.mul_(factor).bitwise_and_(mask).view(torch.float16)
+
+
+def _has_nan(e4m3: Tensor) -> bool:
+    return int(e4m3.amax()) == 0x7F or int(e4m3.view(torch.uint8).amax()) == 0xFF
 
 
 def _beside_nibbles(words: Tensor, bits: int) -> Tensor:
@@ -173,10 +179,9 @@ def _scales_and_offsets(
     for name, layout in format.layouts().items():
         owners = torch.tensor([expert // format.sharing(name) for expert in experts], device="cpu")
         grid = _transposed(matrices.planes[name].index_select(0, owners), layout, format.n)
-        if layout.cols != step or grid.shape[1] != count:
-            firsts = torch.arange(0, count * step, step, device="cpu").clamp_(max=format.k - 1)
-            grid = grid.index_select(1, firsts // layout.cols)
-        grids[name] = grid
+        if (repeats := count if layout.size[1] == 1 else layout.cols // step) > 1:
+            grid = grid.repeat_interleave(repeats, 1)
+        grids[name] = grid[:, :count]
     for name in ("scales", "mins"):
         if f"outer_{name}" in grids:
             grids[name] *= grids[f"outer_{name}"]
