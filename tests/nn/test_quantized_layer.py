@@ -166,7 +166,7 @@ def test_a_state_dict_of_another_format_is_refused_and_changes_nothing(tmp_path)
 
 def test_warmup_plans_a_quantised_call_for_every_bucket(monkeypatch):
     specs = []
-    monkeypatch.setattr(plans, "make", lambda recipe, tensors: specs.append(recipe.describe(tensors)[0]))
+    monkeypatch.setattr(plans, "make", lambda call: specs.append(call.describe()))
     fused_moe.warmup(layer := MoE(cases.randn(E, H), *matrices(E), 2, dtype=torch.float16))
     assert specs == [layer.spec] * (len(BUCKETS) + 1)  # and for a call of several waves
 

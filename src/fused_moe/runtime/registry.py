@@ -21,9 +21,6 @@ from fused_moe.runtime import cuda
 
 BACKENDS = ("triton", "torch")
 BACKEND_VARIABLE = "FUSED_MOE_BACKEND"
-# Every call reads the variable. Where it is unset, `os.environ.get` would raise and catch two KeyErrors.
-_environment: Any = os.environ
-raw_backend = functools.partial(_environment._data.get, _environment.encodekey(BACKEND_VARIABLE))
 _OLDEST_TRITON = (3, 6)
 # Older ones put no fence between `cp.async` and the `tcgen05.mma` that reads its bytes (triton#10537).
 _OLDEST_FOR_TCGEN05 = (3, 7, 1)
