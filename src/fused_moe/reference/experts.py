@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.core.options import Activation
-from fused_moe.core.spec import FACTORS, Spec, Tensors, matrix_of
+from fused_moe.core.roles import FACTORS, ROUTED, SHARED
+from fused_moe.core.spec import Spec, Tensors, matrix_of
 from fused_moe.core.views import join
 from fused_moe.reference.products import grouped_linear
 from fused_moe.reference.routing import router_product, slot_mask
@@ -21,6 +22,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda g, _: F.relu(g),
     "relu2": lambda g, _: F.relu(g).square(),
 }
+_BIASES = {ROUTED.gate: "gate_bias", ROUTED.up: "up_bias", ROUTED.down: "down_bias"}
 _BATCH_ROWS = 256
 
 
@@ -92,29 +94,30 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
 
 
 def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
-    if "gate" in tensors and not spec.options.formats and (joined := join(tensors["gate"], tensors["up"])):
+    gate, up = ROUTED.gate, ROUTED.up
+    if gate in tensors and not spec.options.formats and (joined := join(tensors[gate], tensors[up])):
         matrices, gate_rows, up_rows = joined
         both = grouped_linear(rows, matrices, batch.counts)
-        products = {"gate": both[:, gate_rows], "up": both[:, up_rows]}
+        products = {gate: both[:, gate_rows], up: both[:, up_rows]}
     else:
         products = {
             name: grouped_linear(rows, matrix_of(spec.options, tensors, name), batch.counts)
-            for name in {"gate", "up"} & spec.names
+            for name in {gate, up} & spec.names
         }
     for name, product in products.items():
         _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
         if spec.options.weight_on_input:
             product *= batch.weights
-        if f"{name}_bias" in tensors:
-            product += tensors[f"{name}_bias"][batch.experts]
-    return activate(spec.options.activation, products.get("gate"), products["up"])
+        if (bias := tensors.get(_BIASES[name])) is not None:
+            product += bias[batch.experts]
+    return activate(spec.options.activation, products.get(gate), products[up])
 
 
 def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
-    out = grouped_linear(activated, matrix_of(spec.options, tensors, "down"), batch.counts)
-    _adapt(out, activated, tensors, "down", batch.counts, batch.adapters)
-    if "down_bias" in tensors:
-        out += tensors["down_bias"][batch.experts]
+    out = grouped_linear(activated, matrix_of(spec.options, tensors, ROUTED.down), batch.counts)
+    _adapt(out, activated, tensors, ROUTED.down, batch.counts, batch.adapters)
+    if (bias := tensors.get(_BIASES[ROUTED.down])) is not None:
+        out += bias[batch.experts]
     return out if spec.options.weight_on_input else out.mul_(batch.weights)
 
 
@@ -127,8 +130,8 @@ def shared_expert(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
         _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
         return product
 
-    gate = times(x, "shared_gate") if "shared_gate" in tensors else None
-    out = times(activate(spec.options.activation, gate, times(x, "shared_up")), "shared_down")
+    gate = times(x, SHARED.gate) if SHARED.gate in tensors else None
+    out = times(activate(spec.options.activation, gate, times(x, SHARED.up)), SHARED.down)
     return out * router_product(x, tensors, "shared_router").sigmoid() if "shared_router" in tensors else out
 
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fused_moe.core.spec import INPUTS, Spec, Tensors, principal
+from fused_moe.core.roles import INPUTS, ROUTED, SHARED
+from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.reference import routing
 from fused_moe.reference.experts import Batch, activate, add_rows, batches, routed_experts, shared_expert  # noqa: F401
 from fused_moe.reference.routing import (  # noqa: F401
@@ -71,7 +72,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: routing.Room | None) 
     if spec.has_holes:
         weights = weights.where(routing.weighed(spec, ids), 0)
     results |= {"ids": ids, "weights": weights}
-    if "up" not in tensors:
+    if ROUTED.up not in tensors:
         return results
 
     ids = routing.local_ids(spec, ids, tensors)
@@ -83,7 +84,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: routing.Room | None) 
     y = routed_experts(spec, results["normed"], ids, weights, tensors, results.get("activations"))
     if spec.identities:
         y += routing.identity_weights(spec, results["ids"], weights) * results["normed"]
-    if "shared_up" in tensors:
+    if SHARED.up in tensors:
         y += shared_expert(spec, results["normed"], tensors)
     if options.residual is not None:
         y = x.float().add(y, alpha=options.residual)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.formats.packed import Format, Layout, Packed
+from fused_moe.formats.packed import Format, GridLayout, Packed
 from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP, gather_e2m1
 from fused_moe.reference import workspace
 
@@ -195,13 +195,13 @@ def _scales_and_offsets(
     return scales, offsets
 
 
-def _transposed(plane: Tensor, layout: Layout, n: int) -> Tensor:
+def _transposed(plane: Tensor, layout: GridLayout, n: int) -> Tensor:
     """A copy of a grid's plane as fp32 [experts, blocks of columns, N]."""
     if not layout.groups:
         grid = layout.unpack(plane).mT.float()
         return (grid if layout.rows == 1 else grid.repeat_interleave(layout.rows, -1)[..., :n]).contiguous()
     experts, strips = plane.shape[:2]
-    values = plane.view(layout.slot).to(INTEGERS[layout.dtype.itemsize]).view(layout.dtype).float()
+    values = plane.view(layout.container).to(INTEGERS[layout.dtype.itemsize]).view(layout.dtype).float()
     values = values.view(experts, strips, -1, 8, layout.groups, 2).permute(5, 0, 2, 4, 1, 3)
     grid = values.new_empty(*values.shape[1:-1], 2, 8)
     for half, source in enumerate(values):  # one copy for both halves would run in much shorter loops

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.core.options import Groups
-from fused_moe.core.spec import FACTORS, Spec, Tensors, principal
+from fused_moe.core.roles import FACTORS
+from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.reference.products import exact_linear
 
 # Logarithms, so that renormalising is exact however small the scores are.
