@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_moe.bench import timing
 from fused_moe.bench.results import Adapted
 from fused_moe.bench.workload import Batch, Layer
-from fused_moe.core.spec import ADAPTERS
+from fused_moe.core.roles import ADAPTERS
 from fused_moe.nn.moe import MoE
 
 _SECONDS = 0.05

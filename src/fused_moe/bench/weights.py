@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fused_moe.core.factors import Factors
 from fused_moe.core.options import Options
+from fused_moe.core.roles import ROUTED, SHARED, Bank
 from fused_moe.core.shapes import plain_matrices
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import Packed, pack, unpack
@@ -23,6 +24,8 @@ _CHUNK = 1 << 25  # weights to convert at once: expert by expert, a GPU would mo
 
 @dataclass(frozen=True)
 class Weights:
+    """What every contender builds its layer from."""
+
     router: Tensor  # [E, H]
     matrices: dict[str, Tensor | Packed]  # named as in a layer; float gate and up are halves of one tensor
     quantize_activations: bool = False
@@ -42,18 +45,18 @@ class Weights:
             a, b = (_wide(each if index is None else each[index]) for each in adapter[name][:2])
             return wide + adapter[name].scale * b @ a
 
-        def expert(rows: Tensor, prefix: str, index: int | None) -> Tensor:
-            gate, up, down = (matrix(prefix + name, index) for name in ("gate", "up", "down"))
+        def expert(rows: Tensor, bank: Bank, index: int | None) -> Tensor:
+            gate, up, down = (matrix(name, index) for name in bank.matrices)
             return F.linear(F.silu(F.linear(rows, gate)) * F.linear(rows, up), down)
 
         x = x.double()
         logits, ids = F.linear(x, self.router.double()).topk(top_k)
         shares, y = logits.softmax(1), torch.zeros_like(x)
-        if "shared_up" in self.matrices:
-            y += expert(x, "shared_", None)
+        if SHARED.up in self.matrices:
+            y += expert(x, SHARED, None)
         for index in ids.unique().tolist():
             rows, slots = torch.where(ids == index)
-            y[rows] += shares[rows, slots, None] * expert(x[rows], "", index)
+            y[rows] += shares[rows, slots, None] * expert(x[rows], ROUTED, index)
         return y
 
 
@@ -83,6 +86,8 @@ def chunks(size: torch.Size) -> list[slice]:
 
 
 def random_weights(shape: Shape, generator: torch.Generator) -> Weights:
+    """The plain layer of `shape`, on the generator's device."""
+
     def floats(*size: int) -> Tensor:
         empty = torch.empty(size, dtype=getattr(torch, shape.dtype), device=generator.device)
         return empty.normal_(std=size[-1] ** -0.5, generator=generator)

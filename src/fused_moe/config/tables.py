@@ -27,7 +27,8 @@ MAX_BYTES = 1 << 20
 # Fields that `Config` had in a release and has no more. Reading a table or a journal drops them.
 RETIRED: tuple[str, ...] = ()
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class _Table(msgspec.Struct, Generic[K, V]):

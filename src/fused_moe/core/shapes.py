@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fused_moe.core.calls import flatten
+from fused_moe.core.call import flatten
 from fused_moe.core.options import Options
+from fused_moe.core.roles import ROUTED, SHARED
 from fused_moe.core.spec import EIGHT_BIT, Shape
 from fused_moe.formats.packed import Packed
 from fused_moe.formats.rounding import TYPICAL, outline
@@ -37,15 +38,15 @@ def plain_matrices(
     Gate and up of floats are the halves of one tensor, as in a loaded layer.
     """
     matrices: dict[str, Tensor | Packed] = {}
-    for prefix, lead, width in (("", (shape.experts,), shape.width), ("shared_", (), shape.shared_width)):
+    for bank, lead, width in ((ROUTED, (shape.experts,), shape.width), (SHARED, (), shape.shared_width)):
         if not width:
             continue
         if shape.format:
-            matrices |= {prefix + name: quantized(*lead, width, shape.hidden) for name in ("gate", "up")}
+            matrices |= {name: quantized(*lead, width, shape.hidden) for name in (bank.gate, bank.up)}
         else:
             gate_up = floats(*lead, 2 * width, shape.hidden)
-            matrices[prefix + "gate"], matrices[prefix + "up"] = gate_up.chunk(2, -2)
-        matrices[prefix + "down"] = (quantized if shape.format else floats)(*lead, shape.hidden, width)
+            matrices[bank.gate], matrices[bank.up] = gate_up.chunk(2, -2)
+        matrices[bank.down] = (quantized if shape.format else floats)(*lead, shape.hidden, width)
     return matrices
 
 
