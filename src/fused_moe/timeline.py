@@ -16,18 +16,20 @@ from fused_moe.runtime import plans, registry
 
 @dataclass(frozen=True)
 class Span:
-    """One work item. Times are microseconds from its launch's first ticket."""
+    """One work item. Times are microseconds from when its launch's first item was taken."""
 
     launch: int
-    ticket: int
+    ticket: int  # the item's index in its launch
     program: int
     phase: str
-    drawn: float
+    drawn: float  # the program took the item
     ready: float  # its inputs existed from here on
     done: float
 
 
 class Timeline:
+    """The traces of the launches that ran inside `record`."""
+
     def __init__(self) -> None:
         self._traces: list[Tensor] = []
 
@@ -35,6 +37,7 @@ class Timeline:
         self._traces.append(trace)
 
     def spans(self) -> list[Span]:
+        """Every work item, by launch and then in the order in which programs took them."""
         require(self._traces, "the timeline is empty: no call went through the Triton kernel")
         from fused_moe.kernels import layer, sync
 

@@ -15,6 +15,7 @@ _COLOURS = dict(zip((OURS.name, *PEERS), ("C3", "C0", "C2", "C4", "C5", "C7", "C
 
 
 def draw(runs: Sequence[Run]) -> Figure:
+    """The chart as a figure."""
     panels: dict[tuple[str, str, str], list[Case]] = {}
     for run in runs:
         for case in run.cases:
@@ -32,6 +33,7 @@ def draw(runs: Sequence[Run]) -> Figure:
 
 
 def save(path: Source, runs: Sequence[Run]) -> None:
+    """Write the chart as PNG, SVG or PDF, by the path's suffix."""
     save_figure(draw(runs), path)
 
 

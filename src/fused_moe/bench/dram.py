@@ -31,6 +31,7 @@ _OPTIONS = ("--cache-control", "none", "--clock-control", "none", "--profile-fro
 
 
 def available() -> bool:
+    """Whether Nsight Compute is installed."""
     return shutil.which("ncu") is not None
 
 
@@ -106,6 +107,7 @@ def _profile(shape: Shape, jobs: list[list[Any]]) -> list[tuple[int, float]]:
 
 
 def main(task: Path) -> None:
+    """What ncu runs: the jobs in the file `task`, whose answers go beside it."""
     fields = json.loads(task.read_bytes())
     task.with_suffix(".out").write_text(json.dumps(_profile(Shape(**fields["shape"]), fields["jobs"])))
 

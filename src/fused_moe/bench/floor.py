@@ -15,6 +15,8 @@ _SIZES = {"cuda": (1 << 30, 8192), "cpu": (1 << 27, 768)}
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The fastest that a device reads and multiplies."""
+
     bandwidth: float  # bytes a second
     rate: float  # floating-point operations a second
 
@@ -35,6 +37,7 @@ def operands(shape: Shape) -> str:
 
 @functools.cache
 def ceilings(device: torch.device, operands: str) -> Ceilings:
+    """Measure them, once for each device and kind of `operands`."""
     nbytes, side = _SIZES[device.type]
 
     def seconds(call: Callable[[], object]) -> float:

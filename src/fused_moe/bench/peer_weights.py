@@ -16,11 +16,14 @@ MARLIN_LAYOUT = "vllm.model_executor.layers.quantization.utils.marlin_utils_test
 
 
 class Scaled(NamedTuple):
+    """Quantised matrices in a peer's layout."""
+
     codes: Tensor
     scales: Tensor
 
 
 def floats(weights: Weights) -> tuple[Tensor, Tensor]:
+    """Views, not copies."""
     matrices: dict[str, Any] = weights.matrices
     joined = join(matrices["gate"], matrices["up"])
     assert joined is not None
@@ -28,11 +31,13 @@ def floats(weights: Weights) -> tuple[Tensor, Tensor]:
 
 
 def fp8(weights: Weights) -> Iterator[Scaled]:
+    """With a scale for each block."""
     for codes, scales in _plain(weights, slice(None)):
         yield Scaled(codes.view(torch.float8_e4m3fn), scales)
 
 
 def marlin(weights: Weights) -> Iterator[Scaled]:
+    """INT4, in Marlin's order."""
     layout = import_module(MARLIN_LAYOUT)
     order = layout.get_weight_perm(4)
 

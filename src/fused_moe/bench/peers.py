@@ -157,6 +157,8 @@ def _nearest_entry(path: Path, batch: float) -> dict[str, Any]:
 
 
 class Vllm(_Tiled):
+    """vLLM's top-k and Triton kernels."""
+
     name = package = "vllm"
     modules: tuple[str, ...] = (_VLLM, f"{_VLLM}.fused_moe", f"{_VLLM}.router.fused_topk_router")
 
@@ -180,6 +182,8 @@ class _BlockFp8(_Tiled):
 
 
 class VllmFp8(_BlockFp8, Vllm):
+    """The same on block FP8."""
+
     name = "vllm-fp8"
 
     def _experts(self, weights: Weights) -> Callable[..., Tensor]:
@@ -191,6 +195,8 @@ class VllmFp8(_BlockFp8, Vllm):
 
 
 class VllmMarlin(Vllm):
+    """vLLM's CUDA kernel for INT4."""
+
     name, formats = "vllm-marlin", ("uint4",)
     modules = (*Vllm.modules, peer_weights.MARLIN_LAYOUT, f"{_VLLM}.experts.marlin_moe")
 
@@ -216,6 +222,8 @@ class VllmMarlin(Vllm):
 
 
 class Sglang(_Tiled):
+    """SGLang's top-k and Triton kernels."""
+
     name = package = "sglang"
     modules = (
         "sglang.srt.layers.moe.moe_runner.triton_utils",
@@ -260,6 +268,8 @@ class Sglang(_Tiled):
 
 
 class SglangFp8(_BlockFp8, Sglang):
+    """The same on block FP8."""
+
     name = "sglang-fp8"
 
     def _operands(self, weights: Weights) -> tuple[Tensor, Tensor, dict[str, Any]]:

@@ -14,11 +14,13 @@ _GRAPH = {"eager us": 10, "speed-up ": 10, "launches": 9, "scratch MB": 14}
 
 
 def preamble(run: Run) -> Iterator[str]:
+    """The machine, and the peers that cannot run on it."""
     yield f"{run.device}; " + ", ".join(f"{name} {version}" for name, version in run.versions.items())
     yield from _grouped("not raced", run.not_raced)
 
 
 def heading(run: Run, case: Case) -> Iterator[str]:
+    """What comes above the lines of one shape and routing."""
     ceilings = run.ceilings[operands(case.shape)]
     yield ""
     yield f"{case.label} ({summary(case.shape)}), {case.routing} routing"
@@ -29,6 +31,7 @@ def heading(run: Run, case: Case) -> Iterator[str]:
 
 
 def line(case: Case) -> str:
+    """One case's figures."""
     ours, mode = case.ours, case.mode
     if ours is None:
         return f"{case.tokens:7}  FAILED: {case.absent[OURS.name]}"
@@ -77,6 +80,7 @@ def footnotes(cases: Sequence[Case]) -> Iterator[str]:
 
 
 def dram(cases: Sequence[Case]) -> Iterator[str]:
+    """The counts of Nsight Compute."""
     for case in cases:
         extra = {name: result.extra_dram for name, result in case.results.items()}
         if cells := [f"{name} {nbytes / 1e6:.2f}" for name, nbytes in extra.items() if nbytes is not None]:

@@ -18,6 +18,7 @@ _SKEW = 0.8  # gives Granite's busiest expert about three times the mean load, a
 
 
 def uniform(shape: Shape, tokens: int, generator: Generator) -> Tensor:
+    """All experts are equally popular."""
     return _draw(torch.ones(shape.experts, device="cpu"), shape.top_k, tokens, generator)
 
 

@@ -17,6 +17,8 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 
 @dataclass(frozen=True)
 class Timing:
+    """The time of one call, over several rounds."""
+
     median: float  # µs for one call
     spread: float  # µs between the quartiles of the rounds
     rounds: int
@@ -31,6 +33,7 @@ class Timing:
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    """As `torch.cuda.graph`."""
     # A capture that fails leaves its own stream current; the outer context restores ours.
     with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
         yield

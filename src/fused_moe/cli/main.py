@@ -17,6 +17,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return the exit code, which is 2 for bad input."""
     started = time.monotonic()
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="fused-moe", description="A whole MoE layer in one Triton launch.")

@@ -20,6 +20,8 @@ from fused_moe.runtime.launch import Launch
 
 @dataclass(frozen=True)
 class Resources:
+    """What one program of a compiled kernel takes from an SM."""
+
     registers: int
     stack: int  # bytes; above 0 means spills
     shared: int
@@ -41,6 +43,7 @@ class _OfflineDriver:
 
 
 def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
+    """The tensors of `plain_call`."""
     return plain_call(shape, tokens)[1]
 
 
@@ -63,6 +66,7 @@ def build(card: Card, shape: Shape, config: Config, tokens: int) -> Resources:
 
 
 def resources(kernel: Any, card: Card) -> Resources:
+    """Read them from the kernel's binary."""
     usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
     registers, shared = int(usage["REG"]), kernel.metadata.shared
     by_registers = REGISTERS_PER_SM // (triton.cdiv(registers, 8) * 8 * 32 * kernel.metadata.num_warps)
