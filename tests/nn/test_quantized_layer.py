@@ -109,13 +109,6 @@ def test_mixed_formats_with_every_option_match_the_oracle(dtype):
     )
 
 
-def test_the_reference_decodes_only_the_chosen_experts(monkeypatch):
-    decoded, dequantize = [], Quantized.dequantize
-    monkeypatch.setattr(Quantized, "dequantize", lambda q: decoded.append(q.shape.numel()) or dequantize(q))
-    small_layer()(torch.randn(1, H).bfloat16())
-    assert sum(decoded) == 2 * 3 * H * WIDTH
-
-
 def test_the_module_describes_itself_and_gives_its_matrices_back():
     given = matrices(E)
     layer = MoE(cases.randn(E, H), *given, 2, quantize_activations=True)

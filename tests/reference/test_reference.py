@@ -38,6 +38,13 @@ def stored(*size, dtype=torch.float32, transposed=False):
     return values.mT.contiguous().mT if transposed else values
 
 
+def copies(layer, x):
+    """The number of elements in each copy or conversion of a call."""
+    with profile(record_shapes=True) as trace:
+        layer(x)
+    return [torch.Size(each.input_shapes[0]).numel() for each in trace.events() if each.name == "aten::copy_"]
+
+
 def error_of(matrices, weights, rows, counts):
     """The worst expert's RMS error against float64, relative to the RMS of all the products."""
     runs = zip(counts, rows.double().split(list(counts.values())), strict=True)
@@ -133,12 +140,15 @@ def test_no_expert_is_copied_whole(layout, transposed, tokens, instructions, mon
     down = stored(4, 128, 128, dtype=torch.bfloat16, transposed=transposed)
     layer = fused_moe.MoE(stored(4, 128), gate, up, down, 1)
     x = torch.randn(tokens, 128).bfloat16()
-    with profile(record_shapes=True) as trace:
-        layer(x)
-    copied = [
-        torch.Size(event.input_shapes[0]).numel() for event in trace.events() if event.name == "aten::copy_"
-    ]
-    assert max(copied) < 128 * 128
+    assert max(copies(layer, x)) < 128 * 128
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_only_the_chosen_experts_are_decoded(format):
+    sizes = ((32, 128), (32, 128, 128), (32, 128, 128), (32, 128, 128))
+    layer = fused_moe.quantize(fused_moe.MoE(*(stored(*size) for size in sizes), 2), format)
+    chosen = 2 * 3 * 128 * 128
+    assert chosen <= sum(copies(layer, torch.randn(1, 128))) < 2 * chosen
 
 
 @pytest.mark.parametrize(("batch_rows", "chunk_tokens"), [(1, 40), (7, 11), (256, 1)])

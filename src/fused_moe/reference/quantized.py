@@ -69,7 +69,7 @@ def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
 
 
 def _in_stored_order(blocks: Tensor) -> Tensor:
-    """x as [experts, chunks, blocks of a chunk * rows, 64], with its columns in the order of the stored bytes.
+    """x as [experts, chunks, blocks of a chunk * rows, 64], with its columns in their stored order.
 
     That order interleaves the blocks of a chunk, so each block gets a copy of x that is zero outside it.
     """
