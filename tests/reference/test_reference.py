@@ -1,5 +1,6 @@
 """What only the torch fallback does: its forms of the product, its batches and its fp16 rescue."""
 
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 
 import pytest
@@ -58,12 +59,13 @@ def error_of(matrices, weights, rows, counts):
     )
 
 
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("layout", ["dense", "cut", "transposed"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_form_of_the_product(dtype, transposed, instructions, monkeypatch):
+def test_every_form_of_the_product(dtype, layout, instructions, monkeypatch):
     monkeypatch.setattr(workspace, "BAND_WEIGHTS", 1000)  # several bands, and a partial one
     hidden, counts = 201, {0: 1, 1: 3, 3: 7, 4: 40, 8: 1}
-    matrices = stored(9, 96, hidden + 1, dtype=dtype, transposed=transposed)[:, 1:-1, 1:]
+    matrices = stored(9, 98, hidden + 1, dtype=dtype, transposed=layout == "transposed")[:, 1:-1, 1:]
+    matrices = matrices.contiguous() if layout == "dense" else matrices
     rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
     assert error_of(matrices, matrices, rows, counts) < 8 * torch.finfo(dtype).eps
 
@@ -161,6 +163,23 @@ def test_batches_and_chunks_change_nothing(monkeypatch, batch_rows, chunk_tokens
     x, valid = torch.randn(40, 16), torch.tensor(30)
     y = fused_moe.MoE(*arguments, **options)(x, valid=valid)
     assert oracle.error(y, oracle.layer(x, *arguments, **options, valid=valid)["y"]) < 1e-5
+
+
+@pytest.mark.parametrize("ids", [[2, 0, 1], [2, 0, 2], [3, -1, 0]], ids=["distinct", "repeated", "masked"])
+def test_one_token(ids):
+    arguments = (None, stored(4, 8, 16), stored(4, 8, 16), stored(4, 16, 8), 3)
+    biases = fused_moe.Biases(gate=stored(4, 8), up=stored(4, 8), down=stored(4, 16))
+    x, routes = torch.randn(1, 16), {"ids": torch.tensor([ids]), "weights": torch.rand(1, 3)}
+    y = fused_moe.MoE(*arguments, biases=biases)(x, **routes)
+    assert oracle.error(y, oracle.layer(x, *arguments, biases=biases, **routes)["y"]) < 1e-5
+
+
+def test_threads_do_not_share_a_workspace():
+    layer = fused_moe.MoE(stored(4, 256), stored(4, 256, 256), stored(4, 256, 256), stored(4, 256, 256), 2)
+    layer, tokens = fused_moe.quantize(layer, "fp8"), torch.randn(64, 1, 256)
+    with ThreadPoolExecutor(4) as pool:
+        together = torch.cat(list(pool.map(layer, tokens)))
+    torch.testing.assert_close(together, torch.cat([layer(x) for x in tokens]))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,15 @@ class Batch(NamedTuple):
     slots: Tensor  # each row's place among the token-expert assignments
     experts: Tensor
     weights: Tensor
-    adapters: Tensor | None = None  # each row's adapter slot
+
+
+class _Rows(NamedTuple):
+    """What the products need to know of their rows."""
+
+    counts: dict[int, int]
+    experts: Tensor
+    weights: Tensor
+    adapters: Tensor | None  # each row's adapter slot
 
 
 def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
@@ -73,15 +81,21 @@ def routed_experts(
     spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
 ) -> Tensor:
     """The weighted sum of each token's experts, in fp32. It fills `activations`, if given."""
+    # One token with distinct experts needs no sort, gather or scatter.
+    chosen = ids.tolist()[0] if x.shape[0] == 1 and activations is None else []
+    if chosen and min(chosen) >= 0 and len(counts := dict.fromkeys(chosen, 1)) == len(chosen):
+        rows = _Rows(counts, ids[0], weights.T, tensors.get("adapters"))
+        activated = _gate_up(spec, x.expand(len(chosen), -1), rows, tensors)
+        return _down(spec, activated, rows, tensors).sum(0, keepdim=True)
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for batch in batches(ids, weights, _BATCH_ROWS):
         tokens = batch.slots // ids.shape[1]
-        if "adapters" in tensors:
-            batch = batch._replace(adapters=tensors["adapters"][tokens])
-        activated = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
+        adapters = tensors["adapters"][tokens] if "adapters" in tensors else None
+        rows = _Rows(batch.counts, batch.experts, batch.weights, adapters)
+        activated = _gate_up(spec, x.index_select(0, tokens), rows, tensors)
         if activations is not None:
             activations.flatten(0, 1)[batch.slots] = activated.to(x.dtype)
-        add_rows(y, tokens, _down(spec, activated, batch, tensors))
+        add_rows(y, tokens, _down(spec, activated, rows, tensors))
     return y
 
 
@@ -93,7 +107,7 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
         total.index_put_((places,), rows, accumulate=True)
 
 
-def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors) -> Tensor:
     gate, up = ROUTED.gate, ROUTED.up
     if gate in tensors and not spec.options.formats and (joined := join(tensors[gate], tensors[up])):
         matrices, gate_rows, up_rows = joined
@@ -113,7 +127,7 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor
     return activate(spec.options.activation, products.get(gate), products[up])
 
 
-def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+def _down(spec: Spec, activated: Tensor, batch: _Rows, tensors: Tensors) -> Tensor:
     out = grouped_linear(activated, matrix_of(spec.options, tensors, ROUTED.down), batch.counts)
     _adapt(out, activated, tensors, ROUTED.down, batch.counts, batch.adapters)
     if (bias := tensors.get(_BIASES[ROUTED.down])) is not None:

@@ -1,5 +1,7 @@
 """One call of the layer in plain torch, from its inputs to its outputs, a chunk of tokens at a time."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -38,7 +40,7 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
         chunk = 1
     by_token = dict(zip(spec.outputs, outputs, strict=True))
     dropped = by_token.pop("dropped", None)
-    with torch.inference_mode(), torch.autocast(first.device.type, enabled=False):
+    with torch.inference_mode(), _without_autocast(first.device.type):
         room = routing.room_for(spec, tensors, shape.experts)
         for start in range(0, tokens, chunk):
             part = {name: tensor[start : start + chunk] for name, tensor in inputs.items()}
@@ -50,6 +52,11 @@ def run(spec: Spec, tensors: Tensors) -> list[Tensor]:
         if dropped is not None:
             dropped.fill_(room.dropped if room else 0)
     return outputs
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    # Entering `autocast` takes a few percent of a one-token call, so do it only where it is on.
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def _layer(spec: Spec, tensors: Tensors, start: int, room: routing.Room | None) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from fused_moe.formats.packed import Packed, unpack
 from fused_moe.reference import workspace
-from fused_moe.reference.quantized import block_columns, blockwise_linear
+from fused_moe.reference.quantized import blockwise_linear, most_rows
 
+_HAS_MKL = torch.backends.mkl.is_available()  # as torch's x86 builds do
+_PARTS = 4
 _WIDEN_ROWS = 4  # from so many rows, an fp32 product repays the conversion of its matrix
 # The CPU features, on x86 and Arm, with which torch multiplies 16-bit floats quickly.
 _FEATURES = {
@@ -58,17 +61,50 @@ def grouped_linear(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, in
 
 def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
     """In the matrices' own dtype."""
-    sizes, transposed = list(counts.values()), matrices.mT
-    # A CPU's fp32 `mm` repacks its right operand, which a few rows do not repay.
-    swaps = matrices.is_cpu and matrices.dtype == torch.float32 and matrices.stride(2) == 1
-    result = rows.new_empty(len(rows), matrices.shape[1])
+    sizes, transposed, forms = list(counts.values()), matrices.mT, _faster_forms(matrices)
+    result = rows.new_empty(rows.shape[0], matrices.shape[1])
     sources, targets = rows.split_with_sizes(sizes), result.split_with_sizes(sizes)
     for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
-        if swaps and 2 <= size <= 4:
-            target.copy_((matrices[expert] @ source.T).T)
+        if size in forms:
+            forms[size](source, matrices[expert], target)
         else:
             torch.mm(source, transposed[expert], out=target)
     return result
+
+
+def _faster_forms(matrices: Tensor) -> dict[int, Callable[[Tensor, Tensor, Tensor], None]]:
+    """By number of rows, the forms of the product that beat `mm` on a CPU.
+
+    For one row, MKL and oneDNN read several neighbouring rows of the matrix at once. Those are short, so
+    the CPU prefetches them badly. Both forms for one row make them read long runs of memory instead.
+    """
+    if not matrices.is_cpu or matrices.stride(2) != 1:
+        return {}
+    regroups = _HAS_MKL and matrices.shape[1] % _PARTS == 0 and matrices.stride(1) == matrices.shape[2]
+    if matrices.dtype == torch.float32:
+        return dict.fromkeys((2, 3, 4), _swapped) | ({1: _far_rows_together} if regroups else {})
+    if matrices.dtype == torch.bfloat16 and regroups and not _is_emulated(matrices):
+        return {1: _rows_end_to_end}
+    return {}
+
+
+def _swapped(rows: Tensor, matrix: Tensor, out: Tensor) -> None:
+    """`mm` repacks its right operand, so make that the small one."""
+    out.copy_(F.linear(matrix, rows).T)
+
+
+def _far_rows_together(row: Tensor, matrix: Tensor, out: Tensor) -> None:
+    """Many small products, each with one row from every part of the matrix."""
+    parts = matrix.unflatten(0, (_PARTS, -1)).permute(1, 2, 0)
+    products = torch.bmm(row.expand(parts.shape[0], 1, -1), parts)
+    out.view(_PARTS, 1, -1).copy_(products.permute(2, 1, 0))
+
+
+def _rows_end_to_end(row: Tensor, matrix: Tensor, out: Tensor) -> None:
+    """A few rows of the matrix as one long row, times a block-diagonal operand. The zeros cost no time."""
+    diagonal = row.new_zeros(_PARTS, _PARTS * row.shape[1])
+    diagonal.as_strided((_PARTS, row.shape[1]), ((_PARTS + 1) * row.shape[1], 1)).copy_(row)
+    out.view(-1, _PARTS).copy_(F.linear(diagonal, matrix.view(-1, diagonal.shape[1])).T)
 
 
 def _widened_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int], least: int) -> Tensor:
@@ -92,7 +128,10 @@ def _widened_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int], leas
 
 
 def _is_emulated(matrices: Tensor) -> bool:
-    return matrices.is_cpu and matrices.dtype in _FEATURES and not _has_instructions(matrices.dtype)
+    """Whether torch multiplies these 16-bit matrices without instructions for their dtype."""
+    if not matrices.is_cpu or matrices.dtype not in _FEATURES:
+        return False
+    return not (_has_instructions(matrices.dtype) and torch.backends.mkldnn.enabled)
 
 
 @functools.cache
@@ -106,8 +145,7 @@ def _has_instructions(dtype: torch.dtype) -> bool:
 def _quantized_linear(rows: Tensor, matrices: Packed, counts: dict[int, int]) -> Tensor:
     """In fp32. On a CPU, the experts with the same small number of rows go together."""
     runs = dict(zip(counts, rows.split_with_sizes(list(counts.values())), strict=True))
-    # With more rows, scaling their sums would cost more than scaling the weights.
-    most = block_columns(matrices.format) // 2 if rows.is_cpu and _fp32_is_exact(rows) else 0
+    most = most_rows(matrices.format) if rows.is_cpu and _fp32_is_exact(rows) else 0
     results, by_size = {}, defaultdict(list)
     for expert, size in counts.items():
         if 0 < size <= most:

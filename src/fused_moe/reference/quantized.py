@@ -23,8 +23,13 @@ _SUMS_AT_ONCE = 1 << 20
 _FLOATS = {"e4m3": (1 << 7, ~0x407F, 2.0**8), "e2m1": (1 << 5, ~0x71FF, 2.0**14)}
 
 
+def most_rows(format: Format) -> int:
+    """The rows of an expert up to which `blockwise_linear` is faster than dequantising its matrix."""
+    return min(32, _block_columns(format) // (4 if format.bits == 8 else 2))
+
+
 @functools.lru_cache(maxsize=256)
-def block_columns(format: Format) -> int:
+def _block_columns(format: Format) -> int:
     """The longest run of columns that shares every scale and offset, and that one sum can cover."""
     cols = [layout.cols for layout in format.layouts().values() if layout.size[1] > 1]
     return math.gcd(format.k if format.bits == 8 else CHUNK, *cols)
@@ -32,7 +37,7 @@ def block_columns(format: Format) -> int:
 
 def blockwise_linear(x: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
     """fp32 x [experts, rows, K] times those experts' transposed matrices, as [experts, rows, N]."""
-    format, step = matrices.format, block_columns(matrices.format)
+    format, step = matrices.format, _block_columns(matrices.format)
     most = max(1, _SUMS_AT_ONCE * step // (x.shape[1] * format.n * format.k))
     if len(experts) > most:
         parts = [slice(start, start + most) for start in range(0, len(experts), most)]

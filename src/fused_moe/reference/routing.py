@@ -60,8 +60,8 @@ def slot_mask(slots: Tensor | None, scales: Tensor) -> Tensor:
 
 def _top(values: Tensor, count: int) -> Tensor:
     """The places of the `count` largest values, best first. Ties go to the lower place; NaN comes last."""
-    # Some sorts compare bits, so give them only one kind of zero and one kind of NaN.
-    keys = (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
+    # A GPU's sort may compare bits, so give it only one kind of zero and one kind of NaN.
+    keys = -values if values.is_cpu else (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
     return keys.argsort(stable=True)[..., :count]
 
 
@@ -177,9 +177,9 @@ class Room:
 
 def room_for(spec: Spec, tensors: Tensors, experts: int) -> Room | None:
     """The capacity of so many experts in a call with these inputs, if it has a limit."""
-    if not (share := spec.capacity):
+    if spec.options.capacity_factor is None:
         return None
-    first = principal(tensors)
+    first, share = principal(tensors), spec.capacity
     tokens = first.shape[:-1].numel()
     live = tensors["valid"].view(()).long().clamp(0, tokens) if "valid" in tensors else tokens
     limit = -(-live * share.numerator // share.denominator)
