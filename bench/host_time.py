@@ -18,7 +18,7 @@ import fused_moe
 from fused_moe.config.config import CARDS
 from fused_moe.core.call import flatten
 from fused_moe.nn.quantization import outline
-from fused_moe.runtime import cuda, launch, plans, registry, slots
+from fused_moe.runtime import cuda, launch, plans, registry, semaphores
 from fused_moe.runtime.launcher import Launcher
 
 
@@ -42,7 +42,7 @@ def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
         ),
         mock.patch.object(registry, "interpreting", bool),
         mock.patch.multiple(launch, _bound={}, _thread=launch._Thread()),
-        mock.patch.multiple(slots, _unused={}, _of_stream={}),
+        mock.patch.multiple(semaphores, _unused={}, _of_stream={}),
         mock.patch.object(launch.Compiled, "load", lambda *_: launcher),
         mock.patch.multiple(plans, _plans={}),
     ):
@@ -50,13 +50,13 @@ def stub_gpu(run: Callable[..., None]) -> Iterator[None]:
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """In the fastest batch, which other processes disturbed least."""
+    """CPU time in the fastest batch, which other processes disturbed least."""
 
     def batch() -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         for _ in range(100):
             call()
-        return (time.perf_counter() - start) * 1e4
+        return (time.process_time() - start) * 1e4
 
     return min(batch() for _ in range(101))
 

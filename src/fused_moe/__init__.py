@@ -4,7 +4,7 @@ from fused_moe import timeline
 from fused_moe.core.options import Activation, Groups
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.integrations.transformers.patch import patch, unpatch
-from fused_moe.integrations.transformers.patch import register as _register_with_transformers
+from fused_moe.integrations.transformers.registration import register as _register_with_transformers
 from fused_moe.nn.balance import GlobalBalance, balance_loss
 from fused_moe.nn.io import load, save, save_lora
 from fused_moe.nn.moe import Biases, MoE, Norm, Shared

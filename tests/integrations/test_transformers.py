@@ -16,7 +16,8 @@ import pytest
 import torch
 from torch import nn
 
-from fused_moe.integrations.transformers.patch import patch, register, unpatch
+from fused_moe.integrations.transformers.patch import patch, unpatch
+from fused_moe.integrations.transformers.registration import register
 from tests.support.tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 
 IDS = torch.arange(3, 19).view(2, 8)
@@ -391,7 +392,7 @@ def test_the_sentinel_of_expert_parallelism_is_an_empty_slot():
 
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_registration_in_either_import_order(ours_first):
-    ours = "from fused_moe.integrations.transformers.patch import register; register()"
+    ours = "from fused_moe.integrations.transformers.registration import register; register()"
     alone = "assert not {'transformers', 'triton'} & set(sys.modules)"
     theirs = "from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as known"
     steps = [ours, alone, theirs] if ours_first else [theirs, ours]

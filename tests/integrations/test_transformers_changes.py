@@ -12,10 +12,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.flop_counter import FlopCounterMode
 
-from fused_moe.integrations.transformers.patch import patch, register
+from fused_moe.integrations.transformers.patch import patch
 from tests.support.tiny_models import HIDDEN, block_of, error, first, tiny_model, transformers
-
-register()
 
 
 def tokens():
@@ -272,6 +270,12 @@ def test_the_experts_implementation_obeys(name, compiled, monkeypatch, compile_b
     for each in (block, stock):
         CHANGES[name][1](each, monkeypatch)
     assert error(first(call(x)), first(stock(x))) < 1e-5
+
+
+def test_the_experts_implementation_compiles_where_torch_passes_only_constants(monkeypatch, compile_block):
+    monkeypatch.setattr("fused_moe.integrations.transformers.experts._ONLY_CONSTANTS", True)
+    block, stock, x = experts_only("fused_moe"), experts_only("batched_mm"), tokens()
+    assert error(first(compile_block(block, fullgraph=True)(x)), first(stock(x))) < 1e-5
 
 
 def interleaved_gate(both):

@@ -3,11 +3,14 @@
 import copy
 import itertools
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_moe
 from fused_moe.parallel import Recorder, Recording
@@ -128,18 +131,82 @@ def test_the_sample_is_uniform_in_order_and_the_same_in_all_layers(batch):
     assert recording.counts.tolist() == [[200] * 100] * 2
 
 
-def test_it_never_reads_the_device():
-    """A meta tensor has no values, so any op that would make the host wait fails."""
-    from fused_moe.parallel.tally import Tally
+class Masked(Stack):
+    def forward(self, inputs_embeds, attention_mask, past_key_values=None):
+        return super().forward(inputs_embeds)
 
-    ids = torch.empty(5, 2, dtype=torch.int64, device="meta")
-    model = Stack(2)
-    recorder = Recorder(model)
-    recorder._tallies = [Tally(EXPERTS, 2, 4, ids.device) for _ in model.layers]
-    recorder._mask = torch.empty(1, 5, device="meta")
-    for index in range(2):
-        recorder._count(index, ids)
-    assert recorder._tallies[1].arrivals._version == 1
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.add(function)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("size", [(1, 5), (1, 1, 5, 9)])
+def test_it_never_waits_for_the_device(size):
+    model, cache = Masked(2), SimpleNamespace(get_seq_length=lambda: torch.tensor(2))
+    with Recorder(model) as recorder, Ops() as ops:
+        model(torch.randn(1, 5, 64), torch.ones(size, dtype=torch.bool), cache)
+    waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    # Indexing has the second tag only for the sake of boolean indices.
+    assert {op for op in ops.seen if waits & set(op.tags)} <= {torch.ops.aten.index.Tensor}
+    assert recorder.recording().counts.sum() == 20
+
+
+@pytest.mark.parametrize(("cached", "unused"), [(0, 0), (3, 0), (0, 4), (3, 4)])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_4d_mask_hides_padding_on_either_side(cached, unused, causal, additive):
+    model, x = Masked(2), torch.randn(2, 5, 64)
+    real = torch.tensor([[1, 1, 0, 1, 0], [0, 1, 1, 0, 0]]).bool()
+    keys = torch.cat([torch.ones(2, cached), real, torch.zeros(2, unused)], 1).bool()
+    mask = keys[:, None, None].expand(-1, 1, 5, -1)
+    mask = mask.tril(cached) if causal else mask
+    mask = torch.where(mask, 0.0, -1e9) if additive else mask
+    with Recorder(model) as recorder:
+        model(x, mask, SimpleNamespace(get_seq_length=lambda: cached))
+    assert_counts(recorder.recording(), model.routes(x[real]))
+
+
+@pytest.mark.parametrize(
+    "mask", [torch.ones(2, 3), torch.ones(2, 5, 5), object()], ids=["short", "3-D", "other"]
+)
+def test_a_mask_that_it_cannot_read_is_refused(mask):
+    with Recorder(model := Masked(1)), pytest.raises(ValueError, match="cannot tell padding"):
+        model(torch.randn(2, 5, 64), mask)
+
+
+def test_replaying_a_graph_that_was_captured_earlier_is_refused(monkeypatch):
+    class Graph:
+        replays = 0
+
+        def capture_begin(self):
+            pass
+
+        def replay(self):
+            self.replays += 1
+
+    def capture():
+        (graph := Graph()).capture_begin()
+        with mock.patch("fused_moe.nn.layer.is_capturing", return_value=True):
+            model(torch.randn(2, 64))
+        return graph
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    model = Stack(1)
+    earlier = capture()
+    with Recorder(Stack(1)):
+        earlier.replay()  # of another model
+    with Recorder(model):
+        capture().replay()
+        with pytest.raises(ValueError, match="captured before it started"):
+            earlier.replay()
+    earlier.replay()
+    assert earlier.replays == 2
 
 
 def test_under_compile_inference_mode_and_checkpointing():
@@ -210,7 +277,9 @@ def test_a_patched_model_gives_the_same_logits(family):
 def test_a_patched_blocks_identity_experts_are_not_recorded():
     from tests.support.tiny_models import tiny_model
 
-    fused_moe.patch(model := tiny_model("longcat_flash"))
+    with pytest.raises(ValueError, match=r"identity experts.*patch\(model\) first"):
+        Recorder(model := tiny_model("longcat_flash"))
+    fused_moe.patch(model)
     with Recorder(model) as recorder:
         model(torch.arange(3, 13)[None])
     assert recorder.recording().experts == model.config.n_routed_experts

@@ -1,8 +1,10 @@
 """The host's path to a GPU, with a stub in place of the launcher."""
 
 import dataclasses
+import functools
 import gc
 import itertools
+import re
 import runpy
 import weakref
 from pathlib import Path
@@ -21,9 +23,9 @@ from fused_moe.config.heuristics import heuristic
 from fused_moe.core.options import Options
 from fused_moe.core.spec import MAX_TOKENS, Shape, describe
 from fused_moe.reference.backward import runs
-from fused_moe.runtime import arguments, cuda, launch, plans, registry, scratch, slots
+from fused_moe.runtime import cuda, launch, plans, registry, scratch, semaphores
+from fused_moe.runtime.dispatch import run
 from fused_moe.runtime.offline import plain_tensors
-from fused_moe.runtime.ops import run_layer
 from tests.support import adapted, cases, offline
 
 host_time = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "host_time.py"))
@@ -37,6 +39,21 @@ def launches():
     seen = []
     with host_time["stub_gpu"](lambda *args: seen.append(args[9:])):
         yield seen
+
+
+@pytest.fixture
+def made():
+    """Each plan that is made."""
+    found, make = [], plans.make
+    with mock.patch.object(plans, "make", lambda call: found.append(make(call)) or found[-1]):
+        yield found
+
+
+@pytest.fixture
+def loads(launches):
+    """It is called whenever a launch needs a kernel or static arguments that it does not have."""
+    with mock.patch.object(launch.Compiled, "load", side_effect=launch.Compiled.load) as load:
+        yield load
 
 
 def parameters(kinds, values):
@@ -73,9 +90,9 @@ def in_memory(tensor):
         *(("controls", ""), ("adapters mixed", ""), ("adapters", "uint4"), ("plain", "e4m3-a8")),
     ],
 )
-def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch, name, format, tokens):
+def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, made, monkeypatch, name, format, tokens):
     options, outline, outputs = offline.variant(name, Shape(256, 128, 8, 2, format=format), tokens)
-    made, seen = [], []
+    allocated, seen = [], []
 
     def compile(plan, tensors):
         kinds = [mangle_type(value, specialize=type(value) is not int) for value in plan.outline(tensors)]
@@ -83,7 +100,7 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
         return mock.Mock(src=source, run=Recorder(source, seen), metadata=seen, function=7, packed_metadata=8)
 
     def keep(make):
-        return lambda *args: made.append(make(*args)) or made[-1]
+        return lambda *args: allocated.append(make(*args)) or allocated[-1]
 
     monkeypatch.setattr(launch.Compiled, "compile", compile)
     with (
@@ -91,10 +108,10 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, monkeypatch
         mock.patch.multiple(cuda, empty_strided=keep(cuda.empty_strided), current_stream=lambda _: 9),
     ):
         for tensors in [{key: in_memory(each) for key, each in outline.items()} for _ in range(2)]:
-            results = run_layer(tensors, options.to_json(), " ".join(outputs))
-            (plan,) = plans._plans.values()  # the second layer shares the plan, but not the addresses
-            memory = made[-1]
-            slot = mock.Mock(torch.Tensor, data_ptr=lambda: slots.slot_for(0, 9)[0])
+            results = run(options, tensors, outputs)
+            (plan,) = made  # the second layer shares the plan, but not the addresses
+            memory = allocated[-1]
+            slot = mock.Mock(torch.Tensor, data_ptr=lambda: semaphores.buffer_for(0, 9)[0])
             own = plan.arguments(tensors, results, memory, slot)
             compile(plan, tensors).run(plan.grid, 1, 1, 9, 7, 8, None, None, None, *own)
             assert seen.pop() == seen.pop() and not seen
@@ -121,20 +138,19 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("guards", [plans._Guards, None], ids=["guards", "no guards"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_parameter_that_changes_in_place_gets_another_plan(launches, monkeypatch, change, guards):
-    monkeypatch.setattr(plans, "_Guards", guards)
+def test_a_parameter_that_changes_in_place_gets_another_plan(launches, change, interfaces):
     layer, x = fused_moe.MoE(*cases.weights(), 2), torch.empty(3, 64)
     before, after = layer.down.data, CHANGES[change](layer.down.data)
-    with mock.patch.object(plans, "make", side_effect=lambda *_: mock.Mock(return_value=[x])) as make:
+    stand_ins = [mock.Mock(return_value=[x]) for _ in range(2)]
+    with mock.patch.object(plans, "make", side_effect=stand_ins):
         for layer.down.data in (before, before.clone(), after, after, before):
             layer(x)
-    assert [plan.call_count for plan in plans._plans.values()] == [3, 2] and make.call_count == 2
+    assert [plan.call_count for plan in stand_ins] == [3, 2]
 
 
 @pytest.mark.parametrize("targets", ["gate up", "down", "router", "shared_down", "shared_router"])
-def test_fewer_slots_at_the_same_addresses_get_other_arguments(launches, targets):
+def test_fewer_slots_at_the_same_addresses_get_other_arguments(loads, targets):
     layer = fused_moe.MoE(*cases.weights(), 2, **cases.every_option(64, 32, 8))
     layer = adapted.with_factors(layer, targets=targets.split())
     fewer = {
@@ -143,16 +159,16 @@ def test_fewer_slots_at_the_same_addresses_get_other_arguments(launches, targets
     }
     for each in (layer, fused_moe.MoE.from_tensors(layer.options, fewer)):
         each(torch.empty(3, 64))
-    assert len(launch._bound) == 2
+    assert loads.call_count == 2
 
 
-def test_the_key_follows_what_triton_specialises_on(launches):
+def test_the_key_follows_what_triton_specialises_on(loads, interfaces):
     layer, room = fused_moe.MoE(*cases.weights(), 2), torch.empty(40, 129)
     same = [torch.empty(40, 64), torch.empty(33, 64), torch.empty(40, 128)[:, :64], torch.empty(5, 8, 64)]
     others = [room[:, :64], room[:, :128:2], room.view(-1)[1:2561].view(40, 64), torch.empty(64, 40).T]
     for count, x in [*((1, x) for x in same), *enumerate(others, 2)]:
         layer(x)
-        assert len(launch._bound) == count
+        assert loads.call_count == count
 
 
 @pytest.mark.parametrize(
@@ -178,11 +194,11 @@ def test_an_amd_gpu_is_not_taken_for_hopper(monkeypatch):
     assert runs._generation.__wrapped__(torch.device("cuda")) == 0
 
 
-def test_a_tensor_may_be_passed_twice(launches):
+def test_a_tensor_may_be_passed_twice(launches, made):
     router, _, up, down = cases.weights()
     for _ in range(2):
         torch.ops.fused_moe.moe(torch.empty(3, 64), router, up, up, down, 2)
-    assert len(launches) == 2 and len(plans._plans) == 1
+    assert len(launches) == 2 and len(made) == 1
 
 
 def test_the_backend_variable_is_read_in_each_call(launches, monkeypatch):
@@ -193,22 +209,19 @@ def test_the_backend_variable_is_read_in_each_call(launches, monkeypatch):
         assert len(launches) == count
 
 
-def test_tiles_follow_the_load_of_the_experts_held_here(launches):
+def test_tiles_follow_the_load_of_the_experts_held_here(launches, made):
     """A sixteenth of the experts gets a sixteenth of the pairs."""
     _, *experts = cases.weights(dtype=torch.bfloat16)
     x, router = torch.empty(256, 64, dtype=torch.bfloat16), cases.randn(128, 64, dtype=torch.bfloat16)
     fused_moe.MoE(router[:8], *experts, 2)(x)
     fused_moe.MoE(router, *experts, 2, expert_map=torch.arange(128))(x)
-    assert [plan.config.rows for plan in plans._plans.values()] == [128, 16]
+    assert [plan.config.rows for plan in made] == [128, 16]
 
 
-def test_a_transposed_down_matrix_is_not_read_in_strips(launches):
+def test_a_transposed_down_matrix_is_not_read_in_strips():
     *others, down = cases.weights(dtype=torch.bfloat16)
-    with mock.patch.object(launch, "flatten", wraps=launch.flatten) as flatten:
-        for matrix in (down, down.mT.contiguous().mT):
-            fused_moe.MoE(*others, matrix, 2)(torch.empty(1, 64, dtype=torch.bfloat16))
-    bound = [call.args[0] for call in flatten.call_args_list if isinstance(call.args[0], arguments.Static)]
-    assert [bool(static.tiling.strip.value) for static in bound] == [True, False]
+    layers = (fused_moe.MoE(*others, matrix, 2) for matrix in (down, down.mT.contiguous().mT))
+    assert ["down is transposed" in layer.explain(1, card="h100") for layer in layers] == [False, True]
 
 
 def test_no_tokens_launch_nothing(launches):
@@ -226,15 +239,16 @@ def test_plans_keep_no_weights_alive(launches):
     assert alive() is None
 
 
-def test_warmup_covers_every_token_count(launches):
+def test_warmup_covers_every_token_count(launches, made):
     layers = torch.nn.Sequential(*(fused_moe.MoE(*cases.weights(), 2) for _ in range(3)))
     with mock.patch.object(launch, "compile_all") as compile_all:
         fused_moe.warmup(layers)
     warmed = [plan.key for plan, _ in compile_all.call_args.args[0]]
     assert len(warmed) == len(set(warmed)) <= len(BUCKETS) + 1 and not launches
+    made.clear()
     for tokens in (*range(1, 301), 600, 1500, 4095, 4096, 5000, 70000):
         layers[2](torch.empty(tokens, 64))
-    assert {plan.key for plan in plans._plans.values()} == set(warmed)
+    assert {plan.key for plan in made} == set(warmed)
 
 
 def test_warmup_refuses_a_model_with_no_layer():
@@ -242,13 +256,13 @@ def test_warmup_refuses_a_model_with_no_layer():
         fused_moe.warmup(torch.nn.Linear(2, 2))
 
 
-def test_launches_that_can_overlap_get_different_slots(launches):
-    eager = [slots.slot_for(0, stream)[0] for stream in (0, 7, 0)]
+def test_launches_that_can_overlap_get_different_semaphores(launches):
+    eager = [semaphores.buffer_for(0, stream)[0] for stream in (0, 7, 0)]
     assert eager[0] == eager[2] != eager[1]
     with mock.patch.multiple(cuda, capturing=lambda: True, zeroed=mock.Mock(side_effect=[1 << 30, 1 << 31])):
-        captured = [slots.slot_for(0, 7) for _ in range(2000)]
+        captured = [semaphores.buffer_for(0, 7) for _ in range(2000)]
     captured, private = zip(*captured, strict=True)
-    assert all(private) and not slots.slot_for(0, 7)[1]
+    assert all(private) and not semaphores.buffer_for(0, 7)[1]
     starts = sorted([*eager[:2], *captured])
     assert min(b - a for a, b in itertools.pairwise(starts)) >= 4 * launch.sync.SLOT_WORDS
 
@@ -282,6 +296,16 @@ def test_the_heuristic_is_always_legal(card):
                 check(heuristic(small, shape, tokens), small, shape, tokens)
 
 
-def test_the_host_time_benchmark_runs(capsys):
-    host_time["main"]()
-    assert capsys.readouterr().out.count("µs") == 9
+def test_the_host_time_benchmark_times_calls_that_launch(capsys):
+    """Were the stub to miss, it would time the torch reference."""
+    launched, main = [], host_time["main"]
+    stub = functools.partial(host_time["stub_gpu"], lambda *_: launched.append(True))
+
+    def launches_of(call):
+        launched.clear()
+        call()
+        return len(launched)
+
+    with mock.patch.dict(main.__globals__, stub_gpu=lambda _: stub(), microseconds=launches_of):
+        main()
+    assert set(re.findall(r"(\S+) µs", capsys.readouterr().out)) == {"1.0"}

@@ -10,7 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fused_moe.core.options import CONTROLS, Options
-from fused_moe.core.spec import HELD
+from fused_moe.core.roles import HELD
 
 _HELD = frozenset(HELD)
 _OPTIONS = (*(field.name for field in dataclasses.fields(Options)), "biases", "shared")

@@ -8,6 +8,7 @@ from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.options import SCORES
 from fused_moe.core.spec import INTEGERS
 from fused_moe.reference.layer import LOG_SCORES
+from fused_moe.runtime import compat
 
 
 def balance_loss(
@@ -55,7 +56,7 @@ class GlobalBalance(nn.Module):
         if not self.training:
             return balance_loss(logits, ids, mask, score=self.score, null_experts=self.null_experts)
         counts, scores = _tally(logits, ids, mask, self.score, self.null_experts)
-        if torch._C._current_graph_task_id() == -1:
+        if not compat.in_backward():
             self._add(counts)
         else:
             self._check_repeat(counts)

@@ -19,7 +19,8 @@ from torch.optim.optimizer import (
 )
 
 from fused_moe.checks import require
-from fused_moe.core.spec import FACTORS, is_reduced
+from fused_moe.core.roles import FACTORS
+from fused_moe.core.spec import is_reduced
 
 _SLOTS = -3  # their axis in a factor
 

@@ -14,13 +14,11 @@ from fused_moe.core.call import Call, Matrix, example_call, flatten, implied_dty
 from fused_moe.core.options import CONTROLS, KEYWORDS, Activation, Options
 from fused_moe.core.roles import ADAPTERS, EXACT, HELD, MATRICES, PARAMETERS, PLANE_NAMES
 from fused_moe.core.spec import FLOATS, Spec, matrix_of
-from fused_moe.formats.packed import ORDER, Packed
-from fused_moe.nn import attributes
+from fused_moe.formats.packed import Packed
+from fused_moe.nn import attributes, packing
+from fused_moe.nn.layer import Layer
 from fused_moe.nn.lora import Adaptable, Origin
-from fused_moe.runtime.dispatch import run
-
-# The planes of two formats can have equal names and shapes, and torch would copy them in silence.
-_PACKING = "packing"  # a buffer that holds a quantised layer's formats as text
+from fused_moe.runtime.explain import explain
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Norm:
     offset: float = 0.0
 
 
-class MoE(Adaptable):
+class MoE(Adaptable, Layer):
     """A Mixture-of-Experts layer that runs in one launch. It shares the tensors that it is given.
 
     router [E, H], or None when every call brings logits or ids; gate and up [E, I, H]; down [E, H, I].
@@ -72,7 +70,7 @@ class MoE(Adaptable):
     `groups` is a `Groups`. The routing controls are keywords too: see `Options`, or docs/routing.md.
     """
 
-    _computes = False  # as `attributes.computes`, which would cost every call time
+    _computes = False  # `attributes.computes(self)`, kept here to save each call the time
 
     def __init__(
         self,
@@ -125,8 +123,8 @@ class MoE(Adaptable):
     ) -> Self:
         """Build a layer from tensors under the names of its `state_dict`."""
         layer = cls.__new__(cls)
-        _check_packing(options, tensors.get(_PACKING))
-        layer._adopt(options, {name: each for name, each in tensors.items() if name != _PACKING}, dtype)
+        packing.check(options.formats, tensors.get(packing.NAME))
+        layer._adopt(options, {name: each for name, each in tensors.items() if name != packing.NAME}, dtype)
         layer.origin = origin or Origin()
         return layer
 
@@ -137,7 +135,8 @@ class MoE(Adaptable):
         require_choice("dtype", dtype, (None, *FLOATS))
         options, present = flatten(options, tensors)
         self._options = options
-        self._cut: set[str] = set()  # parameters whose gradients the tensors that they were given would miss
+        # Tensors that need a gradient and had to be wrapped as parameters, so that none would reach them
+        self._cut: set[str] = set()
         self._dtype = example_call(options, present, 0, dtype).describe().dtype
         self._slotted = not present.keys().isdisjoint(ADAPTERS)
         planes = [name for matrix, _ in options.formats for name in PLANE_NAMES[matrix].values()]
@@ -166,8 +165,9 @@ class MoE(Adaptable):
     @torch.inference_mode(False)  # or a later `load_state_dict` could not write to it
     def _write_packing(self) -> None:
         if self.options.formats:
-            text, device = "\n".join(_packing(self.options)).encode(), self.tensors["up"].device
-            self.register_buffer(_PACKING, torch.tensor(list(text), dtype=torch.uint8, device=device))
+            self.register_buffer(
+                packing.NAME, packing.as_tensor(self.options.formats, self.tensors["up"].device)
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         attributes.check_assignment(self, name, value, type(self).forward is not MoE.forward)
@@ -204,7 +204,7 @@ class MoE(Adaptable):
     @property
     def tensors(self) -> dict[str, Tensor]:
         """What a call computes with, by name. A parametrised or pruned tensor is given by its result."""
-        held = self._parameters | self._buffers | {_PACKING: None}
+        held = self._parameters | self._buffers | {packing.NAME: None}
         if self._computes:
             attributes.recompute(self)
             held = attributes.with_computed(self, held)
@@ -254,26 +254,19 @@ class MoE(Adaptable):
         protect  booleans that broadcast likewise: true where a token's experts are not to be pruned
         outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
         """
-        tensors = {"x": x, **self._parameters, **self._buffers, _PACKING: None}
+        tensors = {"x": x, **self._parameters, **self._buffers, packing.NAME: None}
         if self._computes:
             tensors = attributes.with_computed(self, tensors)
         if self._slotted:
             self._note_capture(x)
-        if (
-            not outputs
-            and logits is None
-            and ids is None
-            and weights is None
-            and valid is None
-            and adapters is None
-            and protect is None
-        ):
-            return run(self._options, tensors)[0]
+        routed = logits is not None or ids is not None or weights is not None
+        if not (routed or outputs) and valid is None and adapters is None and protect is None:
+            return self._run_routed(self._options, tensors)[0]
         require(not isinstance(outputs, str), "outputs must be a list of names, not one string")
         tensors |= inputs_of(
             x, adapters=adapters, protect=protect, logits=logits, ids=ids, weights=weights, valid=valid
         )
-        results = run(self._options, tensors, ("y", *outputs))
+        results = self._run_routed(self._options, tensors, ("y", *outputs))
         return tuple(results) if outputs else results[0]
 
     def example_calls(self, tokens: int) -> list[Call]:
@@ -285,9 +278,11 @@ class MoE(Adaptable):
 
         card  a name such as "h200", in place of the layer's own device
         """
-        from fused_moe.cli.explain import explain_layer  # which imports this module
+        (call,) = self.example_calls(1)
+        return explain(call.options, call.tensors, tokens, card)
 
-        return explain_layer(self, tokens, card)
+    def _route_sizes(self) -> tuple[int, int]:
+        return self.spec.real, self.options.top_k
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = {name: buffer for name, buffer in self._buffers.items() if name in HELD}
@@ -319,10 +314,10 @@ class MoE(Adaptable):
         pairing.export(self._parameters, state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
-        noted = metadata.get(_PACKING, []) if "version" in metadata else None
-        _check_packing(self.options, state.get(prefix + _PACKING), noted, prefix)
-        if _PACKING in self._buffers:
-            state.setdefault(prefix + _PACKING, self._buffers[_PACKING])  # older states lack it
+        noted = metadata.get(packing.NAME, []) if "version" in metadata else None
+        packing.check(self.options.formats, state.get(prefix + packing.NAME), noted, prefix)
+        if packing.NAME in self._buffers:
+            state.setdefault(prefix + packing.NAME, self._buffers[packing.NAME])  # older states lack it
         super()._load_from_state_dict(state, prefix, metadata, *others)
         if metadata.get("assign_to_params_buffers"):
             pairing.assigned(self._parameters, state, prefix)
@@ -353,18 +348,5 @@ def _refuse_gradient(cut: set[str], name: str, _: Tensor) -> None:
     )
 
 
-def _packing(options: Options) -> list[str]:
-    return [f"{name}: {format} in order {ORDER}" for name, format in options.formats]
-
-
 def _note_packing(layer: MoE, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    metadata[_PACKING] = _packing(layer.options)
-
-
-def _check_packing(options: Options, text: Any, noted: list[str] | None = None, prefix: str = "") -> None:
-    """Refuse a state whose buffer `text`, or else whose metadata, gives other formats."""
-    if text is not None and not text.is_meta:
-        noted = bytes(text.tolist()).decode().splitlines()
-    problem = f"{prefix}up: this state_dict's experts are not quantised as the layer's are"
-    advice = "fused_moe.save and fused_moe.load carry a layer with its formats"
-    require(noted in (None, _packing(options)), f"{problem}; {advice}")
+    metadata[packing.NAME] = packing.lines(layer.options.formats)

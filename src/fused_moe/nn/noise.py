@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_moe.checks import require
-from fused_moe.core.calls import by_token
+from fused_moe.core.call import inputs_of
 from fused_moe.nn.moe import MoE
 from fused_moe.reference import layer as reference
 from fused_moe.reference.products import exact_linear
@@ -46,8 +46,7 @@ class NoisyTopK(nn.Module):
     def _logits(self, x: Tensor, valid: Tensor | None, adapters: Tensor | None) -> Tensor:
         spec, tensors = self._spec, self.layer.tensors
         require(x.shape[-1:] == (spec.shape.hidden,), f"x must be [..., {spec.shape.hidden}]")
-        if adapters is not None:
-            tensors["adapters"] = by_token("adapters", "integer", adapters, x)
+        tensors |= inputs_of(x, adapters=adapters)
         if valid is not None:  # NaN in the padding would reach the router's gradient
             x = x.masked_fill(reference.is_padding(x, valid), 0)
         with torch.autocast(x.device.type, enabled=False):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_choice
 from fused_moe.core import pairing
-from fused_moe.core.spec import EIGHT_BIT, MATRICES, PARAMETERS
+from fused_moe.core.roles import MATRICES, PARAMETERS
+from fused_moe.core.spec import EIGHT_BIT
 from fused_moe.formats.packed import Format, Packed, format_of, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Quantized
 from fused_moe.formats.rounding import FORMATS

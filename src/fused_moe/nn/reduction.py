@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_count
 from fused_moe.core.factors import Factors
-from fused_moe.core.spec import EIGHT_BIT, FACTORS, RANKS
+from fused_moe.core.roles import FACTORS, RANKS, ROUTED
+from fused_moe.core.spec import EIGHT_BIT
 from fused_moe.formats.packed import Packed, unpack
 from fused_moe.nn.lora import aligned
 from fused_moe.nn.moe import MoE
@@ -66,7 +67,9 @@ def reduce_rank(layer: MoE, rank: int) -> tuple[MoE, Reduction]:
         else:
             tensors[name] = matrix.clone()
     kept = [
-        format.code for name, format in layer.options.formats if name not in chosen and "shared" not in name
+        format.code
+        for name, format in layer.options.formats
+        if name not in chosen and name in ROUTED.matrices
     ]
     eight_bit = layer.options.quantize_activations and any(code in EIGHT_BIT for code in kept)
     options = replace(layer.options, formats=(), quantize_activations=eight_bit)

@@ -13,8 +13,9 @@ from fused_moe import checkpoints
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
-from fused_moe.core.calls import example_inputs
-from fused_moe.core.options import Options
+from fused_moe.core.call import Call, example_inputs, inputs_of
+from fused_moe.core.options import Options, options_with
+from fused_moe.core.roles import Stage
 from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
@@ -22,8 +23,7 @@ from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import Placement, load_placements
 from fused_moe.parallel.state import Split
 from fused_moe.reference.controls import room_for
-from fused_moe.runtime.ops import run_layer
-from fused_moe.runtime.warming import Call
+from fused_moe.runtime.dispatch import run
 
 PlacementLike = Placement | str | os.PathLike[str] | None
 
@@ -90,7 +90,7 @@ class ExpertParallel(shards.Shard):
     def _split(self, name: str, ranks: Sequence[shards.Held]) -> Split | None:
         if name not in shards.EXPERT_TENSORS:
             return None
-        formats = (held.formats.get(shards.MATRIX_OF.get(name, "")) for held in ranks)
+        formats = (held.formats.get(shards.matrix_name(name)) for held in ranks)
         if any(each and max(each.experts, each.outer_experts) > 1 for each in formats):
             return self._end_to_end(name, ranks)  # experts share their scales
         return Split(Layout.of_experts(self.group, self.placement.ranks))
@@ -106,11 +106,11 @@ class ExpertParallel(shards.Shard):
     def _plan(self) -> None:
         layer, self._spec = self.local, self.local.spec
         options = replace(layer.options, capacity_factor=None)  # no launch sees all of this rank's pairs
-        plain = Options(**{name: getattr(options, name) for name in shards.EXPERT_OPTIONS})
+        plain = Options(**{name: getattr(options, name) for name in options_with(Stage.EXPERTS)})
         formats = tuple(pair for pair in options.formats if pair[0] in shards.EXPERT_TENSORS)
-        self._experts_json = replace(plain, formats=formats).to_json()
-        self._router_json = replace(options, formats=(), quantize_activations=False).to_json()
-        self._home_json = options.to_json()
+        self._expert_options = replace(plain, formats=formats)
+        self._router_options = replace(options, formats=(), quantize_activations=False)
+        self._home_options = options
         self._only_routes = not any(name in shards.ONCE_A_TOKEN for name in shards.in_use(layer))
         self._nowhere: dict[torch.device, Tensor] = {}
 
@@ -133,16 +133,16 @@ class ExpertParallel(shards.Shard):
         """
         try:
             common, experts = self._tensors()
-            tensors, options, names = self._home_call(
-                shards.check_call(x, logits, ids, weights, valid, protect, outputs) | common, experts, outputs
-            )
-            home = dict(zip(names, run_layer({**tensors}, options, " ".join(names)), strict=True))
+            shards.check_outputs(outputs)
+            inputs = inputs_of(x, logits=logits, ids=ids, weights=weights, valid=valid, protect=protect)
+            call = self._home_call(inputs | common, experts, outputs)
+            home = dict(zip(call.outputs, self._run_routed(*call), strict=True))
         except Exception:
             if max_tokens is None:
                 Exact.refuse(self.local.tensors["up"].device, self.group)
             raise
         ids = home["ids"]
-        if room := room_for(self._spec, tensors, self.placement.experts):
+        if room := room_for(self._spec, call.tensors, self.placement.experts):
             over = room.overflow(ids)
             ids, home["weights"] = ids.masked_fill(over, -1), home["weights"].masked_fill(over, 0)
         if "dropped" in outputs:
@@ -154,7 +154,7 @@ class ExpertParallel(shards.Shard):
             ids = torch.add(slots, ranks, alpha=self._stride).int()
         message = rows, weights, ids
         trip = Exact(ranks, message, self.group) if max_tokens is None else self._fixed(len(rows), max_tokens)
-        (results,) = run_layer({**self._arrived(*trip.spread(*message)), **experts}, self._experts_json)
+        (results,) = run(self._expert_options, self._arrived(*trip.spread(*message)) | experts)
         y = trip.collect(results).view(x.shape)
 
         sizes = exchange.row_bytes(message), results.shape[1] * results.itemsize
@@ -170,13 +170,9 @@ class ExpertParallel(shards.Shard):
         """What `warmup` compiles."""
         (common, experts), top_k = self._tensors(), self.local.options.top_k
         inputs = example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
-        tensors, options, names = self._home_call(inputs | common, experts, ())
         routes = (inputs["x"].new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
         arrived = self._arrived(*exchange.as_one([inputs["x"], *routes], torch.empty_like))
-        return [
-            (Options.from_json(options), tensors, names),
-            (Options.from_json(self._experts_json), arrived | experts, ("y",)),
-        ]
+        return [self._home_call(inputs | common, experts, ()), Call(self._expert_options, arrived | experts)]
 
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Those that every rank has, and the experts', wired so that all copies get the whole gradient."""
@@ -192,22 +188,22 @@ class ExpertParallel(shards.Shard):
 
     def _home_call(
         self, tensors: dict[str, Tensor], experts: dict[str, Tensor], outputs: Sequence[str]
-    ) -> tuple[dict[str, Tensor], str, tuple[str, ...]]:
-        """The tensors, options and outputs of one launch for the whole layer but its routed experts."""
+    ) -> Call:
+        """One launch for the whole layer but its routed experts."""
         names, x = ["ids", "weights", *(name for name in outputs if name != "dropped")], tensors["x"]
         autocasts = torch.is_autocast_enabled(x.device.type)
         if self._only_routes and "router" in tensors and tensors.keys().isdisjoint(("ids", "logits")):
-            options, dtype = self._router_json, self.local.dtype
+            options, dtype = self._router_options, self.local.dtype
             require(x.dtype == dtype or autocasts, f"x must be {dtype}, as the layer is; got {x.dtype}")
         else:
-            options = self._home_json
+            options = self._home_options
             names += ["y"] + ["normed"] * (self.local.options.norm is not None)
             # A call with a norm or a shared expert must have routed ones too, though none is read.
             unread = {name: each.detach() if each.requires_grad else each for name, each in experts.items()}
             if autocasts:  # which would copy them all
                 unread = {name: each[:1] for name, each in unread.items()}
             tensors = tensors | unread | {"expert_map": self._map_to_nowhere(experts["up"].device)}
-        return tensors, options, tuple(dict.fromkeys(names))
+        return Call(options, tensors, tuple(dict.fromkeys(names)))
 
     def _arrived(self, rows: Tensor, weights: Tensor, ids: Tensor) -> dict[str, Tensor]:
         """The inputs of the local experts. A pair that another rank serves is an empty slot."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -74,17 +74,6 @@ class Layout:
             return [whole]
 
         return exchange.linear(join, lambda gradients: [self.cut(gradients[0])], local)[0]
-
-
-def restore_part(local: Tensor, dim: int, length: int, held: Any, owned: Any, even: bool) -> Tensor:
-    """Files of `torch.save` name this function, so it must keep its name, its module and its arguments."""
-    from fused_moe.parallel.parts import Part  # DTensor is slow to import
-
-    held, owned = (tuple(map(Run._make, runs)) for runs in (held, owned))
-    return Part(local, Layout(None, dim, length, held, owned, even, stored=True))
-
-
-torch.serialization.add_safe_globals([restore_part])
 
 
 def _runs(slots: Iterable[tuple[int, int]]) -> tuple[Run, ...]:

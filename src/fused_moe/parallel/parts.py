@@ -23,7 +23,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_typ
 from torch.utils._pytree import tree_map_only
 
 from fused_moe.checks import require
-from fused_moe.parallel.layouts import Layout, Run, restore_part
+from fused_moe.parallel.layouts import Layout, Run
 
 # Torch's functions, by name, under the rule that each follows. Any other is refused.
 _OF_THE_SHAPE = {
@@ -179,6 +179,12 @@ class Part(DTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         _refuse(str(func))
+
+
+def restore_part(local: Tensor, dim: int, length: int, held: Any, owned: Any, even: bool) -> Part:
+    """Files of `torch.save` name this function, so it must keep its name, its module and its arguments."""
+    held, owned = (tuple(map(Run._make, runs)) for runs in (held, owned))
+    return Part(local, Layout(None, dim, length, held, owned, even, stored=True))
 
 
 def _refuse(name: str) -> NoReturn:

@@ -1,28 +1,32 @@
-"""`Recorder`: counts a model's routes on the device. It wraps the layers' methods only while it is on."""
+"""`Recorder`: counts a model's routes on the device. It hooks into the model only while it is on."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from fused_moe.checks import require, require_count
-from fused_moe.integrations.transformers.patch import FusedBlock
-from fused_moe.nn.moe import MoE
+from fused_moe.nn.layer import Layer
 from fused_moe.parallel.experts import ExpertParallel
 from fused_moe.parallel.recording import SAMPLE, Recording
-from fused_moe.parallel.shards import Shard
 from fused_moe.parallel.tally import Tally, gather
+from fused_moe.runtime import compat
 
 Method = Callable[..., Any]
 
 _ADVICE = "; for a transformers model, call fused_moe.patch(model) first"
+_HIDES = -1000  # an additive attention mask is below this where it hides a token
+
+_running: WeakSet["Recorder"] = WeakSet()
+_captured_under: WeakKeyDictionary[Any, WeakSet["Recorder"]] = WeakKeyDictionary()  # by CUDA graph
 
 
-class _Wrapper(functools.partial[Any]):
+class _Hook(functools.partial[Any]):
     """Unlike a closure, it follows its module into a copy."""
 
 
@@ -38,38 +42,37 @@ class Recorder:
         require_count("sample", sample)
         self._model, self._layers = model, list(dict.fromkeys(_layers(model)))
         require(self._layers, f"this {type(model).__name__} has no MoE layer that shows its routes{_ADVICE}")
-        experts = sorted({_experts_of(layer) for layer in self._layers})
+        experts, choices = (sorted(set(each)) for each in zip(*map(_sizes_of, self._layers), strict=True))
         require(len(experts) == 1, f"the layers have {experts} experts; record those of one size together")
-        self._tallies = [
-            Tally(experts[0], _top_k_of(layer), sample, _device_of(layer)) for layer in self._layers
-        ]
-        choices = sorted({tally.top_k for tally in self._tallies})
         require(len(choices) == 1, f"the layers have top_k {choices}; record those of one top_k together")
-        self._wrapped: list[tuple[nn.Module, str, Method | None]] = []
-        self._mask: Any = None
+        self._tallies = [Tally(experts[0], choices[0], sample, _device_of(layer)) for layer in self._layers]
+        self._replaced: list[tuple[nn.Module, str, Method | None]] = []
+        self._mask: tuple[Any, Any] = None, None  # of the running forward, and the length of its cache
         self._last: tuple[int, Tensor] | None = None
 
     def start(self) -> Self:
         require(not any(map(_is_recorded, self._layers)), "a recorder is already on for these layers")
         require(self._layers == list(dict.fromkeys(_layers(self._model))), "the model's layers have changed")
         for index, layer in enumerate(self._layers):
-            if isinstance(layer, FusedBlock):
-                self._wrap(layer, "_launch", self._block, index)
+            if isinstance(layer, Layer):
+                self._set(layer, "_route_hook", _Hook(self._count, index))
             else:
-                self._wrap(layer, "forward", self._layer if _is_ours(layer) else self._experts, index)
+                self._wrap(layer, self._stock_experts, index)
         for module in self._model.modules():
-            signature = inspect.signature(type(module).forward)
-            if {"attention_mask", "inputs_embeds"} <= signature.parameters.keys():
-                self._wrap(
-                    module, "forward", self._masked, list(signature.parameters).index("attention_mask") - 1
-                )
+            names = list(inspect.signature(type(module).forward).parameters)[1:]
+            if {"attention_mask", "inputs_embeds"} <= set(names) and any(True for _ in _layers(module)):
+                self._wrap(module, self._masked, names)
+        _running.add(self)
+        if self._misses_graphs():
+            _watch_graphs(torch.cuda.CUDAGraph)
         return self
 
     def stop(self) -> None:
         """A graph that was captured meanwhile goes on counting."""
         self._last = None
-        while self._wrapped:
-            module, name, before = self._wrapped.pop()
+        _running.discard(self)
+        while self._replaced:
+            module, name, before = self._replaced.pop()
             del vars(module)[name]
             if before is not None:
                 vars(module)[name] = before
@@ -90,100 +93,111 @@ class Recorder:
         require(len(groups) <= 1, "the layers are in different process groups; record each group apart")
         return gather(self._tallies, groups)
 
-    def _wrap(self, module: nn.Module, name: str, wrapper: Method, argument: int) -> None:
-        self._wrapped.append((module, name, vars(module).get(name)))
-        inner = getattr(module, name)
-        outer = _Wrapper(wrapper, inner, argument)
-        outer.__wrapped__ = inner  # type: ignore[attr-defined]  # transformers reads the signature
-        vars(module)[name] = outer
+    def _set(self, module: nn.Module, name: str, hook: _Hook) -> None:
+        self._replaced.append((module, name, vars(module).get(name)))
+        vars(module)[name] = hook
 
-    def _layer(
-        self, forward: Method, index: int, x: Tensor, *, outputs: Sequence[str] = (), **inputs: Any
-    ) -> Any:
-        asked = isinstance(outputs, str) or "ids" in outputs
-        results = forward(x, outputs=outputs if asked else (*outputs, "ids"), **inputs)
-        self._count(index, results[1 + outputs.index("ids") if asked else -1])
-        return results if asked else results[:-1] if outputs else results[0]
+    def _wrap(self, module: nn.Module, wrapper: Method, argument: object) -> None:
+        """For modules that are not ours. A compiled model would not notice a forward hook that came later."""
+        outer = _Hook(wrapper, module.forward, argument)
+        outer.__wrapped__ = module.forward  # type: ignore[attr-defined]  # transformers reads the signature
+        self._set(module, "forward", outer)
 
-    def _block(
-        self, launch: Method, index: int, x: Tensor, modules: Any, outputs: tuple[str, ...], *more: Any
-    ) -> Any:
-        results = launch(x, modules, (*outputs, "ids"), *more)
-        self._count(index, results["ids"])
-        return results
-
-    def _experts(self, forward: Method, index: int, *args: Any, **kwargs: Any) -> Any:
+    def _stock_experts(self, forward: Method, index: int, *args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         self._count(index, next(each for each in tensors if not each.is_floating_point()))
         return forward(*args, **kwargs)
 
-    def _masked(self, forward: Method, position: int, *args: Any, **kwargs: Any) -> Any:
-        outer, self._mask = (
-            self._mask,
-            args[position] if position < len(args) else kwargs.get("attention_mask"),
-        )
+    def _masked(self, forward: Method, names: list[str], *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        cache: Any
+        mask, cache, outer = given.get("attention_mask"), given.get("past_key_values"), self._mask
+        if isinstance(mask, Mapping):  # one for each kind of attention
+            mask = next((each for each in mask.values() if each is not None), None)
+        # A static cache counts in a tensor, which the layers will change.
+        needed = getattr(mask, "ndim", 0) == 4 and hasattr(cache, "get_seq_length")
+        self._mask = mask, cache.get_seq_length() + 0 if needed else None
         try:
             return forward(*args, **kwargs)
         finally:
             self._mask = outer
 
+    def _misses_graphs(self) -> bool:
+        return any(getattr(layer, "_graphed_without_hook", False) for layer in self._layers)
+
     def _count(self, index: int, ids: Tensor) -> None:
-        # Activation checkpointing runs a layer again in the backward pass.
-        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        if not torch.compiler.is_compiling() and compat.in_backward():
             return
         tally = self._tallies[index]
         ids = ids.reshape(-1, ids.shape[-1]).to(tally.device)
         real = (ids >= 0) & (ids < tally.experts)
-        if (unpadded := _unpadded(self._mask, len(ids))) is not None:
-            real &= unpadded.to(tally.device)[:, None]
+        if self._mask[0] is not None and len(ids):
+            real &= _unpadded(*self._mask, len(ids)).to(tally.device)[:, None]
         ids = torch.where(real, ids.long(), tally.experts)
         follows = self._last is not None and self._last[0] == index - 1 and len(self._last[1]) == len(ids)
         tally.add(ids, self._last[1] if follows and self._last else None)
         self._last = index, ids
 
 
-def _unpadded(mask: Any, tokens: int) -> Tensor | None:
-    """[tokens]: which tokens of a call its attention mask calls real."""
-    if isinstance(mask, Mapping):  # one for each kind of attention
-        mask = next((each for each in mask.values() if each is not None), None)
-    if not isinstance(mask, Tensor) or not tokens or tokens % len(mask):
-        return None
-    if mask.ndim == 4:  # as `generate` makes for a static cache: padding, on the left, attends to nothing
-        mask = (mask[:, 0] == 0 if mask.is_floating_point() else mask[:, 0]).any(-1)
-    length = tokens // len(mask)  # the mask also covers the cache
-    return mask[:, -length:].flatten() != 0 if mask.ndim == 2 and length <= mask.shape[1] else None
+def _unpadded(mask: Any, cached: Any, tokens: int) -> Tensor:
+    """[tokens]: which tokens of a call its attention mask calls real. The mask also covers the cache."""
+    problem = "a Recorder cannot tell padding from tokens by this attention_mask"
+    require(isinstance(mask, Tensor) and mask.ndim in (2, 4), f"{problem}; pass a tensor [batch, length]")
+    length = mask.shape[2] if mask.ndim == 4 and mask.shape[2] > 1 else tokens // len(mask)
+    if not 0 < length <= mask.shape[-1] or tokens % (len(mask) * length):
+        raise ValueError(f"{problem}: it is {list(mask.shape)}, and a layer has {tokens} tokens")
+    if mask.ndim == 2:
+        return mask[:, -length:].flatten() != 0
+    # A real token attends to itself. A static cache has unused places after the newest tokens.
+    queries = torch.arange(length, device=mask.device)
+    keys = queries + (mask.shape[-1] - length)
+    if cached is not None:
+        keys = keys.minimum(queries + cached)
+    own = mask[:, 0].expand(tokens // length, length, -1)[:, queries, keys].flatten()
+    return own > _HIDES if own.is_floating_point() else own != 0
+
+
+@functools.cache
+def _watch_graphs(graphs: Any) -> None:
+    """A replay runs no Python of the model's, so only torch's class can tell that calls went uncounted."""
+    capture_begin, replay = graphs.capture_begin, graphs.replay
+
+    def noted_capture(graph: Any, *args: Any, **kwargs: Any) -> None:
+        _captured_under[graph] = _running.copy()
+        capture_begin(graph, *args, **kwargs)
+
+    def checked_replay(graph: Any) -> None:
+        missed = any(each._misses_graphs() for each in _running - _captured_under.get(graph, WeakSet()))
+        require(not missed, "a Recorder cannot count a CUDA graph that was captured before it started")
+        replay(graph)
+
+    graphs.capture_begin, graphs.replay = noted_capture, checked_replay
 
 
 def _is_recorded(layer: nn.Module) -> bool:
-    return any(isinstance(each, _Wrapper) for each in vars(layer).values())
-
-
-def _is_ours(module: nn.Module) -> bool:
-    return isinstance(module, MoE | Shard)
+    return any(isinstance(each, _Hook) for each in vars(layer).values())
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    # transformers gives `has_gate` to the experts modules that are called with ids.
-    if _is_ours(module) or isinstance(module, FusedBlock) or hasattr(module, "has_gate"):
+    if isinstance(module, Layer):
+        yield module
+        return
+    # Such a block gives its experts made-up ids in place of those of the identity experts.
+    identities = getattr(module, "zero_expert_num", 0)
+    require(
+        not identities, f"{type(module).__name__} does not show the routes of its identity experts{_ADVICE}"
+    )
+    if hasattr(module, "has_gate"):  # transformers gives it to the experts modules that are called with ids
         yield module
     else:
         for child in module.children():
             yield from _layers(child)
 
 
-def _experts_of(layer: Any) -> int:
-    if isinstance(layer, FusedBlock):
-        plan = layer._fused_plan
-        return len(plan.tensors(layer._family, plan.modules(layer, []))["router"]) - plan.options.weightless
-    return getattr(layer, "local", layer).spec.real if _is_ours(layer) else layer.num_experts
-
-
-def _top_k_of(layer: Any) -> int:
-    if isinstance(layer, FusedBlock):
-        return layer._fused_plan.options.top_k
-    return (
-        getattr(layer, "local", layer).options.top_k if _is_ours(layer) else layer.config.num_experts_per_tok
-    )
+def _sizes_of(layer: Any) -> tuple[int, int]:
+    if isinstance(layer, Layer):
+        return layer._route_sizes()
+    return layer.num_experts, layer.config.num_experts_per_tok
 
 
 def _device_of(layer: nn.Module) -> torch.device:

@@ -1,6 +1,5 @@
-"""What both kinds of parallel layer share: the role of each setting, the state, and the ranks' agreement."""
+"""What both kinds of parallel layer share: the state, and the ranks' agreement."""
 
-import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -12,43 +11,32 @@ from torch import Tensor, nn
 
 from fused_moe.checks import require
 from fused_moe.core import pairing
-from fused_moe.core.calls import by_token
-from fused_moe.core.spec import PLANE_NAMES
+from fused_moe.core.options import options_with
+from fused_moe.core.roles import ADAPTERS, HELD, PLANE_NAMES, ROLES, ROUTED, Stage
 from fused_moe.formats.packed import Format, Packed
-from fused_moe.nn.moe import MoE, _packing
+from fused_moe.nn import packing
+from fused_moe.nn.layer import Layer
+from fused_moe.nn.moe import MoE
 from fused_moe.parallel.exchange import Group, as_bytes
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.state import Registry, Split
 
-
-def _with_planes(*matrices: str) -> tuple[str, ...]:
-    return tuple(name for matrix in matrices for name in PLANE_NAMES[matrix].values())
-
-
-# Options and tensors, by where they act. One in no list could be lost or applied twice, so it is refused.
-ROUTING = (
-    "top_k", "score", "renormalize", "epsilon", "scale", "groups",
-    "router", "router_bias", "select_bias", "expert_scale",
-    "null_experts", "prune_below", "prune_renormalize", "capacity_factor",
-)  # fmt: skip
-EXPERT_OPTIONS = (
-    "top_k",
-    "activation",
-    "weight_on_input",
-    "formats",
-    "quantize_activations",
-    "batch_invariant",
-)
-EXPERT_TENSORS = (*_with_planes("gate", "up", "down"), "gate_bias", "up_bias", "down_bias")
+# A layer that uses anything with no stage is refused, since that could be lost or applied twice.
+_TENSORS = {name: ROLES[name].stage for name in HELD if name not in ADAPTERS}
+EXPERT_TENSORS = tuple(name for name, stage in _TENSORS.items() if stage is Stage.EXPERTS)
 ONCE_A_TOKEN = (
-    "norm", "norm_epsilon", "norm_offset", "norm_weight", "norm_bias", "residual", "identity_experts",
-    *_with_planes("shared_gate", "shared_up", "shared_down"), "shared_router",
-)  # fmt: skip
-KNOWN = frozenset((*ROUTING, *EXPERT_OPTIONS, *EXPERT_TENSORS, *ONCE_A_TOKEN, "expert_map", "packing"))
+    *options_with(Stage.TOKEN),
+    *(name for name, stage in _TENSORS.items() if stage is Stage.TOKEN),
+)
+KNOWN = frozenset((*options_with(*Stage), *_TENSORS, packing.NAME))
 OUTPUTS = ("logits", "ids", "weights", "normed", "dropped")
 
 Facts = dict[str, Any]  # what must be equal on all the ranks that state it
-MATRIX_OF = {name: matrix for matrix, names in PLANE_NAMES.items() for name in names.values()}
+
+
+def matrix_name(name: str) -> str:
+    """Of a quantised plane, that of its matrix. Any other tensor's is its own."""
+    return (name in ROLES and ROLES[name].matrix) or name
 
 
 class Held(NamedTuple):
@@ -59,14 +47,13 @@ class Held(NamedTuple):
     part: list[int]  # its rank, the number of ranks, and a checksum of its experts
 
 
-class Shard(nn.Module):
+class Shard(Layer):
     """One rank's part of a layer. A call uses the plain tensors of `local`, which is no submodule.
 
     The parameters, buffers and `state_dict` show them as the whole layer's: DTensors, where ranks differ.
     """
 
     local: MoE
-    packing: Tensor | None  # the whole layer's entry of that name
     _derived: tuple[str, ...] = ()  # the local buffers that follow from the split, and so are no state
 
     def _hold(self, local: MoE, group: Group, experts: Sequence[int] = ()) -> Facts:
@@ -83,12 +70,10 @@ class Shard(nn.Module):
         ranks: list[Held] = [facts[f"rank {rank}"] for rank in range(dist.get_world_size(self.group))]
         names = dict.fromkeys(name for held in ranks for name in held.shapes)
         splits = {name: split for name in names if (split := self._split(name, ranks))}
-        formats = tuple((name, self._whole_format(name, ranks)) for name in ranks[0].formats)
-        packing = list("\n".join(_packing(dataclasses.replace(self.local.options, formats=formats))).encode())
-        self.packing = torch.tensor(packing, dtype=torch.uint8, device="cpu") if packing else None
+        self._formats = tuple((name, self._whole_format(name, ranks)) for name in ranks[0].formats)
         trained = {name: splits.pop(name) for name in self.local._parameters if name in splits}
         vars(self)["_parameters"] = Registry(self.local._parameters, trained, ())
-        vars(self)["_buffers"] = Registry(self.local._buffers, splits, ("packing", *self._derived))
+        vars(self)["_buffers"] = Registry(self.local._buffers, splits, (packing.NAME, *self._derived))
 
     def _split(self, name: str, ranks: Sequence[Held]) -> Split | None:
         """How a local tensor lies in the whole. None if every rank has it all."""
@@ -100,7 +85,7 @@ class Shard(nn.Module):
     def _end_to_end(self, name: str, ranks: Sequence[Held]) -> Split:
         """For a plane that is packed for its rank. The name keeps it from loading under any other split."""
         layout = Layout.of_slices(self.group, 0, [math.prod(held.shapes.get(name, [0])) for held in ranks])
-        formats = (held.formats[MATRIX_OF[name]] for held in ranks)
+        formats = (held.formats[matrix_name(name)] for held in ranks)
         sizes = [(each.n, each.k, each.experts, each.outer_experts) for each in formats]
         split = zlib.crc32(repr([sizes, [held.part for held in ranks]]).encode())
         return Split(layout, f"_packed_for_{len(ranks)}_ranks_{split:08x}")
@@ -108,6 +93,9 @@ class Shard(nn.Module):
     def _plan(self) -> None:
         """Derive what a call needs from the local layer's options and the names of its tensors."""
         raise NotImplementedError
+
+    def _route_sizes(self) -> tuple[int, int]:
+        return self.local._route_sizes()
 
     def _derive(self) -> None:
         """Write the `_derived` buffers, of which `to_empty` and the meta device leave nothing."""
@@ -121,7 +109,7 @@ class Shard(nn.Module):
             self._planned = outline
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in KNOWN and name != "packing" and not any(name in each for each in self._registries()):
+        if name in KNOWN and name != packing.NAME and not any(name in each for each in self._registries()):
             raise AttributeError(f"a call would ignore {name} of a split layer; set it on layer.local")
         super().__setattr__(name, value)
 
@@ -142,8 +130,10 @@ class Shard(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._refresh()  # refuses what was added to the local layer, and would be left out
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.packing is not None:  # a copy, since a checkpoint is read into it
-            destination[f"{prefix}packing"] = self.packing.to(self.local.tensors["up"].device, copy=True)
+        if self._formats:
+            destination[prefix + packing.NAME] = packing.as_tensor(
+                self._formats, self.local.tensors["up"].device
+            )
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
         given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
@@ -155,9 +145,7 @@ class Shard(nn.Module):
         self._derive()
 
     def _from_whole(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
-        if (packing := state.pop("packing", None)) is not None and not packing.is_meta:
-            same = self.packing is not None and packing.tolist() == self.packing.tolist()
-            require(same, f"{prefix}up: this state_dict's experts are not quantised as the layer's are")
+        packing.check(self._formats, state.pop(packing.NAME, None), prefix=prefix)
         tensors: dict[str, Any] = {}
         for key, value in state.items():
             registry = next((each for each in self._registries() if key in each), None)
@@ -178,16 +166,16 @@ class Shard(nn.Module):
         return {key.removeprefix("local."): value for key, value in state.items()}
 
 
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """torch's own on the model's parameters: it finds the norm that one process would. Call it on every rank."""
+    require(isinstance(model, nn.Module), f"clip_grad_norm_ takes the model; got {type(model).__name__}")
+    return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+
 def in_use(layer: MoE) -> list[str]:
     """The names of a layer's tensors and submodules, and of its options that are not at their defaults."""
-    plain = type(layer.options)(1)
-    options = [
-        field.name
-        for field in dataclasses.fields(layer.options)
-        if getattr(layer.options, field.name) != getattr(plain, field.name)
-    ]
     stored = (name for name, each in (layer._parameters | layer._buffers).items() if each is not None)
-    return [*options, *stored, *dict(layer.named_children())]
+    return [*layer.options.in_use(), *stored, *dict(layer.named_children())]
 
 
 def require_known(layer: MoE, owner: nn.Module) -> None:
@@ -200,19 +188,9 @@ def require_known(layer: MoE, owner: nn.Module) -> None:
     require(not unknown, f"{kind} cannot split a layer that uses {', '.join(unknown)}")
 
 
-def check_call(
-    x: Any, logits: Any, ids: Any, weights: Any, valid: Any, protect: Any, outputs: Collection[str]
-) -> dict[str, Tensor]:
-    """The inputs that were given."""
-    inputs = {"x": x, "logits": logits, "ids": ids, "weights": weights, "valid": valid, "protect": protect}
+def check_outputs(outputs: Collection[str]) -> None:
     listed = not isinstance(outputs, str) and all(name in OUTPUTS for name in outputs)
     require(listed, f"the outputs of a parallel layer may list {', '.join(OUTPUTS)}; got {outputs!r}")
-    given = {name: tensor for name, tensor in inputs.items() if tensor is not None or name == "x"}
-    for name, tensor in given.items():
-        require(isinstance(tensor, Tensor), f"{name} must be a tensor; got {type(tensor).__name__}")
-    if "protect" in given:
-        given["protect"] = by_token("protect", "boolean", given["protect"], given["x"])
-    return given
 
 
 def rebuild(layer: MoE, cut: Callable[[str, Any], Tensor | Packed], **added: Tensor) -> MoE:
@@ -264,7 +242,11 @@ def facts_of(layer: MoE) -> Facts:
     tensors, options = layer.tensors, layer.options
     facts: Facts = {"the type": (str(layer.dtype), tensors["up"].device.type)}
     facts["the tensors"] = sorted(tensors.keys() - {"expert_map"})
-    facts |= {f"the option {name}": repr(value) for name, value in vars(options).items() if name != "formats"}
+    facts |= {
+        f"the option {name}": repr(getattr(options, name))
+        for name in options_with(*Stage)
+        if name != "formats"
+    }
     facts["the tensors that need gradients"] = sorted(name for name in tensors if tensors[name].requires_grad)
     for name, matrix in layer.matrices.items():
         code = matrix.format.code if isinstance(matrix, Packed) else "floats"
@@ -273,7 +255,7 @@ def facts_of(layer: MoE) -> Facts:
         return facts
     for name in tensors.keys() - {*EXPERT_TENSORS, "expert_map"}:
         facts[f"the checksum of {name}"] = _checksum([tensors[name]])
-    rows = [tensors[name][:, [0, -1]].cpu() for name in ("gate", "up", "down") if name in tensors]
+    rows = [tensors[name][:, [0, -1]].cpu() for name in ROUTED.matrices if name in tensors]
     places = tensors["expert_map"].tolist() if "expert_map" in tensors else range(len(rows[0]))
     for expert, place in enumerate(places):
         if 0 <= place < len(rows[0]):

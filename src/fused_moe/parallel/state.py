@@ -24,6 +24,16 @@ class Split(NamedTuple):
         return Part(tensor.flatten() if self.suffix else tensor, self.layout)
 
 
+def _restore_part(*arguments: Any) -> Tensor:
+    from fused_moe.parallel.parts import restore_part
+
+    return restore_part(*arguments)
+
+
+# `torch.load` may then rebuild a part, and imports DTensor only when it meets one.
+torch.serialization.add_safe_globals([(_restore_part, "fused_moe.parallel.parts.restore_part")])
+
+
 class Registry(MutableMapping[str, Any]):
     """Stands in for a module's `_parameters` or `_buffers`. It reads and writes those of the local layer."""
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_moe.checks import require
+from fused_moe.nn.layer import is_capturing
 from fused_moe.parallel.recording import Recording, count_pairs, thin
 
 # A CUDA graph writes to the addresses that it captured, however long it outlives the recorder.
@@ -33,7 +34,7 @@ class Tally:
 
     def add(self, ids: Tensor, before: Tensor | None) -> None:
         """Count ids [T, k], in which `experts` is an empty slot. `before` has the previous layer's."""
-        if ids.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        if is_capturing(ids):
             _CAPTURED.add(self)
         self.counts.index_add_(0, ids.flatten(), ids.new_ones(()).expand(ids.numel()))
         count_pairs(self.together, ids, ids)

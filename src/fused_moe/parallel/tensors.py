@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_moe.checks import require
-from fused_moe.core.calls import example_inputs
-from fused_moe.core.options import Options
-from fused_moe.core.spec import PARAMETERS, PLANE_NAMES
+from fused_moe.core.call import Call, example_inputs, inputs_of
+from fused_moe.core.roles import PARAMETERS, PLANE_NAMES, ROLES
 from fused_moe.formats.packed import Format, Packed, pack, planes_of, stack, unpack
 from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.nn.moe import MoE
@@ -22,16 +21,9 @@ from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import even_slots
 from fused_moe.parallel.state import Split
 from fused_moe.reference.layer import is_padding
-from fused_moe.runtime.ops import run_layer
-from fused_moe.runtime.warming import Call
 
 # The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
-_SLICED = {
-    name: (axis, axes.index(axis) - len(axes))
-    for name, axes in PARAMETERS.items()
-    for axis in "IS"
-    if axis in axes
-}
+_SLICED = {name: sliced for name in PARAMETERS if (sliced := ROLES[name].sliced)}
 _ALIGNMENT = 16  # columns, so that the rows of a slice of `down` still load asynchronously
 
 
@@ -50,14 +42,14 @@ class TensorParallel(shards.Shard):
         def prepare() -> shards.Facts:
             shards.require_known(layer, self)
             facts = self._hold(_slice(layer, dist.get_rank(group), dist.get_world_size(group)), group)
-            self._formats = dict(layer.options.formats)
+            self._whole_formats = dict(layer.options.formats)
             held = layer.tensors.get("expert_map")
             return shards.facts_of(layer) | facts | {"expert_map": None if held is None else held.tolist()}
 
         self._show(shards.agree(group, prepare))
 
     def _split(self, name: str, ranks: Sequence[shards.Held]) -> Split | None:
-        matrix = shards.MATRIX_OF.get(name, name)
+        matrix = shards.matrix_name(name)
         if matrix not in _SLICED:
             return None
         dim = _SLICED[matrix][1]
@@ -74,14 +66,14 @@ class TensorParallel(shards.Shard):
         return Split(Layout.of_slices(self.group, dim % len(ranks[0].shapes[name]), lengths))
 
     def _whole_format(self, matrix: str, ranks: Sequence[shards.Held]) -> Format:
-        return self._formats[matrix]
+        return self._whole_formats[matrix]
 
     def _plan(self) -> None:
         options = self.local.options
         cause = "an all-reduce adds in an order that depends on its size"
         require(not options.batch_invariant, f"TensorParallel cannot be batch_invariant: {cause}")
         elsewhere = options.identity_experts > 0 and self.rank > 0
-        self._options_json = replace(options, residual=None, identities_elsewhere=elsewhere).to_json()
+        self._options = replace(options, residual=None, identities_elsewhere=elsewhere)
 
     def forward(
         self,
@@ -95,8 +87,9 @@ class TensorParallel(shards.Shard):
         outputs: Sequence[str] = (),
     ) -> Any:
         """As `MoE.forward`: one launch and one all-reduce."""
-        tensors = self._tensors(shards.check_call(x, logits, ids, weights, valid, protect, outputs))
-        partial, *others = run_layer({**tensors}, self._options_json, " ".join(("y", *outputs)))
+        shards.check_outputs(outputs)
+        inputs = inputs_of(x, logits=logits, ids=ids, weights=weights, valid=valid, protect=protect)
+        partial, *others = self._run_routed(self._options, self._tensors(inputs), ("y", *outputs))
         (y,) = exchange.linear(self._add, tuple, partial)
         if (residual := self.local.options.residual) is not None:
             y = torch.add(x.contiguous(), y, alpha=residual).to(y.dtype)
@@ -108,10 +101,8 @@ class TensorParallel(shards.Shard):
 
     def example_calls(self, tokens: int) -> list[Call]:
         """What `warmup` compiles."""
-        tensors = self._tensors(
-            example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
-        )
-        return [(Options.from_json(self._options_json), tensors, ("y",))]
+        inputs = example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
+        return [Call(self._options, self._tensors(inputs))]
 
     def _tensors(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Those of a call, wired so that what every rank has whole gets the whole gradient."""

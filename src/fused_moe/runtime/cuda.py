@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-# What Triton and Inductor call too. The public forms take up to three times as long.
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+from fused_moe.runtime import compat
+
+current_device = compat.current_device
+current_stream = compat.current_stream
+empty_strided = compat.empty_strided
 capturing = torch.cuda.is_current_stream_capturing
 selected = torch.cuda.device
 

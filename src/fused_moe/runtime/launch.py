@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy
 import torch
@@ -16,19 +17,25 @@ from torch import Tensor
 
 from fused_moe.checks import require
 from fused_moe.config.config import Card, Config, bucket, register_limit
-from fused_moe.core.spec import HELD, Spec, Tensors, principal
+from fused_moe.core.roles import HELD
+from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.kernels import bundles, sync
 from fused_moe.kernels.layer import moe_layer
-from fused_moe.runtime import arguments, cuda, registry, scratch, slots
-from fused_moe.runtime.launcher import Launcher, flatten, launcher_of, specialization
+from fused_moe.runtime import arguments, compat, cuda, registry, scratch, semaphores
+from fused_moe.runtime.launcher import Launcher, flatten, launcher_of
 from fused_moe.runtime.tickets import most_tickets
 
-_MAX_BOUND = 4096
-# (`Compiled.key`, addresses of the parameters) -> (launcher, static arguments)
-_bound: dict[tuple[object, ...], tuple[Launcher, tuple[Any, ...]]] = {}
+_MAX_BOUND = 1024
+
+
+class _Bound(dict[object, tuple[Launcher, tuple[Any, ...]]]):
+    """The addresses of a layer's parameters -> its launcher and its flat static arguments."""
+
+
+# Plans with one `Compiled.key` share these, whatever their token counts.
+_bound: WeakValueDictionary[tuple[object, ...], _Bound] = WeakValueDictionary()
 _compile_lock = threading.Lock()
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
-_deterministic = torch._C._get_deterministic_algorithms
 
 
 class _Thread(threading.local):
@@ -55,7 +62,7 @@ class Launch:
             f"{self.tokens} tokens are too many for this layer",
         )
         self.timeline = override.timeline
-        # Empty pairs never write their activations, and only a capacity counts what it drops.
+        # A masked choice writes no activations, and only a capacity counts what it drops.
         unwritten = {"activations": spec.has_holes, "dropped": not spec.capacity}
         self.allocations = [
             (torch.zeros if unwritten.get(name) else torch.empty, size, dtype)
@@ -92,17 +99,17 @@ class Launch:
         return arguments.static(self.spec, _held(tensors), *self.setup)
 
     def arguments(
-        self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, slot: Tensor
+        self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, buffer: Tensor
     ) -> tuple[Any, ...]:
         """The kernel's arguments as tensors, the form that Triton compiles and interprets."""
-        scalars = 0, self.tokens, self.layout.wave  # 0: the slot is not private
-        return *self.operands(tensors, outputs, memory), slot, *scalars, *self.static(tensors)
+        scalars = 0, self.tokens, self.layout.wave  # 0: other launches use the semaphore buffer too
+        return *self.operands(tensors, outputs, memory), buffer, *scalars, *self.static(tensors)
 
     def outline(self, tensors: Tensors) -> tuple[Any, ...]:
-        """The arguments, with no memory behind the outputs, the scratch and the slot."""
+        """The arguments, with no memory behind the outputs, the scratch and the semaphores."""
         meta = torch.device("meta")
-        slot = torch.empty(sync.SLOT_WORDS, dtype=torch.int32, device=meta)
-        return self.arguments(tensors, *self.allocate(meta), slot)
+        buffer = torch.empty(sync.SLOT_WORDS, dtype=torch.int32, device=meta)
+        return self.arguments(tensors, *self.allocate(meta), buffer)
 
     def compile(self, tensors: Tensors) -> Any:
         """The kernel for the current device, from Triton's cache if it is there."""
@@ -154,24 +161,24 @@ class Compiled(Launch):
         outputs, memory = self.allocate(torch.device("meta"))
         self.forms = [(tuple(each.shape), each.stride(), each.dtype) for each in (*outputs, memory)]
         self.zeroed = [place for place, (make, *_) in enumerate(self.allocations) if make is torch.zeros]
-        # Plans with one key share a kernel and its static arguments, for parameters at the same addresses.
         held = [(name, each.shape, each.stride(), each.dtype) for name, each in _held(tensors).items()]
-        operands = specialization(self.operands(tensors, outputs, memory))
-        self.key = _intern(self.index, spec, *self.setup, *held, operands)
+        operands = compat.specialization(self.operands(tensors, outputs, memory))
+        self.key = (self.index, spec, *self.setup, *held, operands)
+        self.bound = _bound.setdefault(self.key, _Bound())
 
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         if cuda.current_device() != self.index or not _thread.attached:
             return self._call_on_device(tensors, addresses)
-        key = self.key, self.pick_held(addresses)
-        (run, handles), static = _bound.get(key) or self._bind(key, tensors)
-        if _deterministic():  # that mode fills new memory with NaN, which the tuner relies on
+        held = self.pick_held(addresses)
+        (run, handles), static = self.bound.get(held) or self._bind(held, tensors)
+        if compat.deterministic():  # that mode fills new memory with NaN, which the tuner relies on
             outputs, memory = self.allocate(self.device)
         else:
             *outputs, memory = itertools.starmap(cuda.empty_strided, self.forms)
             for place in self.zeroed:
                 outputs[place].zero_()
         base, stream = memory.data_ptr(), cuda.current_stream(self.index)
-        values = [self.grid, 1, 1, stream, *handles]  # then `arguments`, flattened
+        values = [self.grid, 1, 1, stream, *handles]  # then what `self.arguments` gives, flattened
         for place, strides in self.inputs:
             values.append(addresses[place])
             values += strides
@@ -179,7 +186,7 @@ class Compiled(Launch):
             values.append(outputs[place].data_ptr())
         for offset in self.offsets:
             values.append(base + offset)
-        values += slots.slot_for(self.index, stream)
+        values += semaphores.buffer_for(self.index, stream)
         values += self.tokens, self.layout.wave
         values += static
         run(*values)
@@ -191,7 +198,7 @@ class Compiled(Launch):
 
     def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
         """Equal for two calls only if they run the same kernel on the same GPU."""
-        return self.key, specialization(self.static(tensors))
+        return self.key, compat.specialization(self.static(tensors))
 
     def _call_on_device(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         """Triton launches on the thread's current device, not the tensors'."""
@@ -201,25 +208,17 @@ class Compiled(Launch):
                 _thread.attached = True
             return self(tensors, addresses)
 
-    def _bind(self, key: tuple[object, ...], tensors: Sequence[Tensor]) -> tuple[Launcher, tuple[Any, ...]]:
+    def _bind(self, addresses: object, tensors: Sequence[Tensor]) -> tuple[Launcher, tuple[Any, ...]]:
         named = dict(zip(self.names, tensors, strict=True))
         launcher = self.load(named)
-        if len(_bound) >= _MAX_BOUND:
-            _bound.clear()
-        _bound[key] = found = launcher, flatten(self.static(named))
+        if len(self.bound) >= _MAX_BOUND:
+            self.bound.clear()
+        self.bound[addresses] = found = launcher, flatten(self.static(named))
         return found
 
 
 def _held(tensors: Tensors) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if name in HELD}
-
-
-_interned: dict[tuple[object, ...], object] = {}
-
-
-def _intern(*values: object) -> object:
-    """A token for `values` that is quick to hash."""
-    return _interned.setdefault(values, object())
 
 
 def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:

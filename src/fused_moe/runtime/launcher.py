@@ -4,17 +4,16 @@ The one that comes with a kernel takes the bundles whole, and walks their hundre
 """
 
 import dataclasses
-import functools
-from collections.abc import Hashable, Iterable, Iterator
-from types import SimpleNamespace
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton._C.libtriton import native_specialize_impl
-from triton.backends.compiler import BaseBackend
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fused_moe.runtime import compat
 
 
 class Launcher(NamedTuple):
@@ -29,25 +28,28 @@ def flatten(arguments: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(_address(leaf) for leaf in _leaves(arguments) if _at_run_time(leaf))
 
 
-def specialization(arguments: tuple[Any, ...]) -> Hashable:
-    """What Triton compiles in of nested arguments, by its own rules: constants, types and alignments."""
-    return native_specialize_impl(BaseBackend, arguments, False, True, True)
-
-
-def launcher_of(kernel: Any, arguments: Iterable[Any]) -> Launcher:
+def launcher_of(kernel: Any, arguments: tuple[Any, ...]) -> Launcher:
     """Load a kernel that was compiled for these arguments onto the current device."""
-    pairs = zip(_leaves(kernel.src.signature.values()), _leaves(arguments), strict=True)
-    return _build(kernel, tuple(kind for kind, leaf in pairs if _at_run_time(leaf)))
+
+    def run_time_types(signature: Iterable[Any]) -> tuple[str, ...]:
+        pairs = zip(_leaves(signature), _leaves(arguments), strict=True)
+        return tuple(kind for kind, leaf in pairs if _at_run_time(leaf))
+
+    if flat := compat.flat_launcher(kernel, run_time_types):
+        return Launcher(*flat)
+    outline = _nest(arguments, itertools.repeat(0))  # which keeps no tensor alive
+
+    def run(x: int, y: int, z: int, stream: int, *values: Any) -> None:
+        kernel[x, y, z](*_nest(outline, iter(values)), stream=stream)
+
+    return Launcher(run, ())
 
 
-@functools.cache
-def _build(kernel: Any, kinds: tuple[str, ...]) -> Launcher:
-    kernel._init_handles()  # reading `run` would load it too, but would not try again after a failure
-    if isinstance(kernel.run, functools.partial):
-        kernel.run()  # Triton has refused this kernel before, and this raises the reason again
-    source = SimpleNamespace(signature=dict(enumerate(kinds)))
-    run = type(kernel.run)(source, kernel.metadata)
-    return Launcher(run, (kernel.function, kernel.packed_metadata, None, None, None))  # no launch hooks
+def _nest(outline: Any, values: Iterator[Any]) -> Any:
+    """The inverse of `flatten`."""
+    if isinstance(outline, tuple):
+        return tuple(_nest(each, values) for each in outline)
+    return next(values) if _at_run_time(outline) else outline
 
 
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:

@@ -2,16 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fused_moe.core.call import Call
 from fused_moe.core.options import Activation, Options
 from fused_moe.core.spec import principal
+from fused_moe.runtime import compat
 from fused_moe.runtime.autocast import cast_call
 from fused_moe.runtime.autograd import differentiable
 from fused_moe.runtime.dispatch import Encoded, decode, library
@@ -95,16 +95,13 @@ def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Ten
 
     def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
         encoded = bind(*args)
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(encoded[0])
+        if compat.has_tangents(encoded[0]):  # torch would drop them in silence
+            raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in encoded[0]]):
             return pack(_differentiable(decode(*encoded)))
-        # With nothing below but the device, a second trip through the dispatcher would only cost time.
-        return pack(execute(*encoded)) if _is_plain(keys.raw_repr()) else below_autograd(keys, args)
-
-    def below_autograd(keys: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return getattr(torch.ops.fused_moe, name).default.redispatch(keys & _BELOW_AUTOGRAD, *args)
+        if compat.only_device_is_left(keys):  # a second trip through the dispatcher would only cost time
+            return pack(execute(*encoded))
+        return compat.redispatch(getattr(torch.ops.fused_moe, name).default, keys, args)
 
     def autocast(device: str, *args: Any) -> Any:
         return pack(cast_call(decode(*bind(*args)), device))
@@ -120,23 +117,6 @@ def _differentiable(call: Call) -> list[Tensor]:
     return differentiable(
         Recipe(call.options, tuple(call.tensors), call.outputs), list(call.tensors.values())
     )
-
-
-_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-
-
-@functools.cache
-def _is_plain(raw_keys: int) -> bool:
-    below = torch.DispatchKeySet.from_raw_repr(raw_keys) & _BELOW_AUTOGRAD
-    for passing in (torch.DispatchKey.ADInplaceOrView, torch.DispatchKey.BackendSelect):
-        below = below.remove(passing)
-    return below.highestPriorityTypeId() in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-
-
-def _refuse_tangents(tensors: Sequence[Tensor]) -> None:
-    """Left to itself, torch would drop them in silence."""
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
 
 
 def _define(schema: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:

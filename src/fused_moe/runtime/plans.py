@@ -5,9 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fused_moe.checks import require
@@ -15,18 +13,15 @@ from fused_moe.core.call import Call
 from fused_moe.core.options import Options
 from fused_moe.core.spec import MAX_TOKENS, Spec, describe, principal
 from fused_moe.reference import layer as reference
-from fused_moe.runtime import dispatch, registry
+from fused_moe.runtime import compat, dispatch, registry
 from fused_moe.runtime.registry import BACKEND_VARIABLE, OVERRIDE
 
 # A plan takes the call's tensors and their addresses.
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 
-# Compares the shapes, strides, dtypes and devices of many tensors in C++. A later torch may not have it.
-_Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-
 _MAX_PLANS = 4096
-# What calls are looked up by -> each plan of such calls, after a test of whether tensors fit it
-_plans: dict[tuple[object, ...], list[tuple[Callable[..., bool], Plan]]] = {}
+# What a call is looked up by -> the layouts of its tensors -> a quick test for those, and their plan
+_plans: dict[tuple[object, ...], dict[tuple[object, ...], tuple[Callable[..., bool], Plan]]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,16 +56,18 @@ def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -
     # With the tensors' layouts, this is all that validation, the registry and the compiler read.
     forced = OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
     key = names, options, outputs, len(tensors), tensors[0].shape, alignment, forced
-    for fits, plan in _plans.get(key, ()):
+    for fits, plan in _plans.get(key, {}).values():
         if fits(*tensors):
             return plan(tensors, addresses)
-    plan = make(dispatch.decode(tensors, names, options, outputs))
-    if sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
-        forget()
-    _plans[key] = [
-        (_Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, plan),
-        *_plans.get(key, ()),
-    ]
+    layouts = tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
+    if found := _plans.get(key, {}).get(layouts):
+        plan = found[1]
+    else:
+        plan = make(dispatch.decode(tensors, names, options, outputs))
+        if sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
+            forget()
+    # A new dict, since another thread may be walking the old one.
+    _plans[key] = _plans.get(key, {}) | {layouts: (compat.same_layouts(tensors), plan)}
     return plan(tensors, addresses)
 
 

@@ -28,13 +28,13 @@ def warm(sources: Iterable[ExampleCalls]) -> None:
     """As `warmup`, for functions that give a layer's calls at a token count."""
     launches: dict[object, Any] = {}  # one for each kernel, however many layers share it
     for source in sources:
-        # Short waves stand in for a call that is long enough to need several.
+        # Short token chunks stand in for a call that is long enough to need several.
         for tokens, wave in [*((tokens, None) for tokens in BUCKETS), (BUCKETS[-1], BUCKETS[-2])]:
-            for options, tensors, outputs in source(tokens):
+            for call in map(Call._make, source(tokens)):
                 with registry.override(wave=wave):
-                    plan = plans.make(Call(options, tensors, outputs))
+                    plan = plans.make(call)
                 if hasattr(plan, "kernel_key"):
-                    launches[plan.kernel_key(tensors)] = (plan, tensors)
+                    launches[plan.kernel_key(call.tensors)] = (plan, call.tensors)
     if launches:
         from fused_moe.runtime.launch import compile_all  # imports Triton
 

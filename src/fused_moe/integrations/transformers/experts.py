@@ -1,6 +1,6 @@
 """`experts_implementation="fused_moe"`: the model routes, and one launch runs its experts."""
 
-import ctypes
+import gc
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,24 +9,31 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.core.options import Options
-from fused_moe.integrations.transformers.activation import FUNCTIONS, identify
-from fused_moe.integrations.transformers.parts import Part, check_global_hooks, study, weight_of
-from fused_moe.runtime.ops import run_layer
+from fused_moe.integrations.transformers.probe import identify
+from fused_moe.integrations.transformers.snapshot import (
+    FUNCTIONS,
+    Snapshot,
+    check_global_hooks,
+    study,
+    weight_of,
+)
+from fused_moe.runtime.dispatch import run
 
 _TENSORS = tuple(f"{role}_proj{bias}" for role in ("gate_up", "up", "down") for bias in ("", "_bias"))
+# An older torch.compile cannot pass a module to a function such as `_update_plan`.
+_ONLY_CONSTANTS = torch.__version__ < "2.13"
 
 
 @dataclass(frozen=True)
 class _Plan:
-    top_k: int
-    options_json: str
-    experts: Part
-    children: tuple[tuple[str, Part], ...]
+    options: Options
+    experts: Snapshot
+    children: tuple[tuple[str, Snapshot], ...]
 
     def problem(self, module: nn.Module) -> str | None:
-        for name, part in self.children:
+        for name, snapshot in self.children:
             child = module._modules.get(name)
-            if problem := "was replaced" if child is None else part.problem(child):
+            if problem := "was replaced" if child is None else snapshot.problem(child):
                 return f"{type(module).__name__}.{name} {problem}"
         problem = self.experts.problem(module)
         return problem and f"{type(module).__name__} {problem}"
@@ -34,7 +41,8 @@ class _Plan:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     check_global_hooks()
-    if refusal := _update_plan(id(module), top_k_index.shape[-1]):
+    by_id = _ONLY_CONSTANTS and torch.compiler.is_compiling()
+    if refusal := _update_plan(id(module) if by_id else module, top_k_index.shape[-1]):
         raise ValueError(f"{refusal}; choose another experts_implementation")
     plan = module._fused_moe_plan
     if torch.compiler.is_compiling():
@@ -48,16 +56,16 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     stored = {role: weight_of(module, name) for role, name in names.items()}
     weights = layout.views(stored, len(stored["down"]))
     inputs = {"x": hidden_states.to(stored["down"].dtype), "ids": top_k_index, "weights": top_k_weights}
-    return run_layer({**inputs, **weights}, plan.options_json)[0].to(hidden_states.dtype)
+    return run(plan.options, inputs | weights)[0].to(hidden_states.dtype)
 
 
 @torch.compiler.assume_constant_result
-def _update_plan(address: int, top_k: int) -> str | None:
+def _update_plan(module: Any, top_k: int) -> str | None:
     """Study the module once, and again when it has changed. Returns why it cannot run, if so."""
-    # torch 2.11 passes only constants to such a function. The caller keeps the module alive.
-    module = ctypes.cast(address, ctypes.py_object).value
+    if isinstance(module, int):  # only while compiling, so the search may be slow
+        module = next(each for each in gc.get_objects() if id(each) == module)
     plan = vars(module).get("_fused_moe_plan")
-    if plan is not None and plan.top_k == top_k and plan.problem(module) is None:
+    if plan is not None and plan.options.top_k == top_k and plan.problem(module) is None:
         return None
     try:
         plan = _make_plan(module, top_k)
@@ -79,4 +87,4 @@ def _make_plan(module: Any, top_k: int) -> _Plan:
     options = Options(top_k, activation=identify(module, bool(module.has_gate)))
     # Whatever has become of the module's `forward`, it is what calls us.
     methods = tuple(method for method in experts.methods if method[0] != "forward")
-    return _Plan(top_k, options.to_json(), replace(experts, methods=methods), children)
+    return _Plan(options, replace(experts, methods=methods), children)

@@ -12,15 +12,10 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checks import require
-from fused_moe.core.calls import example_inputs
-from fused_moe.core.options import Options
-from fused_moe.integrations.transformers.fp8 import is_fp8
+from fused_moe.core.call import Call, example_call
 from fused_moe.integrations.transformers.peft import Wrapped, adapter_tensors, unwrapped
-from fused_moe.integrations.transformers.plan import Plan, make_plan
-from fused_moe.integrations.transformers.registration import register
-from fused_moe.runtime.ops import run_layer
-
-__all__ = ["patch", "register", "unpatch"]
+from fused_moe.integrations.transformers.plan import Plan, is_fp8, make_plan
+from fused_moe.nn.layer import Layer
 
 _BY_CLASS = {family.block: family for family in FAMILIES.values()}
 _OTHER_WAY = '; try model.set_experts_implementation("fused_moe"), which fuses the experts alone'
@@ -45,7 +40,7 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
     for block, plan in plans.items():
         options = replace(plan.options, prune_below=prune_below, batch_invariant=batch_invariant)
         _become(block, _fused_class(_stock_class(block)))
-        vars(block)["_fused_plan"] = replace(plan, options=options, options_json=options.to_json())
+        vars(block)["_fused_plan"] = replace(plan, options=options)
     return len(plans)
 
 
@@ -59,7 +54,7 @@ def unpatch(model: nn.Module) -> int:
     return len(blocks)
 
 
-class FusedBlock(nn.Module):
+class FusedBlock(Layer):
     """Mixed into a block's class. Parameters, names and hooks stay where they were."""
 
     _stock: type[nn.Module]
@@ -71,7 +66,7 @@ class FusedBlock(nn.Module):
         wrapped: Wrapped = []
         modules = plan.modules(self, wrapped)
         if (adapters := self._adapters(modules, wrapped) if wrapped else {}) is None:
-            require("_launch" not in vars(self), "a Recorder cannot see the routes of a block that PEFT runs")
+            require(self._route_hook is None, "a Recorder cannot see the routes of a block that PEFT runs")
             controlled = plan.options.prune_below or plan.options.batch_invariant
             require(not controlled, "routing controls cannot act on a block that PEFT runs")
             return super().forward(hidden_states)
@@ -107,13 +102,13 @@ class FusedBlock(nn.Module):
         plan = self._fused_plan
         tensors = plan.tensors(self._family, modules)
         # Under autocast a norm can hand over fp32.
-        inputs: dict[str, Any] = {"x": _cast(x, plan.dtype or tensors["up"].dtype), **tensors, **adapters}
-        y, *others = run_layer(inputs, plan.options_json, " ".join(outputs))
+        inputs = {"x": _cast(x, plan.dtype or tensors["up"].dtype), **tensors, **adapters}
+        y, *others = self._run_routed(plan.options, inputs, outputs)
         return dict(
             zip(outputs, [_cast(y, x.dtype), *(other.flatten(0, -2) for other in others)], strict=True)
         )
 
-    def example_calls(self, tokens: int) -> list[tuple[Options, dict[str, Tensor], tuple[str, ...]]]:
+    def example_calls(self, tokens: int) -> list[Call]:
         """The call that `forward` makes, for `warmup`. An offloaded block has no tensors to show."""
         plan = self._fused_plan
         wrapped: Wrapped = []
@@ -121,8 +116,12 @@ class FusedBlock(nn.Module):
         tensors, adapters = plan.tensors(self._family, modules), self._adapters(modules, wrapped)
         if adapters is None or any(tensor.is_meta for tensor in tensors.values()):
             return []
-        inputs = example_inputs(plan.options, tensors, tokens, plan.dtype)
-        return [(plan.options, inputs | tensors | adapters, self._outputs(modules)[0])]
+        return [example_call(plan.options, tensors | adapters, tokens, plan.dtype, self._outputs(modules)[0])]
+
+    def _route_sizes(self) -> tuple[int, int]:
+        plan = self._fused_plan
+        router = plan.tensors(self._family, plan.modules(self, []))["router"]
+        return len(router) - plan.options.weightless, plan.options.top_k
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self._stock,), self.__getstate__()

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert
 from fused_moe.core.factors import Factors, by_matrix, split_rows, unstack
-from fused_moe.core.spec import FACTORS, RANKS
+from fused_moe.core.roles import BANKS, FACTORS
 from fused_moe.integrations.stock import is_stock
-from fused_moe.integrations.transformers.parts import hook_problem, is_overridden
+from fused_moe.integrations.transformers.snapshot import hook_problem, is_overridden
 
 Wrapped = list[tuple[Any, tuple[tuple[str, str], ...]]]  # each wrapper, and its module's roles and attributes
 
@@ -47,7 +47,7 @@ def unwrapped(block: nn.Module) -> Iterator[None]:
 def adapter_tensors(
     wrapped: Wrapped, layout: Layout, tensors: dict[str, Tensor], dtype: torch.dtype | None
 ) -> dict[str, Tensor] | None:
-    """The active adapters under their names in `spec`, or None if PEFT itself must run the block."""
+    """The active adapters under their names in `roles`, or None if PEFT itself must run the block."""
     found: dict[str, Factors] = {}
     for wrapper, roles in wrapped:
         if reason := _obstacle(wrapper):
@@ -57,14 +57,14 @@ def adapter_tensors(
                 return _decline("an adapter in a LongCat block")
             attribute = getattr(wrapper, "parameter_name", "weight")
             role = next((role for role, own in roles if own == attribute), "")
-            if role.replace("gate_up", "up") not in RANKS:
+            if not (role and is_matrix(role)):
                 return _decline(f"an adapter on {attribute}")
             factors = _factors(wrapper, name, role, layout, len(tensors["router"]))
             for matrix, each in by_matrix(role, factors, layout.interleaved).items():
                 if matrix in found:
                     return _decline("several adapters at once")
                 found[matrix] = each
-    for gate, up in (("shared_gate", "shared_up"), ("gate", "up")):
+    for gate, up in [(bank.gate, bank.up) for bank in BANKS]:
         if gate in tensors and (gate in found or up in found):
             # The launch takes the two together, so a lone one stands for its twin too, with no weight.
             some = found[gate] if gate in found else found[up]

@@ -7,25 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.layouts import is_shared
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
-from fused_moe.core.calls import example_inputs
+from fused_moe.core.call import example_call
 from fused_moe.core.options import Activation, Options
-from fused_moe.core.spec import describe
+from fused_moe.core.roles import halves_of, role_of
 from fused_moe.integrations.fp8 import BlockFp8
-from fused_moe.integrations.transformers.activation import FUNCTIONS, function_of, identify
-from fused_moe.integrations.transformers.fp8 import SCALES, blocks_of, is_fp8
-from fused_moe.integrations.transformers.parts import (
-    Part,
+from fused_moe.integrations.transformers.peft import Wrapped, inside
+from fused_moe.integrations.transformers.probe import check_arithmetic, function_of, identify
+from fused_moe.integrations.transformers.snapshot import (
+    FUNCTIONS,
+    Snapshot,
     check_global_hooks,
     check_implementation,
     is_overridden,
     study,
     weight_of,
 )
-from fused_moe.integrations.transformers.peft import Wrapped, inside
-from fused_moe.integrations.transformers.probe import check_arithmetic
 
+SCALES = "_scale_inv"  # after the name of a weight, in transformers' FP8 modules
 # Attributes of a block, its router or its experts -> the keys of the config that they were copied from.
 _ROUTING = {
     "top_k": "num_experts_per_tok",
@@ -50,7 +51,7 @@ class Place:
 
     path: tuple[str, ...]
     owner: int  # the index of its parent's place
-    part: Part
+    snapshot: Snapshot
     tensors: tuple[tuple[str, str], ...]  # role, attribute
 
 
@@ -59,7 +60,6 @@ class Plan:
     """Refers to no module and no weight, so it is copied with its block."""
 
     options: Options
-    options_json: str
     stock: type  # the block's class in transformers
     places: tuple[Place, ...]
     fp8: BlockFp8 | None = None
@@ -74,16 +74,16 @@ class Plan:
         stock = self.stock
         modules: list[nn.Module] = []
         for place in self.places:
-            part, path = place.part, place.path
+            snapshot, path = place.snapshot, place.path
             module = modules[place.owner]._modules.get(path[-1]) if path else block
-            while type(module) is not part.kind and path and (inner := inside(module)) is not None:
+            while type(module) is not snapshot.kind and path and (inner := inside(module)) is not None:
                 wrapped.append((module, place.tensors))
                 module = inner
-            problem = "was removed" if module is None else part.problem(module, None if path else stock)
+            problem = "was removed" if module is None else snapshot.problem(module, None if path else stock)
             if module is None or problem:
                 advice = "; call fused_moe.patch(model) again, or unpatch" if type(block) is not stock else ""
                 raise ValueError(f"{'.'.join((stock.__name__, *path))} {problem}{advice}")
-            if part.gate is not None:
+            if snapshot.gate is not None:
                 check_implementation(module)
             modules.append(module)
         return modules
@@ -104,9 +104,9 @@ def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
     require(not is_overridden(block, "forward"), "it has had its forward replaced")
     places = _places(block, family, stock, roles)
     plain = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
-    options, plan = plain, Plan(plain, plain.to_json(), stock, places)
+    options, plan = plain, Plan(plain, stock, places)
     # Jitter is refused only in a call.
-    quiet = tuple(replace(place, part=replace(place.part, jitters=False)) for place in places)
+    quiet = tuple(replace(place, snapshot=replace(place.snapshot, jitters=False)) for place in places)
     modules = replace(plan, places=quiet).modules(block, [])
     # Offloaded tensors are on the meta device until they are called, so only the others must share one.
     devices = sorted({str(tensor.device) for tensor in tensors.values()} - {"meta"})
@@ -117,8 +117,8 @@ def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
         options, outline = fp8.add_to(options), fp8.tensors(outline)
         experts: Any = block.experts
         dtype = (experts.config.dtype or outline["router"].dtype) if "up" in blocks else None
-        plan = replace(plan, options=options, options_json=options.to_json(), fp8=fp8, dtype=dtype)
-    shape = describe(options, example_inputs(options, outline, 0, plan.dtype) | outline, family.returns).shape
+        plan = replace(plan, options=options, fp8=fp8, dtype=dtype)
+    shape = example_call(options, outline, 0, plan.dtype, family.returns).describe().shape
     check_arithmetic(block, stock, family, plain, len(outline["up"]), shape.shared_width > 0)
     return plan
 
@@ -126,10 +126,11 @@ def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
 def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict[str, tuple[int, int]]:
     blocks: dict[str, tuple[int, int]] = {}
     for name, role in roles.items():
-        if role.endswith("_scales"):
-            require("router" not in role, f"its {name} quantises a router, which one launch cannot read")
+        if name.endswith(SCALES):
             require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
-            blocks |= blocks_of(block.get_submodule(name.rpartition(".")[0]), role.removesuffix("_scales"))
+            blocks |= _blocks_of(
+                block.get_submodule(name.rpartition(".")[0]), roles[name.removesuffix(SCALES)]
+            )
     return blocks
 
 
@@ -139,6 +140,8 @@ def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict
     for role, name in family.memory.names.items():
         if name + SCALES in tensors and is_fp8(block.get_submodule(name.rpartition(".")[0])):
             if tensors[name].element_size() == 1:
+                problem = f"its {name + SCALES} quantises a router, which one launch cannot read"
+                require(role_of(role).quantizable, problem)
                 roles[name + SCALES] = f"{role}_scales"
             else:  # the checkpoint left it in 16 bits, and the module ignores its scales
                 idle.add(name + SCALES)
@@ -151,8 +154,8 @@ def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict
         require(kind in (nn.Parameter, Tensor), f"its {name} is a {kind.__name__}: sharded or quantised")
     for name in roles:
         require(name in tensors, f"it has no {name}")
-    if any("shared" in role and not tensors[name].numel() for name, role in roles.items()):
-        return {name: role for name, role in roles.items() if "shared" not in role}
+    if any(is_shared(role) and not tensors[name].numel() for name, role in roles.items()):
+        return {name: role for name, role in roles.items() if not is_shared(role)}
     return roles
 
 
@@ -168,9 +171,9 @@ def _places(block: nn.Module, family: Family, stock: type, roles: dict[str, str]
             own = kind in (nn.Linear, nn.Identity) or kind.__module__ == stock.__module__ or is_fp8(module)
             require(own, f"its {name} is a {kind.__name__}, not the model's own class")
         label, records = ".".join((stock.__name__, *path)), path[:1] == (family.router,)
-        part = study(module, label, kind, known, called=not path, records=records)
+        snapshot = study(module, label, kind, known, called=not path, records=records)
         tensors = tuple((role, attribute) for role, holder, attribute in holders if holder == name)
-        places.append(Place(path, list(named).index(name.rpartition(".")[0]), part, tensors))
+        places.append(Place(path, list(named).index(name.rpartition(".")[0]), snapshot, tensors))
     return tuple(places)
 
 
@@ -183,8 +186,25 @@ def _settings(block: nn.Module, family: Family) -> Settings:
 
 
 def _activation(block: nn.Module, family: Family) -> Activation:
-    gated = not {"gate", "gate_up"}.isdisjoint(family.memory.names)
     owners = [module for module in block.modules() if function_of(module) or hasattr(module, "_apply_gate")]
-    found = {identify(module, gated) for module in owners}
+    found = {identify(module, family.memory.gated) for module in owners}
     require(len(found) == 1, "its routed and shared experts have different activations")
     return found.pop()
+
+
+def is_fp8(module: nn.Module) -> bool:
+    """Whether it is one of transformers' fine-grained FP8 modules."""
+    kind = type(module)
+    home = kind.__module__ == "transformers.integrations.finegrained_fp8"
+    return home and kind.__name__ in ("FP8Experts", "FP8Linear")
+
+
+def _blocks_of(module: Any, role: str) -> dict[str, tuple[int, int]]:
+    """The block of each matrix in a role's tensor."""
+    require(module.block_size, f"{role} has one FP8 scale; only scales in blocks are supported")
+    rows, cols = module.block_size
+    matrices = halves_of(role)
+    require(
+        len(matrices) == 1 or module.intermediate_dim % rows == 0, f"a block of {rows} rows spans gate and up"
+    )
+    return dict.fromkeys(matrices, (rows, cols))

@@ -1,6 +1,7 @@
-"""Runs a block's own code on a few small weights, to see that it computes what its family's row says."""
+"""Finds out what a transformers module computes by running it on the CPU. Its name proves nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -8,22 +9,93 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.families import ACTIVATIONS, Family
+from fused_moe.checkpoints.layouts import is_shared
 from fused_moe.checks import require
-from fused_moe.core.options import Options
+from fused_moe.core.options import Activation, Options
 from fused_moe.core.spec import Shape
-from fused_moe.integrations.transformers.activation import plain_torch
-from fused_moe.integrations.transformers.parts import HIDDEN_SIZES
-from fused_moe.runtime.ops import run_layer
+from fused_moe.integrations.transformers.snapshot import FUNCTIONS, HIDDEN_SIZES
+from fused_moe.runtime.dispatch import run
+from fused_moe.runtime.registry import backend
+
+# The attributes that an activation may read
+LIMITS = ("limit", "swiglu_limit")
+ALPHAS = ("alpha", "swiglu_alpha")
 
 _TOKENS, _HIDDEN, _WIDTH = 4, 8, 4
 _SIZES = dict.fromkeys(HIDDEN_SIZES, _HIDDEN) | {"ffn_hidden_size": _WIDTH}
 _TOLERANCE = 1e-2  # torch may be set to multiply fp32 matrices in bf16
 
 
+def function_of(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    return next((getattr(module, name) for name in FUNCTIONS if hasattr(module, name)), None)
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Compute on the CPU, whatever the caller has set up."""
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False), backend("torch"):
+        yield
+
+
+def identify(module: nn.Module, gated: bool) -> Activation:
+    """The activation of an experts module or an MLP, or a ValueError."""
+    with _plain_torch():
+        # Dense where the functions bend, and far past any clamp.
+        far = torch.logspace(0.7, 4, 12, dtype=torch.float32)
+        points = torch.cat([-far, torch.linspace(-4, 4, 17, dtype=torch.float32), far])
+        pairs = torch.cartesian_prod(points, points[::4])
+        theirs = _theirs(module, pairs, gated)
+        if theirs is not None and len(theirs) == len(pairs):
+            tolerance = 1e-5 * (theirs.abs() + pairs[:, 1:].abs() * gated + 1)
+            for candidate in _candidates(module):
+                if ((theirs - _ours(candidate, pairs, gated)).abs() < tolerance).all():
+                    return candidate
+    function = function_of(module)
+    name = getattr(function, "__name__", type(function).__name__) if function else "_apply_gate"
+    raise ValueError(f"the activation of {type(module).__name__} ({name}) is none that fused_moe computes")
+
+
+def _theirs(module: nn.Module, pairs: Tensor, gated: bool) -> Tensor | None:
+    function, apply_gate = function_of(module), getattr(module, "_apply_gate", None)
+    if isinstance(function, nn.Module) and (function.state_dict() or function._modules):
+        return None  # it learns, or has parts that may change, so today's values prove nothing
+    if gated and apply_gate is not None:
+        # As one wide row, so that a wrong order or any mixing of columns shows.
+        row = pairs.T if getattr(module, "is_concatenated", True) else pairs
+        return apply_gate(row.reshape(1, -1).clone()).reshape(-1, 1)
+    if function is None:
+        return None
+    values = function(pairs[:, :1].T.clone()).reshape(-1, 1)
+    return values * pairs[:, 1:] if gated else values
+
+
+def _ours(activation: Activation, pairs: Tensor, gated: bool) -> Tensor:
+    """Run one expert whose projections just pick the columns of `pairs`."""
+    first, second = torch.eye(2, dtype=pairs.dtype).view(2, 1, 1, 2)
+    tensors = {"x": pairs, "logits": pairs[:, :1], "down": first.mT}
+    matrices = {"gate": first, "up": second} if gated else {"up": first}
+    return run(Options(1, activation=activation), tensors | matrices)[0][:, :1]
+
+
+def _candidates(module: nn.Module) -> Iterator[Activation]:
+    def numbers(names: tuple[str, ...]) -> list[float]:
+        values = (getattr(module, name, None) for name in names)
+        return [float(value) for value in values if isinstance(value, int | float) and 0 < value < torch.inf]
+
+    plain = dict.fromkeys([*ACTIVATIONS.values(), *(Activation(alpha=alpha) for alpha in numbers(ALPHAS))])
+    for limit in (*numbers(LIMITS), None):
+        for up_offset in (0.0, 1.0):
+            for after in (False, True)[: 1 if limit is None else 2]:
+                yield from (
+                    replace(one, limit=limit, up_offset=up_offset, clamp_after=after) for one in plain
+                )
+
+
 def check_arithmetic(
     block: nn.Module, stock: type, family: Family, options: Options, experts: int, shared: bool
 ) -> None:
+    """Run a block's own code on a few small weights, to see that it computes what its family's row says."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*size: int) -> Tensor:
@@ -32,13 +104,13 @@ def check_arithmetic(
 
     layout = replace(family.memory, identities=options.identity_experts)
     shape = Shape(_HIDDEN, _WIDTH, experts, options.top_k, shared_width=_WIDTH * shared)
-    with plain_torch():
+    with _plain_torch():
         x = draw(1, _TOKENS, _HIDDEN)
         stored = {role: draw(*layout.stored_shape(role, shape)) / 2 for role in layout.names}
         if "shared_down" in stored:
             stored["shared_down"] /= 8  # or it would drown experts with small routing weights
-        used = {role: tensor for role, tensor in stored.items() if shared or "shared" not in role}
-        ours = run_layer({"x": x, **layout.views(used, experts)}, options.to_json())[0]
+        used = {role: tensor for role, tensor in stored.items() if shared or not is_shared(role)}
+        ours = run(options, {"x": x, **layout.views(used, experts)})[0]
         small = _miniature(block, stock, {layout.names[role]: each for role, each in stored.items()}, experts)
         try:
             theirs = small(x)

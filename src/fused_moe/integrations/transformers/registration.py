@@ -53,3 +53,5 @@ class _Registering(Loader):
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         _register_in(module)
+        # A new list, since another thread's import may be walking the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)]

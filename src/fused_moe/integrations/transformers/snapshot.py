@@ -15,10 +15,10 @@ from torch.nn.modules import module as torch_module
 
 from fused_moe.checks import require
 from fused_moe.integrations.stock import home_of, is_off, is_stock, names_in, optional_names_in
-from fused_moe.integrations.transformers.activation import FUNCTIONS
 
 Function = Callable[..., Any]
 
+FUNCTIONS = ("act_fn", "activation_fn")  # the attributes that hold an activation
 HIDDEN_SIZES = ("hidden_dim", "hidden_size", "input_size")
 _COUNTS = ("num_experts", "n_routed_experts", "num_routed_experts", "total_experts")
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_is_expert_parallel")
@@ -42,7 +42,7 @@ _SKIPPED = "has a {}, which one launch would skip"
 
 
 @dataclass(frozen=True)
-class Part:
+class Snapshot:
     """One module, as it was found."""
 
     kind: type | None  # None for the module that is called, whose hooks run
@@ -84,7 +84,7 @@ class Part:
 
 def study(
     module: nn.Module, name: str, kind: Any, known: Collection[str], called: bool, records: bool = False
-) -> Part:
+) -> Snapshot:
     """`known` has the attributes that the caller reproduces. `kind` is the module's stock class."""
     methods, code = _reached(kind, "forward", kind.forward)
     if hasattr(module, "has_gate"):  # any of transformers' implementations may run instead of that code
@@ -108,14 +108,14 @@ def study(
     settings = tuple(
         (key, value)
         for key, value in values.items()
-        # Children are parts themselves, and weights are read on each call.
+        # Children have snapshots of their own, and weights are read on each call.
         if key not in (*unset, *module._modules) and not (isinstance(value, Tensor) and key in known)
     )
     for key, value in settings:
         require(not isinstance(value, Tensor), f"{name} has a tensor as its {key}")
     homes = tuple((method, home_of(kind, method)) for method in sorted(methods))
     jitters = any(values.get(key) for key in _JITTERS)
-    return Part(None if called else kind, homes, settings, unset, gate, jitters, records)
+    return Snapshot(None if called else kind, homes, settings, unset, gate, jitters, records)
 
 
 def _reached(kind: type, name: str, entry: Function) -> tuple[set[str], list[Function]]:
