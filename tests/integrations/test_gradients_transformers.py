@@ -7,7 +7,7 @@ import torch
 
 import fused_moe
 from fused_moe.checkpoints.families import FAMILIES
-from tests.integrations.test_granite import GRANITE, TEXT
+from tests.support.granite import GRANITE, TEXT
 from tests.support.tiny_models import HIDDEN, block_of, error, first, tiny_model, transformers
 
 IDS = torch.arange(3, 19).view(2, 8)

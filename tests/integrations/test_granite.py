@@ -9,24 +9,9 @@ import fused_moe
 from fused_moe.config.config import Config, Tile
 from fused_moe.runtime.registry import override
 from tests.support import cases, oracle
+from tests.support.granite import GRANITE, TEXT
 from tests.support.tiny_models import block_of, decoder_layer, error, transformers
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TEXT = """A river rarely runs straight for long. Where the current meets a slight bend, the water on the outer
-side moves faster and wears the bank away, while the slower water on the inner side drops its sand
-and gravel. Over many years the bend grows into a wide loop. During a flood the river may cut across
-the narrow neck of that loop and take the shorter path, leaving behind a curved lake that slowly
-fills with reeds and mud. Farmers have always valued such plains, because each flood spreads fresh
-soil over the fields. Engineers, on the other hand, have spent centuries trying to hold rivers in
-place with walls and dams.
-
-def mean(values):
-    if not values:
-        raise ValueError('no values')
-    return sum(values) / len(values)
-
-Der Zug nach Berlin faehrt um acht Uhr ab. If it covers 300 kilometres in two hours, its average
-speed is 150 kilometres per hour."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The interpreter's time goes by the number of tiles, not by their size.
 WIDE_TILES = Config(False, 128, Tile(256, 128, 1), Tile(256, 256, 1), Tile(32, 256, 1), router_rows=64)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fused_moe.integrations.transformers.patch import patch, unpatch
-from tests.checkpoints.test_quantized_checkpoints import fp8_twins
+from tests.support.quantized_files import fp8_twins
 from tests.support.tiny_models import HIDDEN, Ops, block_of, error, first, tiny_model, transformers
 
 fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")

@@ -18,8 +18,8 @@ from fused_moe.formats import bitstream
 from fused_moe.formats.packed import stack, unpack
 from fused_moe.formats.rounding import FORMATS
 from fused_moe.nn.quantization import TYPICAL, outline
-from tests.nn.test_quantized_layer import random_matrix
 from tests.support import cases
+from tests.support.random_matrices import random_matrix
 
 # The relative error on normal weights is a little below these, and the bits a weight at most these.
 EXPECTED = {

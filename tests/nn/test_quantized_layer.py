@@ -18,21 +18,11 @@ from fused_moe.core.options import Options
 from fused_moe.formats.packed import pack, unpack
 from fused_moe.formats.plain import BITS
 from fused_moe.runtime import plans
-from fused_moe.runtime.ops import run_layer
+from fused_moe.runtime.dispatch import run
 from tests.support import cases, oracle
+from tests.support.random_matrices import random_matrix
 
 H, WIDTH, E = 64, 32, 4
-
-
-def random_matrix(code, *size, cols=32):
-    codes = torch.randint(1 << BITS[code], size, dtype=torch.uint8)
-    if code == "e4m3":
-        codes &= 0xBF  # below 2, so never NaN
-    blocks = (*size[:-1], math.ceil(size[-1] / cols))
-    spread = {"e4m3": 1, "e2m1": 3}.get(code, 1 << BITS[code] - 1) * size[-1] ** 0.5
-    scales = Grid(((torch.rand(blocks) + 0.5) / spread).half(), 1, cols)
-    zeros = Grid(torch.randint(6, 10, blocks, dtype=torch.uint8), 1, cols) if code == "uint4" else 0
-    return Quantized(code, codes, scales, zeros)
 
 
 def matrices(*lead, codes=("uint4", "e2m1", "int8")):
@@ -192,7 +182,7 @@ def test_a_wrong_plane_is_named(name, change, message):
     layer = small_layer()
     tensors = {"x": torch.randn(2, H).bfloat16(), **layer.tensors}
     with pytest.raises(ValueError, match=message):
-        run_layer(tensors | {name: change(tensors.get(name))}, layer.options.to_json())
+        run(layer.options, tensors | {name: change(tensors.get(name))})
 
 
 def test_misuse_is_refused_at_construction():

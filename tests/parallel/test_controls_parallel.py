@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 
 from fused_moe import ExpertParallel, MoE, TensorParallel
-from tests.parallel.test_parallel import ODD, E, H, K, W, assert_same, batch
 from tests.support import cases
 from tests.support.ranks import on_ranks
+from tests.support.split_layers import ODD, E, H, K, W, assert_same, batch
 
 CONTROLS = {
     "routing only": {"capacity_factor": 0.8, "null_experts": 3, "prune_below": 0.4},

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fused_moe
 from fused_moe import ExpertParallel, TensorParallel
-from tests.parallel.test_parallel import ODD, TOKENS, H, K, assert_same, make
 from tests.support.ranks import on_ranks
+from tests.support.split_layers import ODD, TOKENS, H, K, assert_same, make
 
 PER_EXPERT = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias")
 WIDTH = {"gate": 1, "up": 1, "down": 2, "gate_bias": 1, "up_bias": 1}

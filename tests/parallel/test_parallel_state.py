@@ -14,12 +14,12 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from fused_moe import ExpertParallel, MoE, Placement, TensorParallel
+from fused_moe import ExpertParallel, MoE, Placement, TensorParallel, parallel
 from fused_moe.formats.packed import stack, unpack
 from fused_moe.parallel.parts import Part
-from tests.parallel.test_parallel import ODD, E, H, W, assert_same, make, quantized
 from tests.support import cases
 from tests.support.ranks import on_ranks
+from tests.support.split_layers import ODD, E, H, W, assert_same, make, quantized
 
 KINDS = [ExpertParallel, TensorParallel]
 EVERYWHERE = Placement(([*range(E)][::-1], [*range(E)]))  # a part has the whole's shape
@@ -89,6 +89,23 @@ def clips(group, kind):
 def test_clipping_gives_one_processes_step_and_keeps_copies_equal(kind):
     first, *others = on_ranks(4, clips, kind)
     assert all((first == other).all() for other in others)
+
+
+def clips_a_model(group, kind):
+    whole, model = models(kind, group)
+    for each in (whole, model):
+        backward(each, group)
+    expected = clip_grad_norm_(whole.parameters(), 0.5)
+    torch.testing.assert_close(parallel.clip_grad_norm_(model, 0.5), expected, rtol=1e-4, atol=0)
+    assert expected > 1
+    assert_same(model[0].up.grad.full_tensor(), whole[0].up.grad)
+    with pytest.raises(ValueError, match="takes the model; got generator"):
+        parallel.clip_grad_norm_(model.parameters(), 0.5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_our_clipping_takes_the_model(kind):
+    on_ranks(3, clips_a_model, kind)
 
 
 def scales(group, kind):

@@ -96,22 +96,22 @@ def _run_and_record(group, layers, sample):
         fused_moe.ExpertParallel(fused_moe.MoE(*cases.weights(), 3), group, each) for each in layers
     )
     x = torch.randn(4, 40, 64)[rank, : (40, 0, 25, 7)[rank]]
-    sent, computed, exchange, run = [], [], dist.all_to_all_single, experts.run_layer
+    sent, computed, exchange, run = [], [], dist.all_to_all_single, experts.run
 
     def watch_exchange(output, rows, received=None, sizes=None, **keywords):
         if rows.dtype == torch.uint8:
             sent.append(sizes)
         return exchange(output, rows, received, sizes, **keywords)
 
-    def watch_run(tensors, *others):
+    def watch_run(options, tensors):
         if "ids" in tensors:
             slots = tensors.get("expert_map", torch.arange(len(tensors["up"])))
             computed.append(int(torch.isin(tensors["ids"], (slots >= 0).nonzero()).sum()))
-        return run(tensors, *others)
+        return run(options, tensors)
 
     with pytest.MonkeyPatch.context() as patch, Recorder(model, sample) as recorder:
         patch.setattr(dist, "all_to_all_single", watch_exchange)
-        patch.setattr(experts, "run_layer", watch_run)
+        patch.setattr(experts, "run", watch_run)
         for layer in model:
             x = x + layer(x)
     return sent, computed, {name: each.numpy() for name, each in vars(recorder.recording()).items()}

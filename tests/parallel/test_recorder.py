@@ -148,7 +148,7 @@ class Ops(TorchDispatchMode):
 
 @pytest.mark.parametrize("size", [(1, 5), (1, 1, 5, 9)])
 def test_it_never_waits_for_the_device(size):
-    model, cache = Masked(2), SimpleNamespace(get_seq_length=lambda: torch.tensor(2))
+    model, cache = Masked(2), SimpleNamespace(get_query_offset=lambda: torch.tensor(2))
     with Recorder(model) as recorder, Ops() as ops:
         model(torch.randn(1, 5, 64), torch.ones(size, dtype=torch.bool), cache)
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -168,7 +168,7 @@ def test_a_4d_mask_hides_padding_on_either_side(cached, unused, causal, additive
     mask = mask.tril(cached) if causal else mask
     mask = torch.where(mask, 0.0, -1e9) if additive else mask
     with Recorder(model) as recorder:
-        model(x, mask, SimpleNamespace(get_seq_length=lambda: cached))
+        model(x, mask, SimpleNamespace(get_query_offset=lambda: cached))
     assert_counts(recorder.recording(), model.routes(x[real]))
 
 

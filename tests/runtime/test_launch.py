@@ -276,7 +276,7 @@ def test_scratch_is_bounded(shape):
     for tokens in (*BUCKETS, 3, 1000, 10**5, 2**20, MAX_TOKENS):
         config = heuristic(CARDS["h100"], shape, bucket(tokens))
         regions = scratch.layout(spec, config, tokens).regions
-        tables = sum(r.count * 4 for name, r in regions.items() if name not in ("hidden", "partial"))
+        tables = sum(r.count * 4 for name, r in regions.items() if name not in ("intermediate", "partial"))
         products = tokens * shape.top_k * (shape.width + shape.hidden) * spec.dtype.itemsize
         sizes.append(scratch.scratch_bytes(spec, config, tokens))
         assert sizes[-1] <= products + tables + 2048

@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import fused_moe
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
-from fused_moe.runtime.ops import run_layer
+from fused_moe.runtime.dispatch import run
 from tests.support import cases
 from tests.support.cases import weights
 
@@ -180,7 +180,7 @@ def test_bad_module_calls():
         "'normed'": lambda: layer(x, outputs=["normed"]),
         "outputs": lambda: layer(x, outputs="ids"),
         "each result once": lambda: layer(x, outputs=["y"]),
-        "must include y": lambda: run_layer({"x": x, **layer.tensors}, layer.options.to_json(), "ids"),
+        "must include y": lambda: run(layer.options, {"x": x, **layer.tensors}, ["ids"]),
         "valid": lambda: layer(x, valid=torch.tensor([1, 2])),
         "valid must be a tensor": lambda: layer(x, valid=3),
         "no router": lambda: MoE(None, *weights()[1:], 2)(x),

@@ -1,6 +1,7 @@
 """The launch path with real kernels: GPUs, threads, failures, Triton's launcher and CUDA's driver."""
 
 import ctypes
+import gc
 import inspect
 import re
 import shutil
@@ -18,7 +19,7 @@ from cuda.bindings import driver
 from triton.backends.nvidia import driver as nvidia
 
 import fused_moe
-from fused_moe.runtime import cuda, warming
+from fused_moe.runtime import compat, cuda, warming
 from tests.gpusim import simulated
 from tests.gpusim.worker import Worker
 from tests.support import adapted, cases, oracle
@@ -73,6 +74,20 @@ def test_a_new_thread_can_launch_with_tma_maps():
         first = layer(x)
         assert torch.equal(pool.submit(layer, x).result(), first)
     assert len(gpu.runs) == 2 and uses_tma(gpu.runs[1])
+
+
+@simulator
+def test_tritons_public_launcher_gives_the_same_bits():
+    layer, x = example(300)
+    with simulated():
+        expected = layer(x)
+    with (
+        simulated() as gpu,
+        mock.patch.object(compat, "_flat_launcher", side_effect=AttributeError) as private,
+    ):
+        gc.collect()  # or a plan of the first call might still hold its launcher
+        assert torch.equal(layer(x), expected) and torch.equal(layer(x), expected)
+    assert private.call_count == 1 and uses_tma(gpu.runs[0])
 
 
 @simulator

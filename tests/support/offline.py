@@ -12,7 +12,7 @@ from fused_moe.config.config import CARDS
 from fused_moe.config.heuristics import fit, heuristic
 from fused_moe.config.resolve import pin
 from fused_moe.core import pairing
-from fused_moe.core.calls import flatten
+from fused_moe.core.call import flatten
 from fused_moe.core.options import Options
 from fused_moe.core.spec import FACTORS, MATRICES, RANKS, describe, matrix_of
 from fused_moe.formats.packed import Packed, format_of, planes_of

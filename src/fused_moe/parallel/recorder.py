@@ -110,13 +110,15 @@ class Recorder:
 
     def _masked(self, forward: Method, names: list[str], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        cache: Any
-        mask, cache, outer = given.get("attention_mask"), given.get("past_key_values"), self._mask
+        mask, outer = given.get("attention_mask"), self._mask
         if isinstance(mask, Mapping):  # one for each kind of attention
             mask = next((each for each in mask.values() if each is not None), None)
-        # A static cache counts in a tensor, which the layers will change.
-        needed = getattr(mask, "ndim", 0) == 4 and hasattr(cache, "get_seq_length")
-        self._mask = mask, cache.get_seq_length() + 0 if needed else None
+        caches = [each for each in given.values() if hasattr(each, "get_query_offset")]
+        # Adding 0 makes a copy: a static cache counts in a tensor, which the layers will change.
+        self._mask = (
+            mask,
+            caches[0].get_query_offset() + 0 if caches and getattr(mask, "ndim", 0) == 4 else None,
+        )
         try:
             return forward(*args, **kwargs)
         finally:

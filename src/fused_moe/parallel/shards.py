@@ -167,7 +167,7 @@ class Shard(Layer):
 
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """torch's own on the model's parameters: it finds the norm that one process would. Call it on every rank."""
+    """torch's own, for a model. It finds the norm that one process would, so every rank must call it."""
     require(isinstance(model, nn.Module), f"clip_grad_norm_ takes the model; got {type(model).__name__}")
     return nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 

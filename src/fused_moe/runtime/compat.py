@@ -107,7 +107,7 @@ def _traits(value: Any) -> Hashable:
 
 
 def flat_launcher(kernel: Any, pick: Callable[[Any], tuple[str, ...]]) -> tuple[Any, tuple[Any, ...]] | None:
-    """Triton's launcher, built for the types that `pick` takes from the signature, and its first arguments."""
+    """Triton's launcher for the types that `pick` takes from the signature, and its first arguments."""
     try:
         return _flat_launcher(kernel, pick(kernel.src.signature.values()))
     except (AttributeError, TypeError):

@@ -125,7 +125,7 @@ def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
 
 def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict[str, tuple[int, int]]:
     blocks: dict[str, tuple[int, int]] = {}
-    for name, role in roles.items():
+    for name in roles:
         if name.endswith(SCALES):
             require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
             blocks |= _blocks_of(
