@@ -5,8 +5,9 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -34,7 +35,7 @@ class _Bound(dict[object, tuple[Launcher, tuple[Any, ...]]]):
 
 # Plans with one `Compiled.key` share these, whatever their token counts.
 _bound: WeakValueDictionary[tuple[object, ...], _Bound] = WeakValueDictionary()
-_compile_lock = threading.Lock()
+compile_lock = threading.Lock()
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
@@ -43,6 +44,27 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_interpreter_semaphores = torch.zeros(sync.SLOT_WORDS, dtype=torch.int32, device="cpu")
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Triton launches on the thread's current device, not the tensors'."""
+    with cuda.selected(index):
+        if not _thread.attached:
+            cuda.attach_thread(index)
+            _thread.attached = True
+        yield
+
+
+def interpret(kernel: Any, grid: int, arguments: Callable[[Tensor], Sequence[Any]]) -> None:
+    """Run a kernel in Triton's interpreter. `arguments` is given the semaphore buffer."""
+    with _interpreter_lock, numpy.errstate(all="ignore"):
+        try:
+            kernel[(grid,)](*arguments(_interpreter_semaphores))
+        except BaseException:
+            _interpreter_semaphores.zero_()
+            raise
 
 
 class Launch:
@@ -130,18 +152,13 @@ class Launch:
 
 
 class Interpreted(Launch):
-    slot = torch.zeros(sync.SLOT_WORDS, dtype=torch.int32, device="cpu")
+    """Runs the kernel in Triton's interpreter."""
 
     def __call__(self, tensors: Sequence[Tensor], _: list[int]) -> list[Tensor]:
         named = dict(zip(self.names, tensors, strict=True))
         outputs, memory = self.allocate(self.device)
         memory.fill_(255)  # NaN or -1, so that a read of unwritten scratch shows
-        with _interpreter_lock, numpy.errstate(all="ignore"):
-            try:
-                moe_layer[(self.grid,)](*self.arguments(named, outputs, memory, self.slot))
-            except BaseException:
-                self.slot.zero_()
-                raise
+        interpret(moe_layer, self.grid, lambda buffer: self.arguments(named, outputs, memory, buffer))
         return self.finish(outputs)
 
 
@@ -168,7 +185,8 @@ class Compiled(Launch):
 
     def __call__(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
         if cuda.current_device() != self.index or not _thread.attached:
-            return self._call_on_device(tensors, addresses)
+            with on_device(self.index):
+                return self(tensors, addresses)
         held = self.pick_held(addresses)
         (run, handles), static = self.bound.get(held) or self._bind(held, tensors)
         if compat.deterministic():  # that mode fills new memory with NaN, which the tuner relies on
@@ -193,20 +211,12 @@ class Compiled(Launch):
         return outputs if self.timeline is None else self.finish(outputs)
 
     def load(self, tensors: Tensors) -> Launcher:
-        with _compile_lock:
+        with compile_lock:
             return launcher_of(self.compile(tensors), self.outline(tensors))
 
     def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
         """Equal for two calls only if they run the same kernel on the same GPU."""
         return self.key, compat.specialization(self.static(tensors))
-
-    def _call_on_device(self, tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
-        """Triton launches on the thread's current device, not the tensors'."""
-        with cuda.selected(self.index):
-            if not _thread.attached:
-                cuda.attach_thread(self.index)
-                _thread.attached = True
-            return self(tensors, addresses)
 
     def _bind(self, addresses: object, tensors: Sequence[Tensor]) -> tuple[Launcher, tuple[Any, ...]]:
         named = dict(zip(self.names, tensors, strict=True))
@@ -231,7 +241,7 @@ def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
         # The kernel's source asks which card the compiling thread has.
         pool = ThreadPoolExecutor(os.cpu_count(), initializer=cuda.attach_thread, initargs=(index,))
         with cuda.selected(index):
-            with _compile_lock, pool, triton.AsyncCompileMode(pool):
+            with compile_lock, pool, triton.AsyncCompileMode(pool):
                 for launch, tensors in here:
                     launch.compile(tensors)
             for launch, tensors in here:

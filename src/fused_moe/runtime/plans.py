@@ -3,8 +3,9 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -21,7 +22,7 @@ Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 
 _MAX_PLANS = 4096
 # What a call is looked up by -> the layouts of its tensors -> a quick test for those, and their plan
-_plans: dict[tuple[object, ...], dict[tuple[object, ...], tuple[Callable[..., bool], Plan]]] = {}
+_plans: dict[Hashable, dict[Hashable, tuple[Callable[..., bool], Plan]]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,24 +52,29 @@ def recipe_of(names: str, options: str, outputs: str) -> Recipe:
 
 def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> list[Tensor]:
     """Run a call that is given as `dispatch.encode` leaves it."""
-    addresses = [*map(Tensor.data_ptr, tensors)]
+    addresses, key = [*map(Tensor.data_ptr, tensors)], (names, options, outputs)
+    return lookup(key, tensors, lambda: make(dispatch.decode(tensors, *key)), addresses)(tensors, addresses)
+
+
+def lookup(
+    key: Hashable, tensors: Sequence[Tensor], make: Callable[[], Any], addresses: Sequence[int] = ()
+) -> Any:
+    """The plan for `key` and for tensors laid out as these are. `make` is called if there is none yet."""
+    addresses = addresses or [*map(Tensor.data_ptr, tensors)]
     alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 for address in addresses)
-    # With the tensors' layouts, this is all that validation, the registry and the compiler read.
-    forced = OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
-    key = names, options, outputs, len(tensors), tensors[0].shape, alignment, forced
-    for fits, plan in _plans.get(key, {}).values():
+    # With the layouts, this is all that validation, the registry and the compiler read.
+    key = key, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
+    known = _plans.get(key, {})
+    for fits, plan in known.values():
         if fits(*tensors):
-            return plan(tensors, addresses)
+            return plan
     layouts = tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
-    if found := _plans.get(key, {}).get(layouts):
-        plan = found[1]
-    else:
-        plan = make(dispatch.decode(tensors, names, options, outputs))
-        if sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
-            forget()
+    if layouts not in known and sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
+        forget()
+    plan = known[layouts][1] if layouts in known else make()
     # A new dict, since another thread may be walking the old one.
     _plans[key] = _plans.get(key, {}) | {layouts: (compat.same_layouts(tensors), plan)}
-    return plan(tensors, addresses)
+    return plan
 
 
 def forget() -> None:
