@@ -3,11 +3,10 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fused_moe.checks import require
@@ -15,18 +14,15 @@ from fused_moe.core.call import Call
 from fused_moe.core.options import Options
 from fused_moe.core.spec import MAX_TOKENS, Spec, describe, principal
 from fused_moe.reference import layer as reference
-from fused_moe.runtime import dispatch, registry
+from fused_moe.runtime import compat, dispatch, registry
 from fused_moe.runtime.registry import BACKEND_VARIABLE, OVERRIDE
 
 # A plan takes the call's tensors and their addresses.
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 
-# Compares the shapes, strides, dtypes and devices of many tensors in C++. A later torch may not have it.
-_Guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-
 _MAX_PLANS = 4096
-# What calls are looked up by -> each plan of such calls, after a test of whether tensors fit it
-_plans: dict[tuple[object, ...], list[tuple[Callable[..., bool], Plan]]] = {}
+# What a call is looked up by -> the layouts of its tensors -> a quick test for those, and their plan
+_plans: dict[Hashable, dict[Hashable, tuple[Callable[..., bool], Plan]]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,22 +52,29 @@ def recipe_of(names: str, options: str, outputs: str) -> Recipe:
 
 def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> list[Tensor]:
     """Run a call that is given as `dispatch.encode` leaves it."""
-    addresses = [*map(Tensor.data_ptr, tensors)]
+    addresses, key = [*map(Tensor.data_ptr, tensors)], (names, options, outputs)
+    return lookup(key, tensors, lambda: make(dispatch.decode(tensors, *key)), addresses)(tensors, addresses)
+
+
+def lookup(
+    key: Hashable, tensors: Sequence[Tensor], make: Callable[[], Any], addresses: Sequence[int] = ()
+) -> Any:
+    """The plan for `key` and for tensors laid out as these are. `make` is called if there is none yet."""
+    addresses = addresses or [*map(Tensor.data_ptr, tensors)]
     alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 for address in addresses)
-    # With the tensors' layouts, this is all that validation, the registry and the compiler read.
-    forced = OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
-    key = names, options, outputs, len(tensors), tensors[0].shape, alignment, forced
-    for fits, plan in _plans.get(key, ()):
+    # With the layouts, this is all that validation, the registry and the compiler read.
+    key = key, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
+    known = _plans.get(key, {})
+    for fits, plan in known.values():
         if fits(*tensors):
-            return plan(tensors, addresses)
-    plan = make(dispatch.decode(tensors, names, options, outputs))
-    if sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
+            return plan
+    layouts = tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
+    if layouts not in known and sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
         forget()
-    _plans[key] = [
-        (_Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, plan),
-        *_plans.get(key, ()),
-    ]
-    return plan(tensors, addresses)
+    plan = known[layouts][1] if layouts in known else make()
+    # A new dict, since another thread may be walking the old one.
+    _plans[key] = _plans.get(key, {}) | {layouts: (compat.same_layouts(tensors), plan)}
+    return plan
 
 
 def forget() -> None:
