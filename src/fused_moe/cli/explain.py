@@ -1,13 +1,13 @@
 """`fused-moe explain`: the backend and config that a call would use, and why."""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from fused_moe import MoE, load
+from fused_moe import load
 from fused_moe.checks import require
 from fused_moe.cli.arguments import add_bucket_argument, add_shape_arguments, shapes_from
 from fused_moe.config.config import CARDS
@@ -38,11 +38,6 @@ def run(arguments: argparse.Namespace) -> None:
     print("\n\n".join(reports))
 
 
-def explain_layer(layer: MoE, tokens: Sequence[int], card: str | None) -> str:
-    """As `MoE.explain`."""
-    return explain(*_call_of(layer), tokens, card)
-
-
 def _calls(arguments: argparse.Namespace) -> Iterator[tuple[str, tuple[Options, Tensors]]]:
     """A call of each layer that the arguments name: the layer itself, or the plain one of a shape."""
     saved = [model for model in arguments.models if Path(model).suffix == ".safetensors"]
@@ -55,11 +50,7 @@ def _calls(arguments: argparse.Namespace) -> Iterator[tuple[str, tuple[Options, 
     require(set(given) <= {"dtype"}, "a loaded layer has its own sizes and format; only --dtype applies")
     dtype = arguments.dtype and getattr(torch, arguments.dtype)
     for model in arguments.models:
-        yield model, _call_of(load(model, arguments.layer, dtype=dtype))
-
-
-def _call_of(layer: MoE) -> tuple[Options, Tensors]:
-    return layer.example_calls(1)[0][:2]
+        yield model, load(model, arguments.layer, dtype=dtype).example_calls(1)[0][:2]
 
 
 def _device(name: str | None) -> torch.device:
