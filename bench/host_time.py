@@ -17,7 +17,7 @@ import torch
 import fused_moe
 from fused_moe.config.config import CARDS
 from fused_moe.core.call import flatten
-from fused_moe.nn.quantization import outline
+from fused_moe.formats.rounding import outline
 from fused_moe.runtime import cuda, launch, plans, registry, semaphores
 from fused_moe.runtime.launcher import Launcher
 

@@ -16,8 +16,7 @@ from safetensors.torch import save_file
 from fused_moe import Grid, MoE, Quantized, dequantize, load, quantize, save
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import stack, unpack
-from fused_moe.formats.rounding import FORMATS
-from fused_moe.nn.quantization import TYPICAL, outline
+from fused_moe.formats.rounding import FORMATS, TYPICAL, outline
 from tests.support import cases
 from tests.support.random_matrices import random_matrix
 

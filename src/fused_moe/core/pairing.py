@@ -1,4 +1,4 @@
-"""Keeps a layer's float gate and up in one allocation, which the kernel needs to weave them.
+"""Keeps a layer's float gate and up in one allocation, so that the kernel can load them interleaved.
 
 The allocation is [2, E, I, H], so each stays contiguous: fused optimisers, FSDP and safetensors need that.
 """
@@ -58,7 +58,7 @@ def moving(parameters: Parameters, move: Callable[[Tensor], Tensor]) -> Callable
 
 
 def arrangement(parameters: Parameters) -> tuple[bool, ...]:
-    """What `restore` gives back to a copy: whether the two can be woven, and `export` can cut them."""
+    """What `restore` gives back to a copy: whether the two can be interleaved, and `export` can cut them."""
     if not (pair := _pair(parameters)) or not rows_apart(*pair.values()):
         return ()
     return True, _lasting(pair["up"]) is not None

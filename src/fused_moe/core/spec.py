@@ -12,7 +12,6 @@ from fused_moe.core.options import MASKS, Options, options_with
 from fused_moe.core.roles import (  # noqa: F401
     ADAPTERS,
     BANKS,
-    EXACT,
     FACTORS,
     HELD,
     INPUTS,
@@ -97,7 +96,7 @@ class Spec:
 
     @property
     def capacity(self) -> Fraction:
-        """The pairs that an expert takes for each token, or 0. Exact, so that all backends round alike."""
+        """An expert's capacity divided by the token count, or 0. Exact, so that all backends round alike."""
         if (factor := self.options.capacity_factor) is None:
             return Fraction(0)
         factor = min(max(factor, 1e-6), self.routed)

@@ -23,6 +23,8 @@ from fused_moe.runtime.explain import explain
 
 @dataclass(frozen=True)
 class Biases:
+    """A layer's biases, each of which is optional."""
+
     router: Tensor | None = None  # [E], added to the logits
     gate: Tensor | None = None  # [E, I]
     up: Tensor | None = None  # [E, I]
@@ -199,6 +201,7 @@ class MoE(Adaptable, Layer):
 
     @property
     def options(self) -> Options:
+        """Every setting that is not a tensor."""
         return self._options
 
     @property
@@ -218,21 +221,24 @@ class MoE(Adaptable, Layer):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the activations."""
+        """The dtype of x."""
         tensors = self.tensors
         return (implied_dtype(tensors) or self._dtype) if self.options.formats else tensors["up"].dtype
 
     @property
     def spec(self) -> Spec:
+        """The description of an ordinary call; `spec.shape` has the sizes."""
         return example_call(self.options, self.tensors, 0, self.dtype).describe()
 
     @property
     def num_parameters(self) -> int:
+        """A quantised matrix counts as its weights, without their scales."""
         quantized = [matrix.shape for matrix in self.matrices.values() if isinstance(matrix, Packed)]
         return sum(size.numel() for size in (*quantized, *(each.shape for each in self.parameters())))
 
     @property
     def nbytes(self) -> int:
+        """The memory of all the layer's tensors."""
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
 
     def forward(

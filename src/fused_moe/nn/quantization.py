@@ -1,6 +1,6 @@
 """Turns a layer of floats into a quantised one, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -10,21 +10,10 @@ from fused_moe.checks import require, require_choice
 from fused_moe.core import pairing
 from fused_moe.core.roles import MATRICES, PARAMETERS
 from fused_moe.core.spec import EIGHT_BIT
-from fused_moe.formats.packed import Format, Packed, format_of, pack, planes_of, stack, unpack
+from fused_moe.formats.packed import Packed, pack, stack, unpack
 from fused_moe.formats.plain import Quantized
-from fused_moe.formats.rounding import FORMATS
+from fused_moe.formats.rounding import FORMATS, outline
 from fused_moe.nn.moe import MoE
-
-# For each code, the format that stands for it when a shape is tuned or timed.
-TYPICAL = {
-    "e4m3": "fp8",
-    "int8": "int8",
-    "uint8": "uint8",
-    "uint6": "int6",
-    "uint5": "int5",
-    "uint4": "int4",
-    "e2m1": "mxfp4",
-}
 
 
 @torch.no_grad()
@@ -57,21 +46,6 @@ def dequantize(layer: MoE) -> MoE:
             matrices[name] = torch.empty(matrix.shape, dtype=dtype, device=device)
         _decode(matrix, matrices[name])
     return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, origin=layer.origin)
-
-
-def outline(size: Sequence[int], format: str, dtype: torch.dtype = torch.bfloat16) -> Packed:
-    """What `quantize` makes of matrices [..., N, K], with no memory behind it."""
-    *lead, n, k = size
-    row = FORMATS[format](torch.zeros(1, k, dtype=dtype, device="cpu"), False)
-    return blank(replace(format_of(row), n=n), lead)
-
-
-def blank(format: Format, lead: Sequence[int]) -> Packed:
-    """Matrices on the meta device. Packing there would do too, but its first op takes torch a second."""
-    planes = planes_of(format, tuple(lead)).items()
-    return Packed(
-        format, {name: torch.empty(size, dtype=kind, device="meta") for name, (size, kind) in planes}
-    )
 
 
 def copy_of_the_rest(layer: MoE) -> dict[str, Tensor]:

@@ -105,7 +105,7 @@ class ExpertParallel(shards.Shard):
 
     def _plan(self) -> None:
         layer, self._spec = self.local, self.local.spec
-        options = replace(layer.options, capacity_factor=None)  # no launch sees all of this rank's pairs
+        options = replace(layer.options, capacity_factor=None)  # no launch sees all of this rank's choices
         plain = Options(**{name: getattr(options, name) for name in options_with(Stage.EXPERTS)})
         formats = tuple(pair for pair in options.formats if pair[0] in shards.EXPERT_TENSORS)
         self._expert_options = replace(plain, formats=formats)
@@ -206,7 +206,7 @@ class ExpertParallel(shards.Shard):
         return Call(options, tensors, tuple(dict.fromkeys(names)))
 
     def _arrived(self, rows: Tensor, weights: Tensor, ids: Tensor) -> dict[str, Tensor]:
-        """The inputs of the local experts. A pair that another rank serves is an empty slot."""
+        """The inputs of the local experts. A choice that another rank serves is masked."""
         if self._has_replicas:
             return {"x": rows, "weights": weights, "ids": ids - self.rank * self._stride}
         return {"x": rows, "weights": weights, "ids": ids, "expert_map": self.local.get_buffer("expert_map")}

@@ -172,6 +172,7 @@ class Compiled(Launch):
         self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
         places = [place for place, name in enumerate(self.names) if name in HELD]
         self.pick_held: Any = operator.itemgetter(*places) if places else lambda _: ()
+        self.counts = self.tokens, self.layout.wave
         self.written = [place for place in self.output_places if place is not None]
         regions = self.layout.regions
         self.offsets = [regions[name].offset for name in bundles.Scratch._fields if name in regions]
@@ -192,7 +193,8 @@ class Compiled(Launch):
         if compat.deterministic():  # that mode fills new memory with NaN, which the tuner relies on
             outputs, memory = self.allocate(self.device)
         else:
-            *outputs, memory = itertools.starmap(cuda.empty_strided, self.forms)
+            outputs = [*itertools.starmap(cuda.empty_strided, self.forms)]
+            memory = outputs.pop()
             for place in self.zeroed:
                 outputs[place].zero_()
         base, stream = memory.data_ptr(), cuda.current_stream(self.index)
@@ -205,7 +207,7 @@ class Compiled(Launch):
         for offset in self.offsets:
             values.append(base + offset)
         values += semaphores.buffer_for(self.index, stream)
-        values += self.tokens, self.layout.wave
+        values += self.counts
         values += static
         run(*values)
         return outputs if self.timeline is None else self.finish(outputs)
@@ -249,4 +251,5 @@ def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
 
 
 def plan(spec: Spec, tensors: Tensors, config: Config, card: Card) -> Interpreted | Compiled:
+    """The plan for calls like this one."""
     return (Interpreted if registry.interpreting() else Compiled)(spec, tensors, config, card)

@@ -20,6 +20,7 @@ from fused_moe.runtime.plans import Recipe, execute
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
 _ACTIVATION = 'str activation="silu"'
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +82,10 @@ def _experts(
     return tensors, names, _options(int(ids.shape[-1]), activation), "y"
 
 
+def _layer(*encoded: Any) -> Any:
+    return encoded
+
+
 def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:
     """`bind` turns an op's arguments into those of `layer`, and `pack` the outputs into its result."""
 
@@ -94,10 +99,10 @@ def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Ten
         return pack([first.new_empty(size, dtype=dtype) for size, dtype in types])
 
     def autograd(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        encoded = bind(*args)
+        encoded: Any = args if bind is _layer else bind(*args)
         if compat.has_tangents(encoded[0]):  # torch would drop them in silence
             raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
-        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in encoded[0]]):
+        if torch.is_grad_enabled() and any(map(_requires_grad, encoded[0])):
             return pack(_differentiable(decode(*encoded)))
         if compat.only_device_is_left(keys):  # a second trip through the dispatcher would only cost time
             return pack(execute(*encoded))
@@ -131,7 +136,7 @@ _define(f"route(Tensor x, Tensor? router, int top_k, {_ROUTING}) -> (Tensor, Ten
 _define(
     f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
 )
-_implement("layer", lambda *encoded: encoded, list)
+_implement("layer", _layer, list)
 
 
 def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y") -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from fused_moe.core.options import Options
 from fused_moe.core.spec import MAX_TOKENS, Spec, describe, principal
 from fused_moe.reference import layer as reference
 from fused_moe.runtime import compat, dispatch, registry
-from fused_moe.runtime.registry import BACKEND_VARIABLE, OVERRIDE
+from fused_moe.runtime.registry import OVERRIDE, backend_variable
 
 # A plan takes the call's tensors and their addresses.
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
@@ -52,18 +51,23 @@ def recipe_of(names: str, options: str, outputs: str) -> Recipe:
 
 def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> list[Tensor]:
     """Run a call that is given as `dispatch.encode` leaves it."""
-    addresses, key = [*map(Tensor.data_ptr, tensors)], (names, options, outputs)
-    return lookup(key, tensors, lambda: make(dispatch.decode(tensors, *key)), addresses)(tensors, addresses)
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    return _lookup((names, options, outputs), tensors, addresses, _make_encoded)(tensors, addresses)
 
 
-def lookup(
-    key: Hashable, tensors: Sequence[Tensor], make: Callable[[], Any], addresses: Sequence[int] = ()
-) -> Any:
+def lookup(key: Hashable, tensors: Sequence[Tensor], make: Callable[[], Any]) -> Any:
     """The plan for `key` and for tensors laid out as these are. `make` is called if there is none yet."""
-    addresses = addresses or [*map(Tensor.data_ptr, tensors)]
+    return _lookup(key, tensors, [*map(Tensor.data_ptr, tensors)], lambda *_: make())
+
+
+def _make_encoded(texts: tuple[str, str, str], tensors: Sequence[Tensor]) -> Plan:
+    return make(dispatch.decode(tensors, *texts))
+
+
+def _lookup(what: Hashable, tensors: Sequence[Tensor], addresses: list[int], make: Callable[..., Any]) -> Any:
     alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 for address in addresses)
     # With the layouts, this is all that validation, the registry and the compiler read.
-    key = key, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), os.environ.get(BACKEND_VARIABLE)
+    key = what, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), backend_variable()
     known = _plans.get(key, {})
     for fits, plan in known.values():
         if fits(*tensors):
@@ -71,7 +75,7 @@ def lookup(
     layouts = tuple((each.shape, each.stride(), each.dtype, each.device) for each in tensors)
     if layouts not in known and sum(map(len, [*_plans.values()])) >= _MAX_PLANS:
         forget()
-    plan = known[layouts][1] if layouts in known else make()
+    plan = known[layouts][1] if layouts in known else make(what, tensors)
     # A new dict, since another thread may be walking the old one.
     _plans[key] = _plans.get(key, {}) | {layouts: (compat.same_layouts(tensors), plan)}
     return plan

@@ -1,11 +1,12 @@
 """Picks a backend and a config for a call, and says why. It never tunes."""
 
+import ctypes
 import functools
 import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -39,8 +40,21 @@ class Override(NamedTuple):
 OVERRIDE: ContextVar[Override] = ContextVar("fused_moe_override", default=Override())  # noqa: B039
 
 
+def _variable_reader() -> Callable[[], object]:
+    """Every call reads the variable. C's getenv takes a sixth of the time that `os.environ.get` does."""
+    if os.name != "posix":
+        return functools.partial(os.environ.get, BACKEND_VARIABLE)
+    getenv = ctypes.PyDLL(None).getenv  # it keeps the GIL, so no thread writes to `os.environ` meanwhile
+    getenv.restype = ctypes.c_char_p
+    return functools.partial(getenv, BACKEND_VARIABLE.encode())
+
+
+backend_variable = _variable_reader()
+
+
 @contextmanager
 def override(**fields: Any) -> Iterator[None]:
+    """Set some fields of this thread's `Override`."""
     token = OVERRIDE.set(OVERRIDE.get()._replace(**fields))
     try:
         yield
@@ -56,6 +70,8 @@ def backend(name: str) -> AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class Choice:
+    """What runs a call."""
+
     backend: str
     declined: dict[str, str]  # backend -> why it does not run
     card: Card | None = None
@@ -66,6 +82,7 @@ class Choice:
 def choose(
     shape: Shape, tokens: int, device: torch.device, invariant: bool = False, routed: int = 0
 ) -> Choice:
+    """The backend and, for the kernel, the config. The arguments are as for `pick_config`."""
     forced = OVERRIDE.get().backend or os.environ.get(BACKEND_VARIABLE) or None
     if forced is not None:
         require_choice(BACKEND_VARIABLE, forced, BACKENDS)
@@ -89,12 +106,14 @@ def pick_config(
 
 
 def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter."""
     import triton
 
     return triton.knobs.runtime.interpret
 
 
 def card_of(device: torch.device) -> Card:
+    """What configs need to know of a GPU."""
     return Card(*cuda.properties(device))
 
 
