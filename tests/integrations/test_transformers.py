@@ -18,6 +18,7 @@ from torch import nn
 
 from fused_moe.integrations.transformers.patch import patch, unpatch
 from fused_moe.integrations.transformers.registration import register
+from fused_moe.runtime.dispatch import decode
 from tests.support.tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 
 IDS = torch.arange(3, 19).view(2, 8)
@@ -175,7 +176,8 @@ def test_example_calls_are_the_real_calls(model):
     with Ops() as ops:
         block(torch.randn(4, HIDDEN))
     (tensors, *texts), [(options, examples, outputs)] = ops.last_arguments, block.example_calls(4)
-    assert [" ".join(examples), options.to_json(), " ".join(outputs)] == texts
+    real = decode(tensors, *texts)
+    assert (options, list(examples), outputs) == (real.options, list(real.tensors), real.outputs)
     assert [(t.shape, t.stride()) for t in examples.values()] == [(t.shape, t.stride()) for t in tensors]
 
 

@@ -96,7 +96,7 @@ def test_a_call_is_one_op_on_the_models_own_codes(pretrained):
     assert given["gate"].data_ptr() == block.experts.gate_up_proj.data_ptr()
     assert given["shared_down"].data_ptr() == block.shared_experts.down_proj.weight.data_ptr()
     ((warmed, examples, _),) = block.example_calls(3)
-    assert warmed.to_json() == options and warmed.quantize_activations
+    assert warmed == warmed.from_json(options) and warmed.quantize_activations
     assert [(name, each.dtype) for name, each in examples.items()] == [(n, t.dtype) for n, t in given.items()]
     assert model.state_dict().keys() == stock.state_dict().keys()
 

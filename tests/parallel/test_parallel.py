@@ -228,7 +228,8 @@ def frees(group, kind):
     del layer, both, down
     gc.collect()
     assert [storage() for storage in storages] == [None, None]
-    assert sum(each.untyped_storage().nbytes() for each in parallel.local.tensors.values()) < 0.28 * whole
+    kept = {each.untyped_storage() for each in parallel.local.tensors.values()}  # gate and up have one
+    assert sum(each.nbytes() for each in kept) < 0.28 * whole
 
 
 @pytest.mark.parametrize("kind", [ExpertParallel, TensorParallel])

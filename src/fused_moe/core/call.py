@@ -107,7 +107,8 @@ def example_call(
     outputs: tuple[str, ...] = ("y",),
 ) -> Call:
     """An ordinary call of a layer that holds these tensors, to validate or to compile."""
-    return Call(options, {**example_inputs(options, tensors, tokens, dtype), **tensors}, outputs)
+    known = {name: tensor for name, tensor in tensors.items() if name in ROLES}  # a real call refuses others
+    return Call(options, example_inputs(options, known, tokens, dtype) | known, outputs)
 
 
 def implied_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype | None:

@@ -132,10 +132,7 @@ class Options:
         _check_types(self)
         require(min(self.epsilon, self.norm_epsilon) >= 0, "epsilon must not be negative")
         self._check_controls()
-        # Every call hashes this text, so it leaves out the later options unless they are used.
-        unused = {each.name for each in _FIELDS[_ALWAYS_WRITTEN:]}.difference(self.in_use())
-        written = {name: value for name, value in asdict(self).items() if name not in unused}
-        object.__setattr__(self, "_json", json.dumps(written, separators=(",", ":")))
+        object.__setattr__(self, "_json", self._dump(self.in_use()))  # short, since every call hashes it
 
     def _check_controls(self) -> None:
         for name in ("identity_experts", "null_experts"):
@@ -161,8 +158,12 @@ class Options:
         return [each.name for each in fields(self) if getattr(self, each.name) != each.default]
 
     def to_json(self) -> str:
-        """The text that `torch.ops.fused_moe.layer` takes, and a saved layer holds."""
-        return self._json
+        """A text for `torch.ops.fused_moe.layer`, or for a file. Later options are there only if used."""
+        return self._dump([*(each.name for each in _FIELDS[:_ALWAYS_WRITTEN]), *self.in_use()])
+
+    def _dump(self, names: list[str]) -> str:
+        written = {name: value for name, value in asdict(self).items() if name in names}
+        return json.dumps(written, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Options":
@@ -195,6 +196,6 @@ def options_with(*traits: Stage | Trait) -> tuple[str, ...]:
 
 
 _FIELDS = fields(Options)
-_ALWAYS_WRITTEN = 12  # the options up to `residual`, which every version can read
+_ALWAYS_WRITTEN = 12  # the options up to `residual`, which earlier versions expect in a file
 CONTROLS = options_with(CONTROL)
 KEYWORDS = tuple(each.name for each in _FIELDS if each.name not in options_with(INTERNAL))

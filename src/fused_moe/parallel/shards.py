@@ -54,6 +54,7 @@ class Shard(Layer):
     """
 
     local: MoE
+    packing = None  # torch.distributed.checkpoint looks each key of a state up as an attribute
     _derived: tuple[str, ...] = ()  # the local buffers that follow from the split, and so are no state
 
     def _hold(self, local: MoE, group: Group, experts: Sequence[int] = ()) -> Facts:
