@@ -72,6 +72,8 @@ def quantized(format: str, matrices: Tensor) -> Packed:
         one = FORMATS[format](matrices.flatten(0, -2)[:n], False)
     else:
         kind = BLOCK_TYPES[format]
+        if k % kind.values:
+            raise SystemExit(f"{format} needs rows of a multiple of {kind.values} weights; got {k}")
         one = kind.decode(torch.randint(256, (n, k // kind.values * kind.nbytes), dtype=torch.uint8))
         halves = {name: grid for name, grid in one.grids.items() if grid.values.dtype == torch.float16}
         tame = {name: replace(g, values=torch.full_like(g.values, 1e-4)) for name, g in halves.items()}
@@ -129,6 +131,8 @@ def main() -> None:
         else:
             layers |= {name: functools.partial(run_stock, block, name) for name in PEERS}
             check(layers, torch.randn(1, 9, hidden, dtype=dtype))
+        for layer in layers.values():  # the first call plans, and allocates the workspace
+            layer(torch.randn(1, 1, hidden, dtype=dtype))
         for tokens in args.tokens:
             times = measure(
                 layers, functools.partial(torch.randn, 1, tokens, hidden, dtype=dtype), args.seconds

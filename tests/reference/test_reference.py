@@ -83,6 +83,14 @@ def test_quantised_products_have_the_accuracy_of_fp32(scheme, size, monkeypatch)
     assert all(torch.equal(packed.planes[name], plane) for name, plane in before.items())
 
 
+@pytest.mark.parametrize("scheme", ["fp8 block", "int4 128", "mxfp4", "Q6_K"])
+def test_planes_may_have_any_strides(scheme):
+    plain = schemes.random(scheme, 2, 32, 256)
+    packed = pack(plain)
+    packed.planes.update({name: plane.mT.contiguous().mT for name, plane in packed.planes.items()})
+    assert error_of(packed, plain.dequantize(), torch.randn(3, 256), {0: 1, 1: 2}) < 1e-6
+
+
 def test_experts_that_share_their_scales():
     plain = schemes.random("Q4_K", 2, 16, 256).map(lambda tensor: tensor.repeat_interleave(2, 0))
     plain.codes.random_(16)

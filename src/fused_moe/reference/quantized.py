@@ -159,7 +159,7 @@ def _has_nan(e4m3: Tensor) -> bool:
 def _beside_nibbles(words: Tensor, bits: int) -> Tensor:
     """A high plane of 1 or 2 `bits` a code, spread so that each byte goes with one byte of nibbles."""
     for width in (8, 4)[: 3 - bits]:  # each round moves the upper fields of a word to a word of their own
-        wide = words.view(torch.uint32).to(torch.int64)
+        wide = words.contiguous().view(torch.uint32).to(torch.int64)
         words = wide.bitwise_or_(wide << 32 - width).view(torch.int32)
         words &= _word(((1 << width) - 1) * 0x10001)
     return words.bitwise_or_(words << _word(8 - 2 * bits))
