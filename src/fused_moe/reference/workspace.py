@@ -20,4 +20,4 @@ def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device="cpu")
     # A storage, unlike a tensor, is not tied to inference mode. `set_` grows it as needed.
     storage = vars(_kept).setdefault(str(dtype), torch.UntypedStorage(0, device="cpu"))
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, size)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (math.prod(size),), (1,)).view(size)
