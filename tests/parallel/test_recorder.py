@@ -201,12 +201,16 @@ def test_replaying_a_graph_that_was_captured_earlier_is_refused(monkeypatch):
     earlier = capture()
     with Recorder(Stack(1)):
         earlier.replay()  # of another model
-    with Recorder(model):
-        capture().replay()
+    with Recorder(model) as recorder:
+        (own := capture()).replay()
         with pytest.raises(ValueError, match="captured before it started"):
             earlier.replay()
     earlier.replay()
-    assert earlier.replays == 2
+    with recorder:
+        own.replay()
+    with Recorder(model), pytest.raises(ValueError, match="captured before it started"):
+        own.replay()  # it counts for the other recorder
+    assert earlier.replays == own.replays == 2
 
 
 def test_under_compile_inference_mode_and_checkpointing():

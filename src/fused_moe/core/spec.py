@@ -13,7 +13,6 @@ from fused_moe.core.roles import (  # noqa: F401
     ADAPTERS,
     BANKS,
     FACTORS,
-    HELD,
     INPUTS,
     MATRICES,
     OUTPUTS,

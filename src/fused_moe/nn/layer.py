@@ -14,7 +14,7 @@ class Layer(nn.Module):
     """The base of `MoE`, of split layers and of patched blocks."""
 
     _route_hook: Callable[[Tensor], None] | None = None  # is given the expert ids of each call
-    _graphed_without_hook = False  # a CUDA graph holds a call whose routes no hook will see
+    _graphed = False  # a CUDA graph holds a call, whose replays no later hook will see
 
     def example_calls(self, tokens: int) -> list[Call]:
         """The calls that `forward` makes for so many tokens, which `warmup` compiles."""
@@ -28,9 +28,9 @@ class Layer(nn.Module):
         self, options: Options, tensors: Mapping[str, Tensor | None], outputs: Sequence[str] = ("y",)
     ) -> list[Tensor]:
         """`run`, for the call that routes the layer's tokens."""
+        if is_capturing(tensors["x"]):
+            self._graphed = True
         if (hook := self._route_hook) is None:
-            if is_capturing(tensors["x"]):
-                self._graphed_without_hook = True
             return run(options, tensors, outputs)
         asked = outputs if "ids" in outputs else (*outputs, "ids")
         results = run(options, tensors, asked)

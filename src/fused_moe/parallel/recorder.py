@@ -62,9 +62,9 @@ class Recorder:
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             if {"attention_mask", "inputs_embeds"} <= set(names) and any(True for _ in _layers(module)):
                 self._wrap(module, self._masked, names)
+        self._after_graphs = any(getattr(layer, "_graphed", False) for layer in self._layers)
         _running.add(self)
-        if self._misses_graphs():
-            _watch_graphs(torch.cuda.CUDAGraph)
+        _watch_graphs(torch.cuda.CUDAGraph)
         return self
 
     def stop(self) -> None:
@@ -124,9 +124,6 @@ class Recorder:
         finally:
             self._mask = outer
 
-    def _misses_graphs(self) -> bool:
-        return any(getattr(layer, "_graphed_without_hook", False) for layer in self._layers)
-
     def _count(self, index: int, ids: Tensor) -> None:
         if not torch.compiler.is_compiling() and compat.in_backward():
             return
@@ -164,12 +161,14 @@ def _watch_graphs(graphs: Any) -> None:
     """A replay runs no Python of the model's, so only torch's class can tell that calls went uncounted."""
     capture_begin, replay = graphs.capture_begin, graphs.replay
 
+    @functools.wraps(capture_begin)
     def noted_capture(graph: Any, *args: Any, **kwargs: Any) -> None:
         _captured_under[graph] = _running.copy()
         capture_begin(graph, *args, **kwargs)
 
+    @functools.wraps(replay)
     def checked_replay(graph: Any) -> None:
-        missed = any(each._misses_graphs() for each in _running - _captured_under.get(graph, WeakSet()))
+        missed = any(each._after_graphs for each in _running - _captured_under.get(graph, WeakSet()))
         require(not missed, "a Recorder cannot count a CUDA graph that was captured before it started")
         replay(graph)
 
