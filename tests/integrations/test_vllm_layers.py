@@ -1,11 +1,7 @@
-"""The plugin inside vLLM's real layer classes, through the real kernel. docs/vllm.md says how to run it.
-
-vLLM's own kernels need a GPU, so a stand-in platform builds the layers that a GPU would get, on a CPU.
-"""
+"""The plugin inside vLLM's real layers and blocks, through the real kernel."""
 
 import dataclasses
 import functools
-from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,64 +11,20 @@ import transformers
 
 import fused_moe
 from fused_moe.config.config import BUCKETS
-from fused_moe.integrations.vllm import SWITCH
-from fused_moe.runtime import plans
-from tests.support import oracle
-from tests.support.quantized_files import fp8_config, to_fp8
+from tests.support import oracle, vllm_host
+from tests.support.served import launches, planned
+from tests.support.vllm_host import FUSED, engine, finish, quantization, run, vllm_started  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.interpreter, pytest.mark.usefixtures("kernel")]
 H, WIDTH, E, TOKENS = 32, 16, 8, 12
-FUSED = "vllm.model_executor.layers.fused_moe"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _vllm(tmp_path_factory):
-    platforms = pytest.importorskip("vllm.platforms")
-
-    class StandIn(platforms.Platform):
-        _enum = platforms.PlatformEnum.OOT
-        device_name = device_type = "cpu"
-        dist_backend, simple_compile_backend = "gloo", "eager"
-
-    platforms.current_platform = StandIn()
-    from vllm import distributed
-    from vllm.plugins import load_general_plugins
-
-    with mock.patch.dict("os.environ", {SWITCH: "1", "GLOO_SOCKET_IFNAME": "lo"}):
-        load_general_plugins()
-        with engine():
-            store = tmp_path_factory.mktemp("vllm") / "store"
-            distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
-            distributed.initialize_model_parallel()
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-
-
-@contextmanager
-def engine(**changes):
-    from vllm.config import VllmConfig, set_current_vllm_config
-
-    config = VllmConfig()
-    for path, value in changes.items():
-        section, name = path.split("__")
-        setattr(getattr(config, f"{section}_config"), name, value)
-    with set_current_vllm_config(config):
-        yield config
 
 
 def build(rank=0, top_k=2, hidden=H, width=WIDTH, **arguments):
-    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-
-    # The mock platform lets the config accept ungated layers, which it allows on built-in platforms only.
-    with mock.patch.multiple(
-        f"{FUSED}.config", get_tensor_model_parallel_rank=lambda: rank, current_platform=mock.DEFAULT
-    ):
-        return FusedMoEFactory(E, top_k, hidden, width, prefix=f"layers.{rank}.experts", **arguments)
+    return vllm_host.build(E, top_k, hidden, width, rank, **arguments)
 
 
-def load(runner, gate, up, down):
-    """Fill a layer through vLLM's loader, which cuts this rank's slice. All else is NaN."""
+def fill(runner, gate, up, down):
+    """Through vLLM's loader, which cuts this rank's slice. All else is NaN."""
     layer = runner.routed_experts
     shards = {"w1": gate, "w3": up, "w2": down} if gate is not None else {"w1": up, "w2": down}
     layer.w13_weight.fill_(torch.nan), layer.w2_weight.fill_(torch.nan)
@@ -80,21 +32,11 @@ def load(runner, gate, up, down):
         name = "w2_weight" if shard == "w2" else "w13_weight"
         for expert, matrix in enumerate(matrices):
             layer.weight_loader(getattr(layer, name), matrix, name, shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
     return runner
 
 
-def run(config, module, *inputs, source="logits"):
-    """Call a module, and check that it launched the kernel once, from `source`."""
-    from vllm.forward_context import set_forward_context
-
-    from fused_moe.runtime.launch import Interpreted
-
-    spy = mock.patch.object(Interpreted, "__call__", autospec=True, side_effect=Interpreted.__call__)
-    with spy as launches, set_forward_context(None, config), torch.no_grad():
-        y = module(*inputs)
-    assert [call.args[0].spec.source for call in launches.call_args_list] == [source]
-    return y
+def load(runner, *matrices):
+    return finish(fill(runner, *matrices))
 
 
 def draw(dtype=torch.float32):
@@ -241,36 +183,88 @@ def randomised(block):
     return block.requires_grad_(False)
 
 
-def test_deepseek_block_matches_transformers():
+def deepseek(config, **arguments):
+    """vLLM's block and transformers', with the same weights."""
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 
-    sizes = {
-        "hidden_size": H,
-        "moe_intermediate_size": WIDTH,
-        "n_routed_experts": E,
-        "num_experts_per_tok": 3,
-    }
     hub = transformers.DeepseekV3Config(
-        **sizes,
-        n_group=4,
-        topk_group=2,
-        num_attention_heads=2,
-        topk_method="noaux_tc",
-        scoring_func="sigmoid",
-    )
+        hidden_size=H, moe_intermediate_size=WIDTH, n_routed_experts=E, num_experts_per_tok=3, n_group=4,
+        topk_group=2, num_attention_heads=2, topk_method="noaux_tc", scoring_func="sigmoid",
+    )  # fmt: skip
     stock = randomised(transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3MoE(hub))
     stock.gate.e_score_correction_bias.copy_(BIAS)
-    x, shared = torch.randn(TOKENS, H), stock.shared_experts
-    with engine() as config:
-        block = DeepseekV2MoE(hub, config.parallel_config, prefix="layers.0.mlp").requires_grad_(False)
-        block.gate.load_state_dict(stock.gate.state_dict())
-        block.shared_experts.gate_up_proj.weight.copy_(
-            torch.cat([shared.gate_proj.weight, shared.up_proj.weight])
-        )
-        block.shared_experts.down_proj.weight.copy_(shared.down_proj.weight)
-        load(block.experts, *stock.experts.gate_up_proj.chunk(2, 1), stock.experts.down_proj)
-        y = run(config, block, x)
+    block = DeepseekV2MoE(hub, config.parallel_config, prefix="layers.0.mlp", **arguments).requires_grad_(
+        False
+    )
+    block.gate.load_state_dict(stock.gate.state_dict())
+    copy_shared(block.shared_experts, stock.shared_experts)
+    fill(block.experts, *stock.experts.gate_up_proj.chunk(2, 1), stock.experts.down_proj)
+    return block, stock
+
+
+def copy_shared(ours, theirs):
+    ours.gate_up_proj.weight.copy_(torch.cat([theirs.gate_proj.weight, theirs.up_proj.weight]))
+    ours.down_proj.weight.copy_(theirs.down_proj.weight)
+
+
+@pytest.mark.parametrize("scaling", ["ROUTER", "OUTPUT_FP16_GUARD"])
+def test_deepseeks_whole_block_is_one_launch(scaling):
+    from vllm.model_executor.models.deepseek_v2 import RoutedScaleMode
+
+    x = torch.randn(TOKENS, H)
+    with engine() as config, launches() as seen:
+        block, stock = deepseek(config, routed_scale_mode=RoutedScaleMode[scaling])
+        compiled = torch.compile(finish(block), fullgraph=True, backend="eager")
+        y = run(config, compiled, x, source="router")
+    assert (
+        "shared_up" in seen[0][1]
+        and block.experts.outcome.detail == "router + top-k + experts + shared expert"
+    )
     assert oracle.error(y, oracle.wide(stock(x[None])[0])) < 1e-5
+
+
+@pytest.mark.parametrize(("hooked", "source"), [("shared_experts.down_proj", "router"), ("gate", "logits")])
+def test_a_part_with_a_hook_still_runs(hooked, source):
+    x, calls = torch.randn(TOKENS, H), []
+    with engine() as config:
+        block, stock = deepseek(config)
+        block.get_submodule(hooked).register_forward_hook(lambda *_: calls.append(hooked))
+        y = run(config, finish(block), x, source=source)
+    assert calls == [hooked] and oracle.error(y, oracle.wide(stock(x[None])[0])) < 1e-5
+
+
+def test_a_new_step_in_the_runner_is_not_bypassed():
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    impl = MoERunner._forward_impl
+
+    def later(self, hidden_states, router_logits, shared_experts_input, input_ids=None):
+        return tuple(part.neg() for part in impl(self, hidden_states, router_logits, shared_experts_input))
+
+    x = torch.randn(TOKENS, H)
+    with engine() as config, mock.patch.object(MoERunner, "_forward_impl", later):
+        block, stock = deepseek(config)
+        y = run(config, finish(block), x)
+    assert oracle.error(y, -oracle.wide(stock(x[None])[0])) < 1e-5
+
+
+def test_qwens_gated_shared_expert_is_in_the_launch():
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    hub = transformers.Qwen2MoeConfig(
+        hidden_size=H, moe_intermediate_size=WIDTH, shared_expert_intermediate_size=48, num_experts=E
+    )
+    stock = randomised(transformers.models.qwen2_moe.modeling_qwen2_moe.Qwen2MoeSparseMoeBlock(hub))
+    x = torch.randn(TOKENS, H)
+    with engine() as config, launches() as seen:
+        model = SimpleNamespace(**{**vars(config), "model_config": SimpleNamespace(hf_text_config=hub)})
+        block = Qwen3MoeSparseMoeBlock(model, "layers.0.mlp").requires_grad_(False)
+        for name in ("gate", "shared_expert_gate"):
+            getattr(block, name).weight.copy_(getattr(stock, name).weight)
+        copy_shared(block.shared_expert, stock.shared_expert)
+        fill(block.experts, *stock.experts.gate_up_proj.chunk(2, 1), stock.experts.down_proj)
+        y = run(config, finish(block), x, source="router")
+    assert "shared_router" in seen[0][1] and oracle.error(y, oracle.wide(stock(x[None])[0])) < 1e-5
 
 
 def test_gpt_oss_block_matches_transformers():
@@ -288,23 +282,43 @@ def test_gpt_oss_block_matches_transformers():
             for name, source in {f"{ours}_weight": theirs, f"{ours}_bias": f"{theirs}_bias"}.items():
                 for expert, values in enumerate(getattr(stock.experts, source)):
                     layer.weight_loader(getattr(layer, name), values, name, f"gpt_oss_{ours}", expert)
-        layer.quant_method.process_weights_after_loading(layer)
-        y = run(config, block, x)
+        y = run(config, finish(block), x)
     assert oracle.error(y, oracle.wide(stock(x[None])[0][0])) < 1e-5
 
 
-@pytest.mark.parametrize("logits_dtype", [torch.float16, torch.float32])
-def test_loading_warms_the_call_that_serving_makes(logits_dtype):
-    def layout(call):
-        recipe, tensors = call.args
-        return vars(recipe), [(tensor.dtype, tensor.shape[1:], tensor.stride()) for tensor in tensors]
+def test_padding_rows_read_no_expert_and_each_pass_counts_them_afresh():
+    from vllm.forward_context import set_forward_context
 
-    x, logits, matrices = draw(torch.float16)
-    plans.forget()
-    with engine() as config, mock.patch.object(plans, "make", wraps=plans.make) as make:
-        run(config, load(build(params_dtype=torch.float16), *matrices), x, logits.to(logits_dtype))
-    *warmed, served = make.call_args_list
-    assert {len(call.args[1][0]) for call in warmed if layout(call) == layout(served)} == set(BUCKETS)
+    x, logits, matrices = draw()
+    logits[:5, -1], logits[5:, -1] = -9, 9
+    expected = oracle.layer(x, None, *matrices, 2, logits=logits)["y"]
+    matrices[2][-1] = torch.nan  # which only the padding chooses
+    padding = torch.arange(TOKENS) >= 5
+    with engine() as config:
+        layers = [load(build(place), *matrices) for place in range(2)]
+        with set_forward_context(None, config, is_padding=padding), launches() as seen:
+            for real in (5, 2):  # as a graph's warm-up and capture may share one context
+                padding[real:] = True
+                for layer in layers:
+                    y = layer(x, logits)
+                    assert oracle.error(y[:real], expected[:real]) < 1e-5 and not y[real:].any()
+    assert seen[0][1]["valid"] is seen[1][1]["valid"]
+
+
+@pytest.mark.parametrize("form", ["fp16 logits", "fp32 logits", "ids", "whole block"])
+def test_loading_warms_the_calls_that_serving_makes(form):
+    x, logits, matrices = draw(torch.float32 if form == "whole block" else torch.float16)
+    with engine(aux_output__enable_return_routed_experts=form == "ids") as config, planned() as calls:
+        if form == "whole block":
+            module, inputs, source = finish(deepseek(config)[0]), [x], "router"
+        else:
+            module, source = load(build(params_dtype=x.dtype), *matrices), form.split()[-1]
+            inputs = [x, logits.float() if form == "fp32 logits" else logits]
+        warmed = list(calls)
+        for tokens in (1, TOKENS):
+            run(config, module, *(each[:tokens] for each in inputs), source=source)
+    served = [layout for _, layout in calls[len(warmed) :]]
+    assert {tokens for tokens, layout in warmed if layout in served} == set(BUCKETS)
 
 
 @pytest.mark.parametrize(
@@ -314,8 +328,8 @@ def test_loading_warms_the_call_that_serving_makes(logits_dtype):
         ({"activation": "gelu", "swiglu_limit": 3.0}, {}, "does not take"),
         ({"swiglu_alpha": 1.5}, {}, "does not take"),
         ({"params_dtype": torch.float64}, {}, "float64"),
-        ({"enable_eplb": True}, {"parallel__enable_eplb": True}, "move between ranks"),
-        ({"tp_size": 2, "is_sequence_parallel": True}, {}, "travel between ranks"),
+        ({}, {"parallel__enable_elastic_ep": True}, "ranks may change"),
+        ({}, {"parallel__all2all_backend": "passthrough"}, "backend is passthrough"),
         ({}, {"kernel__moe_backend": "triton"}, "--moe-backend"),
         ({}, {}, "torch backend is forced"),
     ],
@@ -324,19 +338,51 @@ def test_other_layers_stay_with_vllm(arguments, changes, reason):
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
     backend = fused_moe.backend("torch" if "forced" in reason else "triton")
-    with engine(**changes), backend, mock.patch("fused_moe.integrations.vllm.runner._logger") as logger:
-        assert type(build(**arguments).routed_experts.quant_method) is UnquantizedFusedMoEMethod
-    assert reason in logger.info_once.call_args.args[1]
+    with engine(**changes), backend:
+        runner = build(**arguments)
+    assert type(runner.routed_experts.quant_method) is UnquantizedFusedMoEMethod
+    assert not runner.outcome.taken and reason in runner.outcome.detail
 
 
-def test_batch_invariance_is_obeyed(monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    _, _, matrices = draw_fp8(256, 128)
-    x, logits = torch.randn(160, 256).half(), torch.randn(160, E).half()  # enough for 8-bit activations
-    with engine() as config:
-        runner = build(hidden=256, width=128, quant_config=fp8_method("fp8"), params_dtype=torch.float16)
-        load_fp8(runner, matrices)
-        assert torch.equal(run(config, runner, x, logits)[:1], run(config, runner, x[:1], logits[:1]))
+def test_one_line_counts_the_layers_and_strict_refuses_to_leave_one(monkeypatch):
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    class Latent(MoERunner):
+        pass
+
+    def model():
+        layers = [
+            build(0),
+            build(1),
+            build(2, activation="gelu", swiglu_limit=3.0),
+            build(3, runner_cls=Latent),
+        ]
+        return torch.nn.ModuleList(layers)
+
+    with engine() as config, mock.patch("logging.Logger.warning") as warning:
+        before = str(config.compile_factors())
+        finish(finish(model()))
+        assert (
+            str(config.compile_factors()) != before
+        )  # or a graph compiled without the plugin could be reused
+    ((line,),) = (call.args for call in warning.call_args_list if "fused_moe" in call.args[0])
+    assert line.startswith("fused_moe took 2 of 4 MoE layers; one launch covers top-k + experts in 2; left 1")
+    assert "gelu does not take" in line and "a runner of its own, Latent" in line
+    monkeypatch.setenv("FUSED_MOE_VLLM", "strict")
+    with engine(), pytest.raises(RuntimeError, match="took 2 of 4"):
+        finish(model())
+
+
+def test_a_changed_hook_is_named_and_nothing_is_installed(monkeypatch):
+    from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+    from fused_moe.integrations.vllm import plugin, register
+
+    monkeypatch.setenv("FUSED_MOE_VLLM", "strict")
+    monkeypatch.setattr(plugin, "install", plugin.install.__wrapped__)
+    monkeypatch.delattr(FusedMoEMethodBase, "skip_forward_padding")
+    with pytest.raises(RuntimeError, match=r"written for vLLM 0\.36\.0.*has no skip_forward_padding"):
+        register()
 
 
 @pytest.mark.parametrize(
@@ -346,6 +392,7 @@ def test_batch_invariance_is_obeyed(monkeypatch):
         ("moe_config", "_defer_moe_finalize", True),
         ("moe_config", "next_feature", 0.5),
         ("routed_experts", "swiglu_limit", 3.0),
+        ("routed_experts", "w2_rotation", torch.nn.Parameter(torch.ones(E, H))),
         ("routed_experts", "expert_output_norm_scale", torch.nn.Parameter(torch.ones(E, H))),  # as Ergo does
     ],
 )
@@ -354,26 +401,25 @@ def test_a_setting_that_arrives_before_the_weights_hands_the_layer_back(owner, n
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
     from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 
-    with engine(), mock.patch("fused_moe.integrations.vllm.runner._logger") as logger:
-        runner = build(hidden=128, width=128, quant_config=fp8_method("fp8") if quantised else None)
+    with engine():
+        runner = build(hidden=128, width=128, quant_config=quantization("fp8 blocks") if quantised else None)
         layer = runner.routed_experts
         setattr(getattr(runner, owner), name, value)
         stock = Fp8MoEMethod if quantised else UnquantizedFusedMoEMethod
         with mock.patch.object(stock, "process_weights_after_loading") as process:
             layer.quant_method.process_weights_after_loading(layer)
     process.assert_called_once_with(layer)
-    assert type(layer.quant_method) is stock and name in logger.info_once.call_args.args[1]
+    assert type(layer.quant_method) is stock and name in runner.outcome.detail
 
 
 def test_a_new_field_of_the_config_is_declined_only_when_it_is_set():
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
     later = dataclasses.make_dataclass("Later", [("softcap", float, 0.0)], bases=(FusedMoEConfig,))
-    with engine(), mock.patch("fused_moe.integrations.vllm.runner._logger") as logger:
-        assert type(build(moe_config_cls=later).routed_experts.quant_method).__name__ == "FusedMethod"
+    with engine():
+        assert build(moe_config_cls=later).outcome.taken
         runner = build(1, moe_config_cls=functools.partial(later, softcap=30.0))
-    assert type(runner.routed_experts.quant_method).__name__ == "UnquantizedFusedMoEMethod"
-    assert "softcap" in logger.info_once.call_args.args[1]
+    assert not runner.outcome.taken and "softcap" in runner.outcome.detail
 
 
 @pytest.mark.parametrize(
@@ -388,7 +434,7 @@ def test_a_new_field_of_the_config_is_declined_only_when_it_is_set():
 )
 def test_only_known_models_are_taken(home, taken):
     from fused_moe.integrations.vllm import layers as vllm_layers
-    from fused_moe.integrations.vllm import runner as vllm_runner
+    from fused_moe.integrations.vllm import method as vllm_method
 
     model = type("Model", (torch.nn.Module,), {"__module__": home})
     # vLLM derives its pooling models like this.
@@ -396,8 +442,8 @@ def test_only_known_models_are_taken(home, taken):
     for kind in (model, pooling):
         with engine() as config, mock.patch.object(vllm_layers, "get_model_cls", return_value=kind):
             serving = SimpleNamespace(**{**vars(config), "model_config": object()})
-            with mock.patch.object(vllm_runner, "get_current_vllm_config", return_value=serving):
-                assert isinstance(build().routed_experts.quant_method, vllm_runner.FusedMethod) == taken
+            with mock.patch.object(vllm_method, "get_current_vllm_config", return_value=serving):
+                assert build().outcome.taken == taken
 
 
 @pytest.mark.parametrize("where", ["instance", "class"])
@@ -412,84 +458,3 @@ def test_a_replaced_router_keeps_its_routes(where, monkeypatch):
         )
         y = run(config, load(runner, *matrices), x, logits, source="ids")
     assert oracle.error(y, oracle.layer(x, None, *matrices, 2, ids=ids.long(), weights=weights)["y"]) < 1e-5
-
-
-def fp8_method(kind, block=(128, 128)):
-    from vllm.model_executor.layers.quantization import get_quantization_config
-
-    if kind == "fp8":
-        return get_quantization_config(kind).from_config(fp8_config(block and list(block)))
-    from compressed_tensors.quantization import preset_name_to_scheme
-
-    group = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).model_dump()
-    config = {"config_groups": {"group_0": group}, "format": "float-quantized"}
-    return get_quantization_config(kind).from_config(config)
-
-
-def load_fp8(runner, matrices):
-    layer = runner.routed_experts
-    suffix = "weight_scale_inv" if hasattr(layer, "w2_weight_scale_inv") else "weight_scale"
-    for shard, (codes, scales, _) in zip(("w1", "w3", "w2"), matrices, strict=True):
-        for part, tensors in {"weight": codes, suffix: scales}.items():
-            name = f"{'w2' if shard == 'w2' else 'w13'}_{part}"
-            for expert, tensor in enumerate(tensors):
-                layer.weight_loader(getattr(layer, name), tensor, name, shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
-    return runner
-
-
-def draw_fp8(hidden, width, dtype=torch.float32):
-    sizes = ((width, hidden), (width, hidden), (hidden, width))
-    matrices = [to_fp8(torch.randn(E, *size) / 8, (128, 128)) for size in sizes]
-    return torch.randn(3, hidden).to(dtype), torch.randn(3, E).to(dtype), matrices
-
-
-def fp8_error(y, x, logits, matrices):
-    weights = (worth for _, _, worth in matrices)
-    return oracle.error(y, oracle.layer(x, None, *weights, 2, logits=logits)["y"])
-
-
-@pytest.mark.parametrize(
-    ("kind", "width", "ranks", "split"),
-    [
-        ("fp8", 256, 1, "tensor"),
-        ("compressed-tensors", 256, 2, "tensor"),
-        ("fp8", 128, 2, "expert"),
-        ("fp8", 384, 2, "tensor"),  # a rank's 192 rows cut through a block
-    ],
-)
-def test_fp8_blocks(kind, width, ranks, split):
-    x, logits, matrices = draw_fp8(256, width)
-    total = 0
-    for rank in range(ranks):
-        with engine(parallel__enable_expert_parallel=split == "expert") as config:
-            parallel = {"tp_size": ranks, "reduce_results": False}
-            runner = build(rank, hidden=256, width=width, quant_config=fp8_method(kind), **parallel)
-            total += run(config, load_fp8(runner, matrices), x, logits)
-    assert fp8_error(total, x, logits, matrices) < 1e-5
-
-
-def test_fp8_weights_are_shared_and_reloaded_where_a_cuda_graph_reads_them():
-    def addresses():
-        with mock.patch.object(plans, "make", wraps=plans.make) as make:
-            plans.forget()
-            y = run(config, runner, x, logits)
-        recipe, tensors = make.call_args.args
-        assert recipe.options.quantize_activations and fp8_error(y, x, logits, matrices) < 5e-3
-        return {name: tensor.data_ptr() for name, tensor in zip(recipe.names, tensors, strict=True)}
-
-    x, logits, matrices = draw_fp8(256, 128, torch.float16)
-    with engine() as config:
-        runner = build(hidden=256, width=128, quant_config=fp8_method("fp8"), params_dtype=torch.float16)
-        load_fp8(runner, matrices)
-        before = addresses()
-        matrices[2] = matrices[2][0], 8 * matrices[2][1], 8 * matrices[2][2]
-        load_fp8(runner, matrices)
-        assert addresses() == before and before["gate"] == runner.routed_experts.w13_weight.data_ptr()
-
-
-def test_fp8_with_one_scale_stays_with_vllm():
-    with engine(), mock.patch("fused_moe.integrations.vllm.runner._logger") as logger:
-        method = build(quant_config=fp8_method("fp8", None)).routed_experts.quant_method
-    assert type(method).__name__ == "Fp8MoEMethod"
-    assert "nor FP8 in blocks" in logger.info_once.call_args.args[1]

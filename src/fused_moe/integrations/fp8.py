@@ -1,4 +1,4 @@
-"""Runs on a framework's own FP8 tensors. The codes are never copied."""
+"""Runs on transformers' own FP8 tensors. The codes are never copied."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -28,7 +28,7 @@ class BlockFp8:
         self._views: dict[str, Tensor] = {}  # of the scales, which so keep their addresses
 
     def add_to(self, options: Options) -> Options:
-        """Both frameworks quantise the activations of such experts."""
+        """transformers quantises the activations of such experts."""
         formats = tuple(sorted(self._formats.items()))
         return replace(options, formats=formats, quantize_activations="up" in self._blocks)
 

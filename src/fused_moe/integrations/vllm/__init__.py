@@ -1,15 +1,10 @@
-"""The entry point that vLLM loads in every process. It changes nothing unless FUSED_MOE_VLLM=1."""
+"""The entry point that vLLM loads in every process. It changes nothing unless FUSED_MOE_VLLM is set."""
 
-import os
+from fused_moe.integrations.serving.host import Host
 
-from fused_moe.checks import require_choice
-
-SWITCH = "FUSED_MOE_VLLM"
+VLLM = Host("vLLM", "0.36.0", "FUSED_MOE_VLLM", "vllm.plugins.fused_moe")
 
 
 def register() -> None:
-    setting = os.environ.get(SWITCH) or "0"
-    require_choice(SWITCH, setting, ("0", "1"))
-    if setting == "1":
-        # Importing it registers the runner, and so does that only once.
-        import fused_moe.integrations.vllm.runner  # noqa: F401
+    """Install the plugin, if it is switched on."""
+    VLLM.start("fused_moe.integrations.vllm.plugin")

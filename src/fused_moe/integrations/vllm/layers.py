@@ -1,82 +1,99 @@
-"""Reads a vLLM MoE layer: its options and tensors, or a ValueError that says why it stays with vLLM."""
+"""Reads a vLLM MoE layer: its options and weights, or a ValueError that says why it stays with vLLM."""
 
-from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 from vllm import envs
-from vllm.config import ModelConfig
+from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader.utils import get_model_cls
 
 from fused_moe.checks import require
-from fused_moe.core.options import Activation, Groups, Options
-from fused_moe.integrations.fp8 import BlockFp8
+from fused_moe.core.options import Activation, Options
+from fused_moe.integrations.serving.calls import with_routing
+from fused_moe.integrations.serving.known import is_known_model, require_known, require_none, unknown_settings
+from fused_moe.integrations.serving.weights import Slice, Weights
 from fused_moe.integrations.stock import home_of, is_stock
 from fused_moe.integrations.vllm import settings as known
+from fused_moe.integrations.vllm.formats import storage_of
 
 _PLAIN = ("silu", "gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
-# vLLM's methods for FP8 weights, and what follows "w13" and "w2" in the names of their block scales.
-_FP8_SCALES = {"Fp8MoEMethod": "_weight_scale_inv", "CompressedTensorsW8A8Fp8MoEMethod": "_weight_scale"}
-_SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
-_ROUTER_METHODS = ("select_experts", "_select_experts", "_compute_routing")
+_ROUTER_METHODS = ("select_experts", "_select_experts", "_compute_routing", "prepare_monolithic_logits")
 
 
-def fp8_scales(layer: RoutedExperts) -> str:
-    """The suffix of a layer's FP8 block scales, or "" if it has none."""
-    kind = type(layer.quant_method)
-    suffix = _FP8_SCALES.get(kind.__name__, "") if kind.__module__.startswith("vllm.") else ""
-    return suffix if suffix and layer.quant_method.block_quant else ""
+def tokens_travel(moe: FusedMoEConfig) -> bool:
+    """Whether vLLM sends tokens to other ranks' experts."""
+    return max(moe.dp_size, moe.pcp_size, moe.sp_size) > 1
 
 
-def check_model(config: ModelConfig | None) -> None:
-    if config is not None:
-        model = get_model_cls(config)
-        require(known.is_known_model(model), f"{model.__name__} may reach into vLLM's own expert kernels")
-
-
-def check_supported(layer: RoutedExperts) -> None:
-    plain, fp8 = type(layer.quant_method) is UnquantizedFusedMoEMethod, bool(fp8_scales(layer))
+def check_supported(layer: RoutedExperts, config: VllmConfig) -> None:
+    """Raise if the engine or the layer is set up in a way that the plugin does not serve."""
+    if config.model_config is not None:
+        model = get_model_cls(config.model_config)
+        require(
+            is_known_model(model, known.MODELS), f"{model.__name__} may reach into vLLM's own expert kernels"
+        )
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    forwards = ("forward_modular", "forward_monolithic")
-    obstacles = {
-        "its weights are neither unquantised nor FP8 in blocks": not (plain or fp8),
-        "its FP8 blocks span gate and up": fp8 and moe.activation.value == "swigluoai",
-        "its experts have a forward pass of their own": any(
-            getattr(type(layer), name) is not getattr(RoutedExperts, name) for name in forwards
-        ),
-        "it takes LoRA adapters": moe.is_lora_enabled,
-        "its tokens travel between ranks": max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1,
-        "its experts move between ranks": parallel.enable_eplb,
-        "its shared experts lie among the routed ones": layer.expert_map_manager.num_fused_shared_experts,
-        "its hidden size is padded": moe.hidden_dim != moe.hidden_dim_unpadded,
-        f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
-    }
-    for reason, present in obstacles.items():
-        require(not present, reason)
-    check_settings(layer)
+    lora = config.lora_config if moe.is_lora_enabled else None
+    exchanges = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
+    require_none(
+        {
+            "its experts have a forward pass of their own": any(
+                getattr(type(layer), name) is not getattr(RoutedExperts, name)
+                for name in ("forward_modular", "forward_monolithic")
+            ),
+            f"its all-to-all backend is {parallel.all2all_backend}": exchanges
+            and parallel.all2all_backend not in known.ALL_TO_ALL,
+            "its ranks may change while it serves": config.parallel_config.enable_elastic_ep,
+            "its LoRA adapters are fully sharded": lora and lora.fully_sharded_loras and moe.tp_size > 1,
+            "its LoRA adapters have another dtype": lora and lora.lora_dtype != moe.in_dtype,
+            "it takes LoRA adapters under VLLM_BATCH_INVARIANT": lora and envs.VLLM_BATCH_INVARIANT,
+            "its shared experts lie among the routed ones": layer.expert_map_manager.num_fused_shared_experts,
+            f"--moe-backend asks for {moe.moe_backend}": moe.moe_backend != "auto",
+            "additional_config is no dict, so compiled graphs could be confused": not isinstance(
+                config.additional_config, dict
+            ),
+        }
+    )
 
 
-def check_settings(layer: RoutedExperts) -> None:
+def read_weights(layer: RoutedExperts) -> Weights:
+    """Call it while the layer has vLLM's own method."""
+    moe, stored = layer.moe_config, storage_of(layer.quant_method)
+    exact = stored.scheme is not None and envs.VLLM_STRICT_QUANT_SCHEME
+    require(not exact, "VLLM_STRICT_QUANT_SCHEME asks for vLLM's own rounding of activations")
+    width = stored.width(moe.intermediate_size // moe.tp_size)
+    interleaved = moe.activation.value == "swigluoai"
+    return Weights(layer, stored, Slice(moe.hidden_dim_unpadded, width, moe.is_act_and_mul, interleaved))
+
+
+def check_settings(layer: RoutedExperts, method: Any, weights: Weights) -> None:
+    """Raise if the layer, or vLLM's method for it, has a setting that the plugin does not know."""
     moe = layer.moe_config
     _activation(moe)  # for its clearer reasons
-    unknown = known.unknown_settings(moe, known.CONFIG) + known.unknown_settings(layer, known.EXPERTS)
-    unknown += known.unknown_settings(moe.moe_parallel_config, known.PARALLEL)
-    require(not unknown, f"it sets {' and '.join(unknown)}, which fused_moe does not reproduce")
+    require_known(
+        (moe, known.CONFIG),
+        (moe.moe_parallel_config, known.PARALLEL),
+        (layer, {*known.EXPERTS, *weights.parameters}),
+        (method, known.METHOD),
+    )
     for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's backends read either
         require(getattr(layer, name) == getattr(moe, name), f"it has two values of {name}")
 
 
 def read_experts(layer: RoutedExperts) -> Options:
     """The options of a call that brings its own routes."""
-    activation = _activation(layer.moe_config)
-    options = Options(layer.top_k, activation=activation, weight_on_input=layer.apply_router_weight_on_input)
-    return replace(options, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    return Options(
+        layer.top_k,
+        activation=_activation(layer.moe_config),
+        weight_on_input=layer.apply_router_weight_on_input,
+        batch_invariant=envs.VLLM_BATCH_INVARIANT,
+    )
 
 
 def _activation(moe: FusedMoEConfig) -> Activation:
@@ -99,60 +116,24 @@ def _activation(moe: FusedMoEConfig) -> Activation:
 
 def add_routing(options: Options, router: FusedMoERouter) -> Options | None:
     """`options` with the router's rule, or None if only the router itself can compute its routes."""
-    kind, biased = type(router), select_bias(router) is not None
+    kind = type(router)
     if kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
         return None
-    if known.unknown_settings(router, known.ROUTER) or router.scoring_func not in _SCORES:
+    if unknown_settings(router, known.ROUTER) or router.top_k != options.top_k:
         return None
     if not all(is_stock(getattr(kind, name), home_of(kind, name)) for name in _ROUTER_METHODS):
         return None
-    groups = None
-    if kind is GroupedTopKRouter:
-        size, rest = divmod(router.global_num_experts, router.num_expert_group)
-        if rest or size < 2 or router.top_k > size * router.topk_group:
-            return None
-        groups = Groups(router.num_expert_group, router.topk_group, best=2 if biased else 1)
-    return replace(
+    return with_routing(
         options,
-        top_k=router.top_k,
-        score=_SCORES[router.scoring_func],
-        renormalize=bool(router.renormalize),
-        scale=getattr(router, "routed_scaling_factor", 1.0),
-        groups=groups,
+        router.global_num_experts,
+        router.scoring_func,
+        router.renormalize,
+        getattr(router, "routed_scaling_factor", 1.0),
+        biased=select_bias(router) is not None,
+        groups=(router.num_expert_group, router.topk_group) if kind is GroupedTopKRouter else None,
     )
 
 
 def select_bias(router: FusedMoERouter) -> Tensor | None:
+    """What the router adds to the scores when it chooses."""
     return getattr(router, "e_score_correction_bias", None)
-
-
-def read_fp8(layer: RoutedExperts) -> BlockFp8:
-    method = layer.quant_method
-    # Where a tensor-parallel slice cuts through the checkpoint's blocks, vLLM loads smaller ones.
-    rows, cols = getattr(method, "scale_block_size", method.weight_block_size)
-    names = ("gate", "up", "down") if layer.moe_config.activation.is_gated else ("up", "down")
-    return BlockFp8(dict.fromkeys(names, (rows, cols)), read_tensors(layer, fp8_scales(layer)))
-
-
-def read_tensors(layer: RoutedExperts, scales: str) -> dict[str, Tensor]:
-    """Views of this rank's slice, without the padding that vLLM allocates for its own kernels."""
-    moe = layer.moe_config
-    width = moe.intermediate_size // moe.tp_size
-    stored = layer.w2_weight.shape[-1]
-    if not moe.activation.is_gated:
-        rows = {"up": slice(width)}
-    elif moe.activation.value == "swigluoai":
-        rows = {"gate": slice(0, 2 * width, 2), "up": slice(1, 2 * width, 2)}
-    else:
-        rows = {"gate": slice(width), "up": slice(stored, stored + width)}
-    tensors = {name: layer.w13_weight[:, part] for name, part in rows.items()}
-    if moe.has_bias:
-        tensors |= {f"{name}_bias": layer.w13_bias[:, part] for name, part in rows.items()}
-        tensors["down_bias"] = layer.w2_bias
-    if scales:
-        halves = getattr(layer, f"w13{scales}").chunk(len(rows), dim=1)
-        tensors |= {f"{name}_scales": half for name, half in zip(rows, halves, strict=True)}
-        tensors["down_scales"] = getattr(layer, f"w2{scales}")
-    if layer.expert_map is not None:
-        tensors["expert_map"] = layer.expert_map
-    return tensors | {"down": layer.w2_weight[..., :width]}

@@ -1,143 +1,189 @@
-"""A `MoERunner` for vLLM that hands its experts to the kernel. Importing this module registers it."""
+"""A `MoERunner` that hands its experts to the kernel, and its gate and shared expert if it can."""
 
-import functools
-import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.config import get_current_vllm_config
-from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-
-from fused_moe.checks import require
-from fused_moe.core.spec import describe
-from fused_moe.integrations.vllm.layers import (
-    add_routing,
-    check_model,
-    check_settings,
-    check_supported,
-    fp8_scales,
-    read_experts,
-    read_fp8,
-    read_tensors,
-    select_bias,
+from vllm.model_executor.layers.linear import (
+    MergedColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
 )
-from fused_moe.runtime import registry, warming
-from fused_moe.runtime.ops import run_layer
 
-# vLLM shows only the loggers under its own name.
-_logger = init_logger("vllm.plugins.fused_moe")
-_DECLINED = "fused_moe leaves a MoE layer to vLLM: %s"
+from fused_moe.core.options import Activation, Options
+from fused_moe.integrations.serving.calls import example_ids, example_logits
+from fused_moe.integrations.serving.host import Outcome
+from fused_moe.integrations.serving.known import unknown_settings
+from fused_moe.integrations.stock import home_of, is_stock, names_in
+from fused_moe.integrations.vllm import settings as known
+from fused_moe.integrations.vllm.method import FusedMethod
 
 
-@MoERunner.register_oot
 class FusedRunner(MoERunner):
     """Only the runner sees the router, whose rule may differ from the routing fields of the experts."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._fuses_gate = False
+        self._with_shared: Options | None = None  # of a call that covers the shared expert too
+        self._adapted = get_current_vllm_config().lora_config is not None  # LoRA may wrap any linear later
+        self.outcome = Outcome(True, "experts")
         try:
-            check_model(get_current_vllm_config().model_config)
-            check_supported(self.routed_experts)
-            method = FusedMethod(self)
-            method.check_runs(self.routed_experts)
+            self._replace_quant_method(FusedMethod.replacing(self))
         except ValueError as reason:
-            _logger.info_once(_DECLINED, str(reason))
-        else:
-            self._replace_quant_method(method)
+            self.outcome = Outcome(False, str(reason))
+        except AttributeError as change:
+            self.outcome = Outcome(False, f"this version's layers differ from those tested: {change}")
 
+    def hand_back(self, stock: Any, reason: str) -> None:
+        """Give the layer its own method again, before anything has changed its weights."""
+        self.outcome = Outcome(False, reason)
+        self._replace_quant_method(stock)
 
-class FusedMethod(UnquantizedFusedMoEMethod):
-    """Repacks nothing, and looks the weights up on each call, since vLLM may reload or offload them."""
+    @override
+    def process_weights_after_loading(self) -> None:
+        """By now the model is whole, so this settles what the launch covers, and compiles it."""
+        super().process_weights_after_loading()
+        method, layer = self._quant_method, self.routed_experts
+        if not isinstance(method, FusedMethod) or method.moe_kernel is not None:
+            return
+        if method.routing is None:
+            method.warm(method.options, layer, lambda x: example_ids(x, layer.top_k))
+            return
+        self._fuses_gate = self._can_fuse_gate()
+        self._with_shared = None
+        if self._can_fuse_shared(method.routing):
+            self._with_shared = replace(
+                method.routing, scale=method.routing.scale * self.routed_scaling_factor
+            )
+        parts = (
+            ["router"] * self._fuses_gate + ["top-k", "experts"] + ["shared expert"] * bool(self._with_shared)
+        )
+        self.outcome = Outcome(True, " + ".join(parts))
 
-    def __init__(self, runner: MoERunner) -> None:
-        super().__init__(runner.moe_config)
-        # Models look at these to decide whether they may use one of vLLM's backends directly.
-        self.unquantized_backend, self.experts_cls = UnquantizedMoeBackend.OOT, None
-        self.supports_pre_processed_weights = False  # another process may have repacked them
-        self._router = weakref.ref(runner.router)  # not a submodule: the runner owns it
-        self._records_routes = get_current_vllm_config().aux_output_config.enable_return_routed_experts
-        layer = runner.routed_experts
-        self._stock = [layer.quant_method]  # until the weights have loaded; a list is no submodule
-        self._scales = fp8_scales(layer)
-        self._fp8 = read_fp8(layer) if self._scales else None
-        self.weight_scale_refine = getattr(layer.quant_method, "weight_scale_refine", None)  # for the loader
-        self._read_options(layer)
+        def routes(x: Tensor) -> list[dict[str, Any]]:
+            logits = example_logits(x, layer.global_num_experts, self.moe_config.router_logits_dtype)
+            shared = self._shared_weights() if self._with_shared else {}
+            return [form | shared for form in ([self.router_weights()] if self._fuses_gate else logits)]
 
-    def _read_options(self, layer: RoutedExperts) -> None:
-        experts = read_experts(layer) if self._fp8 is None else self._fp8.add_to(read_experts(layer))
-        apart = self._records_routes or layer.moe_config.require_decomposed_backend
-        whole = None if apart else add_routing(experts, self._router())
-        self._routes, self._options = whole is not None, whole or experts
-        self._options_json = self._options.to_json()
+        method.warm(self._with_shared or method.routing, layer, routes)
 
-    @property
-    def is_monolithic(self) -> bool:
-        return self._routes
+    @override
+    def forward(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        """With the shared expert in the launch there is one result, so nothing is left to scale or add."""
+        if self._with_shared is None or shared_experts_input is not None:
+            return super().forward(hidden_states, router_logits, input_ids, shared_experts_input)
+        name = self._encode_layer_name()
+        y = torch.ops.vllm.moe_forward(hidden_states, router_logits, None, input_ids, name, 0)
+        return self._maybe_reduce_final_output(y, None)
 
-    @property
-    def topk_indices_dtype(self) -> torch.dtype:
-        return torch.int32
+    @override
+    def _forward_impl(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        shared_experts_input: Tensor | None,
+        input_ids: Tensor | None = None,
+    ) -> Any:
+        if self._with_shared is not None and shared_experts_input is None:
+            routes = self.router_weights() if self._fuses_gate else {"logits": router_logits}
+            others = routes | self._shared_weights()
+            return self._quant_method.launch(self._with_shared, self.routed_experts, hidden_states, others)
+        if not self._fuses_gate:
+            return super()._forward_impl(hidden_states, router_logits, shared_experts_input, input_ids)
+        shared = self._shared_experts
+        results = self._apply_quant_method(
+            hidden_states=hidden_states,
+            router_logits=None,
+            shared_experts_input=shared_experts_input,
+            input_ids=input_ids,
+            shared_experts_overlapping=shared is not None
+            and shared.maybe_forward_async(shared_experts_input),
+        )
+        return self._maybe_combine(*results)
 
-    def check_runs(self, layer: RoutedExperts) -> None:
-        options, tensors, outputs = self._example_calls(layer, 0)[0]
-        choice = registry.choose(describe(options, tensors, outputs).shape, 1, torch.device(self.moe.device))
-        require(choice.backend == "triton", choice.declined.get("triton", ""))
+    def router_weights(self) -> dict[str, Any]:
+        """The gate's, by their names in a call."""
+        bias = {} if self.gate.bias is None else {"router_bias": self.gate.bias.data}
+        return {"router": self.gate.weight.data, **bias}
 
-    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        # A model may finish a layer after building it.
-        if self._stock:
-            stock = self._stock.pop()
-            try:
-                check_settings(layer)
-            except ValueError as reason:
-                _logger.info_once(_DECLINED, str(reason))
-                del layer.quant_method  # torch lets only a module replace a module
-                layer._replace_quant_method(stock)
-                stock.process_weights_after_loading(layer)
-                return
-        self._read_options(layer)
-        warming.warm([functools.partial(self._example_calls, layer)])
-        _logger.info_once(
-            "fused_moe runs the MoE layers' %s", "top-k and experts" if self._routes else "experts"
+    def _shared_weights(self) -> dict[str, Any]:
+        expert = self._shared_experts._layer
+        gate, up = expert.gate_up_proj.weight.data.chunk(2)
+        weights = {"shared_gate": gate, "shared_up": up, "shared_down": expert.down_proj.weight.data}
+        router = getattr(expert, "expert_gate", None)
+        return weights if router is None else weights | {"shared_router": router.weight.data}
+
+    def _can_fuse_gate(self) -> bool:
+        return (
+            not (self._adapted or self._fse_fuse_gate)
+            and _is_known(MoERunner._forward_impl, "MoERunner._forward_impl")
+            and _is_plain(self.gate, GateLinear, ReplicatedLinear)
+            and not self.gate.skip_bias_add
+            and self.gate.weight.dtype in (self.moe_config.in_dtype, torch.float32)
+            and self.gate.weight.shape == (self.moe_config.num_experts, self.moe_config.hidden_dim_unpadded)
         )
 
-    def apply_monolithic(
-        self, layer: RoutedExperts, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
-    ) -> Tensor:
-        return run_layer(self._tensors(layer, x=x, logits=router_logits), self._options_json)[0]
+    def _can_fuse_shared(self, options: Options) -> bool:
+        if self._shared_experts is None or self._adapted or not (self._fuses_gate or self.gate is None):
+            return False
+        expert, dtype = self._shared_experts._layer, self.moe_config.in_dtype
+        kind = type(expert)
+        if f"{kind.__module__}.{kind.__name__}" not in known.SHARED_EXPERTS or not _is_untouched(expert):
+            return False
+        linears = {"gate_up_proj": MergedColumnParallelLinear, "down_proj": RowParallelLinear}
+        if getattr(expert, "expert_gate", None) is not None:
+            linears["expert_gate"] = ReplicatedLinear
+        parts = [(getattr(expert, name), linear) for name, linear in linears.items()]
+        # Against overflow in fp16, vLLM may shrink the shared result instead of scaling the routed one.
+        guarded = dtype == torch.float16 and self.routed_scaling_factor != 1
+        return (
+            all(
+                _is_known(getattr(MoERunner, name), f"MoERunner.{name}")
+                for name in ("forward", "_forward_impl")
+            )
+            and _is_known(kind.forward, "shared expert")
+            and not unknown_settings(expert, known.SHARED)
+            and all(
+                _is_plain(*each) and each[0].bias is None and each[0].weight.dtype == dtype for each in parts
+            )
+            and not expert.down_proj.reduce_results
+            and type(expert.act_fn) is SiluAndMul
+            and options.activation == Activation()
+            and self.moe_config.is_act_and_mul
+            and not (guarded or options.weight_on_input)
+            and self.routed_input_transform is None
+            and self.routed_output_transform is None
+        )
 
-    def apply(
-        self,
-        layer: RoutedExperts,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        shared_experts: object,
-        shared_experts_input: Tensor | None,
-    ) -> Tensor:
-        """Run routes that vLLM chose. The runner itself runs the shared experts."""
-        return run_layer(self._tensors(layer, x=x, ids=topk_ids, weights=topk_weights), self._options_json)[0]
 
-    def _tensors(self, layer: RoutedExperts, **inputs: Tensor) -> dict[str, Any]:
-        weights = read_tensors(layer, self._scales)
-        bias = select_bias(self._router()) if self._routes else None
-        tensors = inputs | (weights if self._fp8 is None else self._fp8.tensors(weights))
-        return tensors if bias is None else tensors | {"select_bias": bias}
+def _is_known(function: Any, name: str) -> bool:
+    return names_in(function) <= set(known.BYPASSED[name])
 
-    def _example_calls(self, layer: RoutedExperts, tokens: int) -> list[warming.Call]:
-        def empty(columns: int, dtype: torch.dtype) -> Tensor:
-            return layer.w2_weight.new_empty(tokens, columns, dtype=dtype)
 
-        x = empty(self.moe.hidden_dim, self.moe.in_dtype)
-        if self._routes:
-            # Not every model declares the type of its logits.
-            dtypes = dict.fromkeys((self.moe.router_logits_dtype, torch.float32))
-            routes = [{"logits": empty(layer.global_num_experts, dtype)} for dtype in dtypes]
-        else:
-            routes = [{"ids": empty(layer.top_k, torch.int32), "weights": empty(layer.top_k, torch.float32)}]
-        return [(self._options, self._tensors(layer, x=x, **route), ("y",)) for route in routes]
+def _is_untouched(module: Any) -> bool:
+    """Whether skipping a module's call skips only its own `forward`."""
+    kind = type(module)
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not hooked and is_stock(kind.forward, home_of(kind, "forward"))
+
+
+def _is_plain(linear: Any, *kinds: type) -> bool:
+    return (
+        type(linear) in kinds
+        and type(linear.quant_method) is UnquantizedLinearMethod
+        and _is_untouched(linear)
+    )

@@ -1,0 +1,60 @@
+"""Hooks into SGLang: a model's MoE layers are taken once it is built, before its weights load."""
+
+import functools
+import pkgutil
+from typing import Any
+
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from torch import nn
+
+from fused_moe.integrations.serving.host import Outcome
+from fused_moe.integrations.serving.known import require_overrides, require_parameters
+from fused_moe.integrations.sglang import SGLANG
+from fused_moe.integrations.sglang.method import FusedMethod
+
+_LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
+_LOADER = ("self", "param", "loaded_weight", "weight_name", "shard_id")
+
+
+@functools.cache
+def install() -> None:
+    """Check every hook, then set them. SGLang itself only logs a hook that it cannot apply."""
+    require_overrides(FusedMethod, FusedMoEMethodBase)
+    hooks = {
+        "sglang.srt.model_loader.loader._initialize_model": (
+            _take_layers, HookType.AFTER, ("model_config", "load_config", "quant_config"),
+        ),
+        f"{_LAYER}.weight_loader": (_note_load, HookType.BEFORE, (*_LOADER, "expert_id")),
+        f"{_LAYER}.weight_loader_fused": (_note_load, HookType.BEFORE, _LOADER),
+    }  # fmt: skip
+    for target, (_, _, parameters) in hooks.items():
+        require_parameters(pkgutil.resolve_name(target), *parameters)
+    for target, (hook, kind, _) in hooks.items():
+        HookRegistry.register(target, hook, kind)
+
+
+def _take_layers(model: nn.Module, *_: Any, **__: Any) -> None:
+    layers = {
+        layer: block for block in model.modules() for layer in block.children() if isinstance(layer, FusedMoE)
+    }
+    outcomes = [_take(model, block, layer) for layer, block in layers.items()]
+    SGLANG.report(outcomes)
+
+
+def _take(model: nn.Module, block: nn.Module, layer: Any) -> Outcome:
+    try:
+        layer.quant_method = method = FusedMethod.replacing(model, block, layer)
+    except ValueError as reason:
+        return Outcome(False, str(reason))
+    except AttributeError as change:
+        return Outcome(False, f"this version's layers differ from those tested: {change}")
+    return Outcome(True, "top-k + experts" if method.routing else "experts")
+
+
+def _note_load(
+    layer: Any, param: Any, loaded_weight: Any, weight_name: str, shard_id: Any, expert_id: Any = None
+) -> None:
+    if isinstance(layer.quant_method, FusedMethod):
+        layer.quant_method.reloads.note(param, shard_id, expert_id)
