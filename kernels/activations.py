@@ -36,8 +36,18 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softcap(x: tl.tensor, cap: tl.constexpr) -> tl.tensor:
+    """cap * tanh(x / cap). Near zero the sigmoid's form would cancel, so a series takes over."""
+    square = x * x * (1 / (cap * cap))
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15)))
+    return tl.where(square < 0.02, series, 2 * cap * sigmoid(x, 2 / cap) - cap)
+
+
+@triton.jit
 def _function(activation: Activation, x: tl.tensor) -> tl.tensor:
-    if activation.function == "silu":
+    if activation.softcap is not None:
+        return softcap(x, activation.softcap) * sigmoid(x, activation.alpha)
+    elif activation.function == "silu":
         return silu(x, activation.alpha)
     elif activation.function == "gelu":
         return gelu(x)
@@ -57,6 +67,8 @@ def activate(activation: Activation, gate: tl.tensor, up: tl.tensor) -> tl.tenso
     else:
         if activation.limit is not None:
             up = tl.clamp(up, -activation.limit, activation.limit, propagate_nan=tl.PropagateNan.ALL)
+        if activation.up_softcap is not None:
+            up = softcap(up, activation.up_softcap)
         if activation.up_offset != 0:
             up += activation.up_offset
         return _capped(activation, gate) * up

@@ -209,6 +209,8 @@ class Activation(NamedTuple):
     limit: tl.constexpr
     up_offset: tl.constexpr
     clamp_after: tl.constexpr
+    softcap: tl.constexpr
+    up_softcap: tl.constexpr
 
 
 class Norm(NamedTuple):

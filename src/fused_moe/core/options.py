@@ -16,6 +16,7 @@ SCORES = ("softmax", "sigmoid", "sqrt_softplus")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 NORMS = ("rms", "layer")
 MAX_TOP_K = 16
+_SOFTCAPS = ("softcap", "up_softcap")
 
 
 class Trait(Enum):
@@ -54,6 +55,7 @@ class Activation:
     """`function(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`.
 
     A layer with no gate matrix computes `function(min(up, limit))`.
+    A softcap c turns v into `c * tanh(v / c)`. Kimi's SiTU is silu with both.
     """
 
     function: str = "silu"
@@ -61,12 +63,17 @@ class Activation:
     limit: float | None = None
     up_offset: float = 0.0
     clamp_after: bool = False  # cap the function's result, not its argument
+    softcap: float | None = None  # on silu's factor g, and not on the argument of its sigmoid
+    up_softcap: float | None = None  # on up, after its clamp
 
     def __post_init__(self) -> None:
         require_choice("activation", self.function, ACTIVATIONS)
         _check_types(self)
         require(self.alpha == 1 or self.function == "silu", "alpha applies to the silu activation only")
-        require(self.limit is None or self.limit > 0, f"limit must be positive; got {self.limit}")
+        require(self.softcap is None or self.function == "silu", "softcap applies to silu only")
+        for name in ("limit", *_SOFTCAPS):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be positive; got {value}")
 
 
 @dataclass(frozen=True)
@@ -163,6 +170,9 @@ class Options:
 
     def _dump(self, names: list[str]) -> str:
         written = {name: value for name, value in asdict(self).items() if name in names}
+        for name in _SOFTCAPS:  # earlier versions refuse a file that names them
+            if "activation" in written and written["activation"][name] is None:
+                del written["activation"][name]
         return json.dumps(written, separators=(",", ":"))
 
     @classmethod

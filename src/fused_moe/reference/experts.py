@@ -32,13 +32,18 @@ def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
     value = up if gate is None else gate
     if limit is not None and not after:
         value = value.clamp(max=limit)
-    value = _FUNCTIONS[activation.function](value, activation.alpha)
+    if (cap := activation.softcap) is None:
+        value = _FUNCTIONS[activation.function](value, activation.alpha)
+    else:
+        value = cap * torch.tanh(value / cap) * torch.sigmoid(activation.alpha * value)
     if limit is not None and after:
         value = value.clamp(max=limit)
     if gate is None:
         return value
     if limit is not None:
         up = up.clamp(-limit, limit)
+    if (cap := activation.up_softcap) is not None:
+        up = cap * torch.tanh(up / cap)
     return value * (up + activation.up_offset if activation.up_offset else up)
 
 
