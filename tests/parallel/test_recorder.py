@@ -181,6 +181,8 @@ def test_a_mask_that_it_cannot_read_is_refused(mask):
 
 
 def test_replaying_a_graph_that_was_captured_earlier_is_refused(monkeypatch):
+    from tests.support.tiny_models import tiny_model
+
     class Graph:
         replays = 0
 
@@ -210,6 +212,8 @@ def test_replaying_a_graph_that_was_captured_earlier_is_refused(monkeypatch):
         own.replay()
     with Recorder(model), pytest.raises(ValueError, match="captured before it started"):
         own.replay()  # it counts for the other recorder
+    with Recorder(tiny_model("granitemoe")), pytest.raises(ValueError, match="captured before it started"):
+        earlier.replay()  # it may hold the stock blocks
     assert earlier.replays == own.replays == 2
 
 

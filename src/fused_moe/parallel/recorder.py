@@ -51,6 +51,7 @@ class Recorder:
         self._last: tuple[int, Tensor] | None = None
 
     def start(self) -> Self:
+        """Count from now on, on top of any earlier counts."""
         require(not any(map(_is_recorded, self._layers)), "a recorder is already on for these layers")
         require(self._layers == list(dict.fromkeys(_layers(self._model))), "the model's layers have changed")
         for index, layer in enumerate(self._layers):
@@ -62,7 +63,8 @@ class Recorder:
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             if {"attention_mask", "inputs_embeds"} <= set(names) and any(True for _ in _layers(module)):
                 self._wrap(module, self._masked, names)
-        self._after_graphs = any(getattr(layer, "_graphed", False) for layer in self._layers)
+        # An unpatched block cannot tell whether a graph holds it, so any earlier graph might.
+        self._after_graphs = any(getattr(layer, "_graphed", True) for layer in self._layers)
         _running.add(self)
         _watch_graphs(torch.cuda.CUDAGraph)
         return self
