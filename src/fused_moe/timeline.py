@@ -34,6 +34,7 @@ class Timeline:
         self._traces: list[Tensor] = []
 
     def add(self, trace: Tensor) -> None:
+        """Take the buffer in which one launch records its items."""
         self._traces.append(trace)
 
     def spans(self) -> list[Span]:

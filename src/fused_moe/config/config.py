@@ -56,6 +56,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Config:
+    """How the kernel runs a bucket of token counts: its schedule, its tiles and its switches."""
+
     few: bool  # every program repeats the top-k, instead of reading sorted tables
     rows: int  # tokens in an expert tile
     gate_up: Tile

@@ -144,10 +144,12 @@ class Packed:
 
     @property
     def shape(self) -> torch.Size:
+        """That of the weights, not of a packed tensor."""
         return torch.Size((*self.planes["codes"].shape[:-2], self.format.n, self.format.k))
 
     @property
     def nbytes(self) -> int:
+        """The memory of the codes and of all their scales."""
         return sum(plane.nbytes for plane in self.planes.values())
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
@@ -159,6 +161,7 @@ class Packed:
         return Packed(replace(format, experts=1, outer_experts=1), planes)
 
     def to(self, device: Any) -> "Packed":
+        """The same matrix on that device."""
         return Packed(self.format, {name: plane.to(device) for name, plane in self.planes.items()})
 
 

@@ -83,10 +83,12 @@ class Quantized:
 
     @property
     def shape(self) -> torch.Size:
+        """That of the weights: [E, N, K], or [N, K]."""
         return self.codes.shape
 
     @property
     def grids(self) -> dict[str, Grid]:
+        """The fields that hold a `Grid`, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Grid)}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":

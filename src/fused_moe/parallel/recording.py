@@ -60,10 +60,12 @@ class Recording:
 
     @property
     def layers(self) -> int:
+        """The number of MoE layers."""
         return self.counts.shape[0]
 
     @property
     def experts(self) -> int:
+        """The number of experts in each layer."""
         return self.counts.shape[1]
 
     @property
@@ -124,6 +126,7 @@ class Recording:
             raise ValueError(f"{path}: {error}") from None
 
     def save(self, path: Source) -> None:
+        """Write a safetensors file for `load`. It replaces only a recording."""
         from safetensors.torch import save_file
 
         tensors = {name: tensor.contiguous() for name, tensor in self._tensors.items()}

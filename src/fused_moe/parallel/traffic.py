@@ -47,6 +47,7 @@ class Prediction:
 
 
 def predict(recording: Recording, placements: Sequence[Placement], objective: str = "together") -> Prediction:
+    """The ranks' loads and their traffic on the recorded routes, given a placement for each layer."""
     require_choice("objective", objective, OBJECTIVES)
     layers, experts = recording.counts.shape
     fits = len(placements) == layers and all(each.experts == experts for each in placements)
