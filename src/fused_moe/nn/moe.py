@@ -8,14 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checks import require, require_choice
+from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core import pairing
 from fused_moe.core.call import Call, Matrix, example_call, flatten, implied_dtype, inputs_of
 from fused_moe.core.options import CONTROLS, KEYWORDS, Activation, Options
 from fused_moe.core.roles import ADAPTERS, EXACT, HELD, MATRICES, PARAMETERS, PLANE_NAMES
 from fused_moe.core.spec import FLOATS, Spec, matrix_of
 from fused_moe.formats.packed import Packed
-from fused_moe.nn import attributes, packing
+from fused_moe.nn import attributes, initialization, packing
 from fused_moe.nn.layer import Layer
 from fused_moe.nn.lora import Adaptable, Origin
 from fused_moe.runtime.explain import explain
@@ -114,6 +114,49 @@ class MoE(Adaptable, Layer):
         if not isinstance(activation, Activation):
             activation = Activation(activation)
         self._adopt(Options(top_k, scale=scale, activation=activation, **options), tensors, dtype)
+
+    @classmethod
+    def from_sizes(
+        cls,
+        hidden: int,
+        width: int,
+        experts: int,
+        top_k: int,
+        *,
+        gated: bool = True,
+        shared_width: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> Self:
+        """A new, trainable layer. `width` is an expert's intermediate size; `options` are keywords of `MoE`."""
+        for name, size in (("hidden", hidden), ("width", width), ("experts", experts)):
+            require_count(name, size)
+        require_choice("dtype", dtype, (None, *FLOATS))
+        weightless = {name: options.get(name, 0) for name in ("identity_experts", "null_experts")}
+        rows, like = (
+            experts + Options(top_k, **weightless).weightless,
+            torch.empty(0, device=device, dtype=dtype),
+        )
+        new = functools.partial(initialization.parameter, dtype=like.dtype, device=like.device)
+        pair = functools.partial(
+            initialization.gate_and_up, gated=gated, dtype=like.dtype, device=like.device
+        )
+        own = ["router", "gate", "up", "down"]
+        if shared_width:
+            require_count("shared_width", shared_width)
+            require("shared" not in options, "pass shared_width or shared, not both")
+            options["shared"] = Shared(*pair(shared_width, hidden), new(hidden, shared_width))
+            own += ["shared_gate", "shared_up", "shared_down"]
+        layer = cls(
+            new(rows, hidden), *pair(experts, width, hidden), new(experts, hidden, width), top_k, **options
+        )
+        initialization.reset({name: each for name, each in layer.tensors.items() if name in own}, 0)
+        return layer
+
+    def reset_parameters(self) -> None:
+        """Start afresh, as after `to_empty`. Adapters and an `expert_map` stay as they are."""
+        initialization.reset(self.tensors, self.options.norm_offset)
 
     @classmethod
     def from_tensors(
@@ -258,7 +301,8 @@ class MoE(Adaptable, Layer):
         valid    one integer on the device; rows from that count on read no expert and return zeros
         adapters integers that broadcast to x [...]: each token's adapter slot, or -1; by default 0
         protect  booleans that broadcast likewise: true where a token's experts are not to be pruned
-        outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped"; gives `(y, *those)`
+        outputs  any of "logits", "ids", "weights", "normed", "activations", "dropped", and "counts", the
+                 number of tokens for each row of the router; gives `(y, *those)`
         """
         tensors = {"x": x, **self._parameters, **self._buffers, packing.NAME: None}
         if self._computes:
@@ -272,8 +316,27 @@ class MoE(Adaptable, Layer):
         tensors |= inputs_of(
             x, adapters=adapters, protect=protect, logits=logits, ids=ids, weights=weights, valid=valid
         )
+        if "counts" in outputs:
+            return self._with_counts(tensors, ("y", *outputs))
         results = self._run_routed(self._options, tensors, ("y", *outputs))
         return tuple(results) if outputs else results[0]
+
+    def _with_counts(self, tensors: dict[str, Any], outputs: Sequence[str]) -> tuple[Tensor, ...]:
+        """The launch gives the ids, and torch counts them without waiting for the device."""
+        given = tensors.get("ids")
+        asked = [name for name in dict.fromkeys(outputs) if name != "counts"]
+        asked += ["ids"] * (given is None and "ids" not in asked)
+        results = dict(zip(asked, self._run_routed(self._options, tensors, asked), strict=True))
+        ids = (results["ids"] if given is None else given).reshape(-1, self._options.top_k).long()
+        mapped = tensors.get("expert_map")
+        rows = len(tensors["up"] if mapped is None else mapped) + self._options.weightless
+        chosen = (ids >= 0) & (ids < rows)
+        if (valid := tensors.get("valid")) is not None:
+            chosen &= torch.arange(len(ids), device=ids.device)[:, None] < valid
+        results["counts"] = ids.new_zeros(rows).scatter_add(
+            0, ids.where(chosen, 0).flatten(), chosen.flatten().long()
+        )
+        return tuple(results[name] for name in outputs)
 
     def example_calls(self, tokens: int) -> list[Call]:
         """What `warmup` compiles."""
