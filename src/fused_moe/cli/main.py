@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 _COMMANDS = {
+    "quantize": ("fused_moe.cli.quantize", "quantise the experts of a model, a layer at a time"),
     "bench": ("fused_moe.cli.bench", "check and time layers, against the floor and against peers"),
     "tune": ("fused_moe.cli.tune", "find the fastest config for each token bucket of a shape"),
     "verdict": ("fused_moe.cli.verdict", "sum up tuned tables: which moves won, and what tuning gained"),

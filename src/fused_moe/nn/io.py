@@ -40,14 +40,19 @@ def load(
     require_choice("quantize_activations", quantize_activations, (None, True, False))
     require_choice("dtype", dtype, (None, *FLOATS))
     require(layer is None or type(layer) is int, f"layer must be an integer; got {layer!r}")
-    try:  # before a download, not after it
-        device = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use device {device!r}: {error}") from error
+    device = usable_device(device)  # before a download, not after it
     data = read_layer(source, revision, Request(layer, device, dtype, block, experts))
     if quantize_activations is not None:
         data = data._replace(options=replace(data.options, quantize_activations=quantize_activations))
     return MoE.from_tensors(*data)
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
+    """Or a ValueError that says why not."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use device {device!r}: {error}") from error
 
 
 def save(layer: MoE, path: Source) -> None:

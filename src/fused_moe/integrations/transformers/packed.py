@@ -1,0 +1,234 @@
+"""Quantised experts inside a transformers block.
+
+Their planes are frozen integer parameters of the experts' own module, so whatever moves, offloads or shards
+parameters handles them. A tiny stand-in keeps the name of each float parameter, for PEFT to aim at.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.layouts import is_matrix, is_per_expert
+from fused_moe.checkpoints.safetensors.model import Experts
+from fused_moe.checks import require
+from fused_moe.core.roles import PLANE_NAMES
+from fused_moe.formats.packed import Format, Packed
+from fused_moe.integrations.transformers.peft import unwrapped
+from fused_moe.integrations.transformers.plan import Plan
+from fused_moe.nn.quantization import decode_into
+
+METHOD = "fused-moe"  # a quantised model's `quantization_method`
+_PACKING = "_fused_packing"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a block's packed experts are. It holds no tensor."""
+
+    holder: str  # the path of the module that has the parameters
+    shapes: Mapping[str, tuple[int, ...]]  # of the float parameters, by attribute
+    formats: Mapping[str, Format]
+    planes: tuple[tuple[str, str, str], ...]  # matrix, plane, attribute
+    quantize_activations: bool
+
+
+class StandIn(nn.Parameter):
+    """Has the dtype and the device of a float parameter that is now packed, and none of its values."""
+
+    ds_shape: torch.Size  # where PEFT looks for the shape of a parameter that is held elsewhere
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> "StandIn":
+        return Tensor._make_subclass(cls, data, False)
+
+    # PEFT merges by `data += delta`, on the parameter or on a clone.
+    @property
+    def data(self) -> Tensor:
+        return type(self)(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def clone(self, **options: Any) -> Tensor:  # type: ignore[override]
+        return type(self)(self.detach().clone(**options))
+
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc, override]
+        raise ValueError(
+            "rounding would lose what is added to quantised experts; call fused_moe.dequantize(model) before merging"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _stand_in, (tuple(self.ds_shape), self.detach())
+
+
+@functools.cache
+def _stand_in_class(shape: tuple[int, ...]) -> type[StandIn]:
+    # The shape is in the class, since accelerate keeps only that when it moves a parameter.
+    return type("StandIn", (StandIn,), {"ds_shape": torch.Size(shape)})
+
+
+def _stand_in(shape: tuple[int, ...], data: Tensor) -> StandIn:
+    return _stand_in_class(shape)(data)
+
+
+def packing_of(block: nn.Module) -> Packing | None:
+    return vars(block).get(_PACKING)
+
+
+def parameters_of(block: nn.Module, packing: Packing) -> dict[str, Any]:
+    """The dict that holds the planes and the stand-ins."""
+    with unwrapped(block):
+        return block.get_submodule(packing.holder)._parameters
+
+
+def _matrices(family: Family) -> dict[str, str]:
+    return {
+        role: name for role, name in family.memory.names.items() if is_per_expert(role) and is_matrix(role)
+    }
+
+
+@torch.inference_mode(False)
+def install(block: nn.Module, family: Family, experts: Experts) -> None:
+    """Put the packed matrices of `experts` in the place of the block's floats."""
+    paths = [name.rpartition(".") for name in _matrices(family).values()]
+    # The code is in the name, or `load_state_dict` would take FP8 for INT8.
+    planes = tuple(
+        (name, plane, f"{name}_{format.code}_{plane}")
+        for name, format in experts.formats.items()
+        for plane in experts.tensors[name].planes
+    )
+    packing = Packing(paths[0][0], {}, experts.formats, planes, experts.quantize_activations)
+    held, count = parameters_of(block, packing), experts.tensors["up"].shape[0]
+    packing = replace(packing, shapes={attribute: tuple(held[attribute].shape) for *_, attribute in paths})
+    for attribute, shape in packing.shapes.items():
+        held[attribute] = _stand_in(shape, held[attribute].new_zeros((count, 1, 1)[: len(shape)]))
+    for name, plane, attribute in planes:
+        held[attribute] = nn.Parameter(experts.tensors[name].planes[plane], requires_grad=False)
+    vars(block)[_PACKING] = packing
+
+
+def restore_stand_ins(block: nn.Module) -> None:
+    """transformers loads them as ordinary parameters."""
+    if packing := packing_of(block):
+        held = parameters_of(block, packing)
+        held |= {attribute: _stand_in(shape, held[attribute]) for attribute, shape in packing.shapes.items()}
+
+
+def packed_matrices(packing: Packing, held: Mapping[str, Tensor]) -> dict[str, Packed]:
+    """`held` has the planes by their attributes."""
+    matrices = {name: Packed(format, {}) for name, format in packing.formats.items()}
+    for name, plane, attribute in packing.planes:
+        matrices[name].planes[plane] = held[attribute].detach()
+    return matrices
+
+
+def require_present(block: nn.Module) -> None:
+    """Raise unless the block's packed experts, if any, can be read here and now."""
+    if packing := packing_of(block):
+        plane = parameters_of(block, packing)[packing.planes[0][2]]
+        require(
+            not plane.is_meta and type(plane) is nn.Parameter,
+            "quantised experts that are offloaded or sharded cannot become floats",
+        )
+
+
+def _floats(block: nn.Module, family: Family, packing: Packing, values: bool) -> dict[str, Any]:
+    """The holder's parameters as transformers made them. Without `values`, the matrices have no memory."""
+    held = parameters_of(block, packing)
+    floats = {
+        attribute: torch.zeros(
+            shape, dtype=held[attribute].dtype, device=held[attribute].device if values else "meta"
+        )
+        for attribute, shape in packing.shapes.items()
+    }
+    if values:
+        require_present(block)
+        matrices = packed_matrices(packing, held)
+        stored = {role: floats[name.rpartition(".")[2]] for role, name in _matrices(family).items()}
+        for name, view in family.memory.views(stored, matrices["up"].shape[0]).items():
+            decode_into(matrices[name], view)
+    planes = {attribute for *_, attribute in packing.planes}
+    rest = {attribute: each for attribute, each in held.items() if attribute not in planes}
+    return rest | {attribute: nn.Parameter(each, requires_grad=False) for attribute, each in floats.items()}
+
+
+@contextmanager
+def as_floats(block: nn.Module, family: Family, values: bool = True) -> Iterator[None]:
+    """For a while, the block has the parameters that its own code expects."""
+    if (packing := packing_of(block)) is None:
+        yield
+        return
+    held = parameters_of(block, packing)
+    before, floats = dict(held), _floats(block, family, packing, values)
+    try:
+        held.clear()
+        held.update(floats)
+        yield
+    finally:
+        held.clear()
+        held.update(before)
+
+
+@torch.inference_mode(False)
+def unpack_all(model: nn.Module, blocks: list[Any]) -> None:
+    """Give these patched blocks floats for good, and make `model` an unquantised one."""
+    for block in blocks:
+        require_present(block)
+    for block in blocks:
+        if packing := packing_of(block):
+            held, floats = parameters_of(block, packing), _floats(block, block._family, packing, True)
+            held.clear()
+            held.update(floats)
+            del vars(block)[_PACKING]
+            block._fused_plan = block._fused_plan.unpacked()
+    for module in model.modules():
+        if vars(module).get("quantization_method") == METHOD:
+            vars(module)["hf_quantizer"].detach(module)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedPlan(Plan):
+    """The plan of a block whose routed matrices are planes."""
+
+    others: Plan  # finds the remaining tensors
+    holder: int  # the index of its place
+    planes: tuple[tuple[str, str], ...]  # the name in a call, and the attribute
+    stand_in: str
+
+    def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
+        held: dict[str, Any] = modules[self.holder]._parameters
+        if (dtype := held[self.stand_in].dtype) != self.dtype:  # the model has been cast
+            object.__setattr__(self, "dtype", dtype)
+        return self.others.tensors(family, modules) | {
+            name: held[attribute] for name, attribute in self.planes
+        }
+
+    def unpacked(self) -> Plan:
+        """The plan of the same block with floats."""
+        plan = Plan(**{each.name: getattr(self, each.name) for each in fields(Plan)})
+        return replace(
+            plan, options=replace(self.options, formats=(), quantize_activations=False), dtype=None
+        )
+
+
+def with_packing(plan: Plan, block: nn.Module) -> Plan:
+    """From the plan that the block would have with floats."""
+    if (packing := packing_of(block)) is None:
+        return plan
+    places, stand_in = list(plan.places), next(iter(packing.shapes))
+    holder = [".".join(place.path) for place in places].index(packing.holder)
+    kept = tuple(pair for pair in places[holder].tensors if pair[1] not in packing.shapes)
+    places[holder] = replace(places[holder], tensors=kept)
+    formats, eight_bit = tuple(sorted(packing.formats.items())), packing.quantize_activations
+    given = {each.name: getattr(plan, each.name) for each in fields(Plan)}
+    given["options"] = replace(plan.options, formats=formats, quantize_activations=eight_bit)
+    given["dtype"] = parameters_of(block, packing)[stand_in].dtype
+    planes = tuple((PLANE_NAMES[name][plane], attribute) for name, plane, attribute in packing.planes)
+    others = replace(plan, places=tuple(places))
+    return PackedPlan(**given, others=others, holder=holder, planes=planes, stand_in=stand_in)
