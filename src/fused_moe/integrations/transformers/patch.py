@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checks import require
 from fused_moe.core.call import Call, example_call
+from fused_moe.integrations.transformers.compressed import decompress
+from fused_moe.integrations.transformers.packed import as_floats, unpack_all, with_packing
 from fused_moe.integrations.transformers.peft import Wrapped, adapter_tensors, unwrapped
 from fused_moe.integrations.transformers.plan import Plan, is_fp8, make_plan
+from fused_moe.integrations.transformers.sharded import gathered, sharded_part
 from fused_moe.nn.layer import Layer
 
 _BY_CLASS = {family.block: family for family in FAMILIES.values()}
@@ -27,13 +30,14 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
     If a block cannot be reproduced, raise a ValueError that says why, and change nothing.
     """
     require(isinstance(model, nn.Module), f"patch takes an nn.Module; got {type(model).__name__}")
+    decompress(model)
     plans = {}
     for name, block in _blocks(model, type(model).__name__):
         stock = _stock_class(block)
         try:
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
-            with unwrapped(block):
-                plans[block] = make_plan(block, _BY_CLASS[stock.__name__], stock)
+            with unwrapped(block), as_floats(block, _BY_CLASS[stock.__name__], values=False):
+                plans[block] = with_packing(make_plan(block, _BY_CLASS[stock.__name__], stock), block)
         except ValueError as error:
             pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
             raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
@@ -45,9 +49,13 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
 
 
 def unpatch(model: nn.Module) -> int:
-    """Give each patched block its own `forward` back, and return how many there were."""
+    """Give each patched block its own `forward` back, and return how many there were.
+
+    That code reads floats, so quantised experts are dequantised.
+    """
     require(isinstance(model, nn.Module), f"unpatch takes an nn.Module; got {type(model).__name__}")
     blocks = [module for module in model.modules() if isinstance(module, FusedBlock)]
+    unpack_all(model, blocks)
     for block in blocks:
         _become(block, block._stock)
         del block._fused_plan
@@ -64,12 +72,18 @@ class FusedBlock(Layer):
     def forward(self, hidden_states: Tensor) -> Any:
         family, plan = self._family, self._fused_plan
         wrapped: Wrapped = []
-        modules = plan.modules(self, wrapped)
+        try:
+            modules = plan.modules(self, wrapped)
+        except ValueError:
+            if (part := sharded_part(self)) is None:
+                raise
+            return gathered(part, hidden_states, functools.partial(FusedBlock.forward, self))
         if (adapters := self._adapters(modules, wrapped) if wrapped else {}) is None:
             require(self._route_hook is None, "a Recorder cannot see the routes of a block that PEFT runs")
             controlled = plan.options.prune_below or plan.options.batch_invariant
             require(not controlled, "routing controls cannot act on a block that PEFT runs")
-            return super().forward(hidden_states)
+            with as_floats(self, family):
+                return super().forward(hidden_states)
         outputs, recording = self._outputs(modules)
         x = hidden_states.flatten(0, -2) if family.flattens else hidden_states
         if placed := [module for module in modules[1:] if "_hf_hook" in module.__dict__]:
