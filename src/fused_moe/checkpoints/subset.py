@@ -34,7 +34,8 @@ class Subset:
         """A copy of the kept experts' part."""
         if isinstance(whole, Tensor):
             return whole[list(self.places)]
-        old = whole.format
+        if (old := whole.format).widths:
+            return whole[torch.tensor(self.places, device="cpu")]
         inner, outer = self.sharing((old.experts, old.outer_experts))
         new = replace(old, experts=inner, outer_experts=outer)
         planes = {

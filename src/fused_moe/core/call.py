@@ -9,12 +9,13 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_choice
 from fused_moe.core.options import Options
-from fused_moe.core.roles import HELD, MATRICES, PLANE_NAMES, ROLES, ROUTERS
+from fused_moe.core.roles import BANKS, HELD, MATRICES, PLANE_NAMES, ROLES, ROUTERS
 from fused_moe.core.spec import FLOATS, Spec, describe, is_reduced, matrix_of
-from fused_moe.formats.packed import Packed, pack
+from fused_moe.formats.packed import Packed, pack, paired
 from fused_moe.formats.plain import Quantized
 
 Matrix = Tensor | Packed | Quantized
+_PARTNERS = {one: two for bank in BANKS for one, two in ((bank.gate, bank.up), (bank.up, bank.gate))}
 
 
 class Call(NamedTuple):
@@ -70,6 +71,10 @@ def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Opt
             flat |= {PLANE_NAMES[name][plane]: tensor for plane, tensor in packed.planes.items()}
         else:
             flat[name] = value
+    for name, other in _PARTNERS.items():
+        if name in formats and formats[name].order:
+            orders = (flat.get(PLANE_NAMES[each]["order"]) for each in (name, other))
+            formats[name] = paired(formats[name], *orders)
     return replace(options, formats=tuple(sorted(formats.items()))), flat
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_count
 
-_WORDS_AT_ONCE = 1 << 16
+_WORDS_AT_ONCE, _BYTES_AT_ONCE = 1 << 16, 1 << 21  # so that a large matrix has small temporaries
 
 
 def squeeze(codes: Tensor, bits: int) -> Tensor:
@@ -27,6 +27,25 @@ def widen(stream: Tensor, bits: int, count: int) -> Tensor:
     if stream.is_meta:  # where only the shape is wanted, and ops are slow to start
         return stream.new_empty(*stream.shape[:-1], count)
     return _respaced(stream, bits, 8)[..., :count]
+
+
+def fields_of(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes of each row of any integer type, however the rows are padded."""
+    if bits == 4:
+        return _nibbles(packed)[:, :count]
+    stream = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
+    if bits == 8:
+        return stream[:, :count]
+    return widen(F.pad(stream, (0, -(-count // 8) * bits - stream.shape[1])), bits, count)
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    pairs = packed.new_empty(len(packed), packed[0].nbytes, dtype=torch.int16)
+    rows = max(1, _BYTES_AT_ONCE // packed[0].nbytes)
+    for some, source in zip(pairs.split(rows), packed.split(rows), strict=True):
+        some.view(-1).copy_(source.contiguous().flatten().view(torch.uint8))
+        some.bitwise_or_(some << 4).bitwise_and_(0x0F0F)
+    return pairs.view(torch.uint8)
 
 
 def _respaced(rows: Tensor, old: int, new: int) -> Tensor:

@@ -1,13 +1,17 @@
 """Quantised matrices in the order that the kernel reads. The order may change, so never save it.
 
-A matrix is held in several tensors, its planes. 8-bit codes are one row-major plane. Narrower ones are a
-plane of nibbles and a plane of any further bits, in the orders of `packed_orders`. Each grid of block scales
+A matrix is held in several tensors, its planes. 8-bit codes are one row-major plane. Codes of 4 to 6 bits are
+a plane of nibbles and a plane of any further bits, in the orders of `packed_orders`. Each grid of block scales
 or zero points is a plane of 32-bit words, since Triton prefetches nothing narrower.
+
+Narrower codes are folded: a plane of their two lowest bits, and one of the third. So are those of experts that
+differ in width. Their "high" plane is then a pool, with one matrix for each further bit of each expert.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -16,13 +20,13 @@ from torch import Tensor
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.formats import packed_orders as orders
 from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
-from fused_moe.formats.plain import BITS, SCALE_DTYPES, Grid, Quantized
+from fused_moe.formats.plain import BITS, SCALE_DTYPES, Grid, Quantized, check_table, check_widths
 
 ORDER = 1  # of the planes; a change to it gets a new number
 GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")
-# "high" has the codes' bits above the fourth. "gains" is derived: for each row, the power of two that brings
-# its scales into fp16's range.
-PLANES = ("codes", "high", *GRIDS, "gains")
+# "high" has the bits that "codes" has no room for. "gains" is derived: for each row, the power of two that
+# brings its scales into fp16's range. So is "spans": where each expert's part of the pool starts and ends.
+PLANES = ("codes", "high", *GRIDS, "gains", "order", "spans")
 _SCALE_DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in SCALE_DTYPES)
 _CODES_AT_ONCE = 1 << 21
 _LARGEST_SCALE = 7  # as a power of two, after the gain: times 448, the largest code, it still fits fp16
@@ -65,7 +69,7 @@ class GridLayout:
         return bits.to(INTEGERS[self.dtype.itemsize]).view(self.dtype)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Format:
     """How to decode the planes of matrices [n, k]. A grid's type is a dtype's name, or "" if it is absent."""
 
@@ -84,6 +88,15 @@ class Format:
     outer_mins: str = ""
     experts: int = 1  # so many consecutive experts share each grid, where a file's blocks run across them
     outer_experts: int = 1
+    table: tuple[float, ...] = ()  # as in `Quantized`
+    widths: tuple[int, ...] = ()
+    order: str = ""  # "own" if the columns are reordered; "shared" for a gate and an up whose orders are equal
+
+    def __repr__(self) -> str:
+        # A state_dict holds this text, so a format that lacks the last three fields does not name them.
+        names = [each.name for each in fields(self)]
+        shown = [*names[:-3], *(name for name in names[-3:] if getattr(self, name))]
+        return f"Format({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     def __post_init__(self) -> None:
         require_choice("code", self.code, BITS)
@@ -98,10 +111,24 @@ class Format:
         require(self.mins or not self.outer_mins, "outer_mins was given without mins")
         unsigned = self.code.startswith("uint")
         require(unsigned or not (self.zero or self.zeros), f"{self.code} codes cannot have zero points")
+        check_table(self.code, self.table)
+        check_widths(self.code, self.widths)
+        require_choice("order", self.order, ("", "own", "shared"))
+        alone = self.experts == self.outer_experts == 1
+        require(alone or not self.widths, "experts that share their grids cannot differ in width")
 
     @property
     def bits(self) -> int:
         return BITS[self.code]
+
+    @property
+    def code_bits(self) -> int:
+        """The bits of each code that the plane "codes" holds."""
+        return 2 if self.bits < 4 or self.widths else 8 if self.bits == 8 else 4
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Each expert's part of the pool, if there are `widths`."""
+        return list(pairwise(accumulate((width - 2 for width in self.widths), initial=0)))
 
     def sharing(self, plane: str) -> int:
         """How many experts use each matrix of a plane."""
@@ -137,7 +164,7 @@ class Format:
 
 @dataclass(frozen=True)
 class Packed:
-    """Matrices [..., N, K]. Every plane has their leading dimensions, and an integer dtype."""
+    """Matrices [..., N, K]. Every plane but a pool has their leading dimensions. All hold integers."""
 
     format: Format
     planes: dict[str, Tensor]
@@ -152,11 +179,24 @@ class Packed:
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
         format, codes = self.format, self.planes["codes"]
+        if format.widths:
+            return self._of_widths(index)
         if format.experts == format.outer_experts == 1:
             return Packed(format, {name: plane[index] for name, plane in self.planes.items()})
         chosen = torch.arange(len(codes), device=codes.device)[index]
         planes = {name: plane[chosen // format.sharing(name)] for name, plane in self.planes.items()}
         return Packed(replace(format, experts=1, outer_experts=1), planes)
+
+    def _of_widths(self, index: int | slice | Tensor) -> "Packed":
+        old, pool = self.format, self.planes["high"]
+        places = torch.arange(len(old.widths), device="cpu").view(self.shape[:-2])
+        chosen = places[index.cpu() if isinstance(index, Tensor) else index].flatten().tolist()
+        require(chosen, "experts that differ in width cannot be cut down to none")
+        format, spans = replace(old, widths=tuple(old.widths[place] for place in chosen)), old.spans()
+        planes = {name: plane[index] for name, plane in self.planes.items() if name != "high"}
+        parts = [pool[slice(*spans[place])] for place in chosen]
+        planes["high"] = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return Packed(format, planes | {"spans": _spans(format, planes["codes"])})
 
     def to(self, device: Any) -> "Packed":
         return Packed(self.format, {name: plane.to(device) for name, plane in self.planes.items()})
@@ -168,16 +208,25 @@ def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[in
     def lanes(bits: int) -> tuple[tuple[int, int], torch.dtype]:
         return (_blocks(format.n, STRIP), _blocks(format.k, CHUNK) * 32 * bits), torch.int32
 
-    planes = {"codes": ((format.n, format.k), torch.uint8) if format.bits == 8 else lanes(4)}
-    if 4 < format.bits < 8:
-        planes["high"] = lanes(format.bits - 4)
+    low = format.code_bits
+    planes = {"codes": ((format.n, format.k), torch.uint8) if low == 8 else lanes(low)}
+    if format.bits > low:
+        planes["high"] = lanes(format.bits - low)
     planes |= {name: layout.plane() for name, layout in format.layouts().items()}
     if format.has_gains:
         planes["gains"] = ((format.n, 1), torch.int32)
-    return {
+    if format.order:
+        planes["order"] = ((1, format.k), torch.int32)
+    if format.widths:
+        planes["spans"] = ((1, 2), torch.int32)
+    sizes = {
         name: ((*(_blocks(count, format.sharing(name)) for count in lead), *size), dtype)
         for name, (size, dtype) in planes.items()
     }
+    if format.widths:
+        check_widths(format.code, format.widths, lead)
+        sizes["high"] = ((format.spans()[-1][1], *lanes(1)[0]), torch.int32)
+    return sizes
 
 
 def blank(format: Format, lead: Sequence[int], device: Any = "meta") -> Packed:
@@ -193,25 +242,37 @@ def format_of(quantized: Quantized) -> Format:
     outer = [(grid.rows, grid.cols) for name, grid in grids.items() if name.startswith("outer")]
     require(len(set(outer)) <= 1, f"outer_scales and outer_mins must have the same blocks; got {outer}")
     zeros = quantized.zeros
-    fields: dict[str, Any] = {name: str(g.values.dtype).removeprefix("torch.") for name, g in grids.items()}
+    given: dict[str, Any] = {name: str(g.values.dtype).removeprefix("torch.") for name, g in grids.items()}
     if outer:
-        fields["outer_rows"], fields["outer_cols"] = outer[0]
+        given["outer_rows"], given["outer_cols"] = outer[0]
+    given["table"] = tuple(torch.tensor(quantized.table, dtype=torch.float32, device="cpu").tolist())
+    given |= {"widths": quantized.widths, "order": "" if quantized.order is None else "own"}
     blocks = quantized.scales.rows, quantized.scales.cols
-    return Format(quantized.code, n, k, *blocks, zero=0 if isinstance(zeros, Grid) else zeros, **fields)
+    return Format(quantized.code, n, k, *blocks, zero=0 if isinstance(zeros, Grid) else zeros, **given)
 
 
 def pack(quantized: Quantized) -> Packed:
     """Reorder matrices for the kernel, without loss."""
     format, codes = format_of(quantized), quantized.codes
     planes = {"codes": codes}
-    if format.bits < 8:
-        largest = 0 if codes.is_meta or not codes.numel() else int(codes.max())
-        require(largest >> format.bits == 0, f"{format.code} codes have {format.bits} bits; got {largest}")
+    if format.widths:
+        planes = _pooled(format, codes)
+    elif format.bits < 8:
+        _require_bits(f"{format.code} codes", codes, format.bits)
         planes = _narrow(format, codes)
     planes |= {name: layout.pack(quantized.grids[name].values) for name, layout in format.layouts().items()}
     if format.has_gains:
         planes["gains"] = _gains({name: quantized.grids[name] for name in format.early()}, format.n)
+    if (order := quantized.order) is not None:  # the kernel reads x at these columns, unchecked
+        whole = order.is_meta or (order.sort().values == torch.arange(format.k, device=order.device)).all()
+        require(whole, f"order must name each of the {format.k} columns once")
+        planes["order"] = order[..., None, :].clone(memory_format=torch.contiguous_format)
     return Packed(format, planes)
+
+
+def _require_bits(what: str, codes: Tensor, bits: int) -> None:
+    largest = 0 if codes.is_meta or not codes.numel() else int(codes.max())
+    require(largest >> bits == 0, f"{what} have {bits} bits; got {largest}")
 
 
 def _narrow(format: Format, codes: Tensor) -> dict[str, Tensor]:
@@ -226,26 +287,63 @@ def _narrow(format: Format, codes: Tensor) -> dict[str, Tensor]:
     for band, *parts in zip(
         codes.split(strips * STRIP, -2), *(plane.split(strips, -2) for plane in planes.values()), strict=True
     ):
-        words = orders.to_lanes(band if format.bits == 4 else band & 15, 4)
-        parts[0].copy_(orders.scatter_e2m1(words) if format.code == "e2m1" else words)
-        if format.bits > 4:
+        words = orders.scatter(format.code, orders.to_lanes(band if format.bits <= 4 else band & 15, 4))
+        parts[0].copy_(orders.fold(words, 0, 2) if format.bits < 4 else words)
+        if format.bits == 3:
+            parts[1].copy_(orders.fold(words, 2, 1))
+        elif format.bits > 4:
             parts[1].copy_(orders.to_lanes(band >> 4, format.bits - 4))
     return planes
 
 
+def _pooled(format: Format, codes: Tensor) -> dict[str, Tensor]:
+    """The planes of codes that differ in width."""
+    held = blank(format, codes.shape[:-2], codes.device).planes
+    low, pool = held["codes"], iter(held["high"])
+    matrices = zip(codes.reshape(-1, format.n, format.k), low.view(-1, *low.shape[-2:]), strict=True)
+    for width, (matrix, target) in zip(format.widths, matrices, strict=True):
+        _require_bits(f"codes of width {width}", matrix, width)
+        nibbles = [orders.to_lanes(matrix >> first & 15, 4) for first in range(0, width, 4)]
+        target.copy_(orders.fold(nibbles[0], 0, 2))
+        for bit in range(2, width):
+            next(pool).copy_(orders.fold(nibbles[bit // 4], bit % 4, 1))
+    return {"codes": low, "high": held["high"], "spans": _spans(format, low)}
+
+
+def _spans(format: Format, codes: Tensor) -> Tensor:
+    return codes.new_tensor(format.spans()).view(*codes.shape[:-2], 1, 2)
+
+
 def unpack(packed: Packed) -> Quantized:
     """The inverse of `pack`."""
-    packed = packed[:]  # each expert gets grids of its own
-    format, planes, codes = packed.format, packed.planes, packed.planes["codes"]
-    if format.bits < 8:
-        words = orders.gather_e2m1(codes) if format.code == "e2m1" else codes
-        codes = orders.from_lanes(words, 4, format.n, format.k)
-    if "high" in planes:
-        codes = codes | orders.from_lanes(planes["high"], format.bits - 4, format.n, format.k) << 4
-    fields: dict[str, Any] = {"zeros": format.zero}
+    if max(packed.format.experts, packed.format.outer_experts) > 1:
+        packed = packed[:]  # each expert gets grids of its own
+    format, planes = packed.format, packed.planes
+    given: dict[str, Any] = {"zeros": format.zero, "table": format.table, "widths": format.widths}
     for name, layout in format.layouts().items():
-        fields[name] = Grid(layout.unpack(planes[name]), layout.rows, layout.cols)
-    return Quantized(format.code, codes, **fields)
+        given[name] = Grid(layout.unpack(planes[name]), layout.rows, layout.cols)
+    if format.order:
+        given["order"] = planes["order"][..., 0, :]
+    return Quantized(format.code, _plain_codes(format, planes), **given)
+
+
+def _plain_codes(format: Format, planes: dict[str, Tensor]) -> Tensor:
+    def plain(words: Tensor, bits: int = 4) -> Tensor:
+        return orders.from_lanes(words, bits, format.n, format.k)
+
+    if format.code_bits == 8:
+        return planes["codes"]
+    words = planes["codes"] if format.code_bits == 4 else orders.unfold(planes["codes"], 0, 2)
+    if format.widths:
+        nibbles = [words, *(torch.zeros_like(words) for _ in range(4, max(format.widths), 4))]
+        for place, span in enumerate(format.spans()):
+            for bit, plane in enumerate(planes["high"][slice(*span)], 2):
+                nibbles[bit // 4].view(-1, *words.shape[-2:])[place] |= orders.unfold(plane, bit % 4, 1)
+        return plain(words) | plain(nibbles[1]) << 4 if len(nibbles) > 1 else plain(words)
+    if format.bits == 3:
+        words |= orders.unfold(planes["high"], 2, 1)
+    codes = plain(orders.gather(format.code, words))
+    return codes | plain(planes["high"], format.bits - 4) << 4 if format.bits > 4 else codes
 
 
 def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[int, int] = (1, 1)) -> Packed:
@@ -254,20 +352,39 @@ def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[i
     `sharing` is `Format.experts` and `outer_experts`: runs of pieces that have the same grids.
     """
     whole, filled = None, 0
+    widths: list[int] = []
+    pool: list[Tensor] = []  # its size is known only at the end
     for piece in pieces:
         packed = pack(piece.map(lambda tensor: tensor.to(device)))
-        format = replace(packed.format, experts=sharing[0], outer_experts=sharing[1])
+        narrowest = (2,) * count if piece.widths else ()
+        format = replace(packed.format, experts=sharing[0], outer_experts=sharing[1], widths=narrowest)
         if whole is None:
             whole = blank(format, (count,), device)
-        require(format == whole.format, f"expert {filled} is {format}, unlike {whole.format}")
+        if format != whole.format:
+            raise ValueError(f"expert {filled} is {format}, unlike {whole.format}")
         require(filled < count, f"expected {count} experts; got more")
+        if piece.widths:
+            widths += piece.widths
+            pool.append(packed.planes.pop("high"))
         for name, plane in packed.planes.items():
             whole.planes[name][filled // format.sharing(name)] = plane
         filled += 1
         del piece, packed  # or they would stay while the next is read
     if whole is None or filled < count:
         raise ValueError(f"expected {count} experts; got {filled}")
-    return whole
+    if not widths:
+        return whole
+    format = replace(whole.format, widths=tuple(widths))
+    pooled = {"high": torch.cat(pool), "spans": _spans(format, whole.planes["codes"])}
+    return Packed(format, whole.planes | pooled)
+
+
+def paired(format: Format, own: Tensor | None, other: Tensor | None) -> Format:
+    """The format of gate or up, from its plane "order" and the other's. If they are equal, x is gathered once."""
+    if own is None or own.is_meta:
+        return format
+    equal = other is not None and other.device == own.device and torch.equal(own, other)
+    return replace(format, order="shared" if equal else "own")
 
 
 def _blocks(size: int, block: int) -> int:

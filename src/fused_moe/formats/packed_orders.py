@@ -6,6 +6,7 @@ stored so that a lane loads just its own, and a mask leaves such a pair in the t
 """
 
 from collections import defaultdict
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Where the bits of a word's first four e2m1 codes go, so that one rotation and one mask make each a bf16.
 _E2M1_PLACES = (0, 1, 2, 9, 4, 5, 6, 13, 10, 11, 12, 19, 14, 7, 8, 15)
 _E2M1_MOVES = [(half + bit, (half + to) % 32) for half in (0, 16) for bit, to in enumerate(_E2M1_PLACES)]
+# A table is read for four neighbouring nibbles at once, so the two values of e go side by side.
+_LUT_MOVES = [(bit, bit % 16 // 4 * 8 + bit // 16 * 4 + bit % 4) for bit in range(32)]
+_MOVES = {"e2m1": _E2M1_MOVES, "lut3": _LUT_MOVES, "lut4": _LUT_MOVES}
 
 
 def to_lanes(fields: Tensor, bits: int) -> Tensor:
@@ -49,12 +53,29 @@ def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
     return plain.view(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
 
 
-def scatter_e2m1(words: Tensor) -> Tensor:
-    return _move_bits(words, _E2M1_MOVES)
+def scatter(code: str, words: Tensor) -> Tensor:
+    """Words of nibbles, with their bits where this code's decoder wants them."""
+    return _move_bits(words, _MOVES[code]) if code in _MOVES else words
 
 
-def gather_e2m1(words: Tensor) -> Tensor:
-    return _move_bits(words, [(to, bit) for bit, to in _E2M1_MOVES])
+def gather(code: str, words: Tensor) -> Tensor:
+    """The inverse of `scatter`."""
+    return _move_bits(words, [(to, bit) for bit, to in _MOVES[code]]) if code in _MOVES else words
+
+
+def fold(words: Tensor, first: int, bits: int) -> Tensor:
+    """So many `bits` of each nibble, from bit `first`. Those of 4 / bits words share the nibbles of one.
+
+    A shift and a mask thus bring eight of them back to their places.
+    """
+    fields = (words >> first & 0x11111111 * ((1 << bits) - 1)).unflatten(-1, (-1, 4 // bits)).unbind(-1)
+    return reduce(torch.bitwise_or, (field << bits * place for place, field in enumerate(fields)))
+
+
+def unfold(words: Tensor, first: int, bits: int) -> Tensor:
+    """The inverse of `fold`, with zeros for the other bits."""
+    fields = torch.stack([words >> shift for shift in range(0, 4, bits)], -1).flatten(-2)
+    return fields.bitwise_and_(0x11111111 * ((1 << bits) - 1)).bitwise_left_shift_(first)
 
 
 def to_strips(values: Tensor, groups: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Quantised matrices in a plain order: what every file format is read into, and what is saved."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +9,12 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_choice, require_count
 
-BITS = {"e2m1": 4, "uint4": 4, "uint5": 5, "uint6": 6, "uint8": 8, "int8": 8, "e4m3": 8}
+# A "lut" code is an index into a table of values.
+BITS = {
+    "uint2": 2, "uint3": 3, "lut3": 3, "e2m1": 4, "uint4": 4, "lut4": 4, "uint5": 5, "uint6": 6, "uint8": 8,
+    "int8": 8, "e4m3": 8,
+}  # fmt: skip
+WIDTHS = (2, 3, 4, 5, 6, 8)  # of the unsigned codes
 
 SCALE_DTYPES = (
     torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8,
@@ -50,6 +55,9 @@ class Quantized:
     mins: Grid | None = None  # on the blocks of `scales`
     outer_scales: Grid | None = None
     outer_mins: Grid | None = None
+    table: tuple[float, ...] = ()  # the value of each "lut" code
+    order: Tensor | None = None  # [..., K] int32: column j of the codes and grids is column order[j]
+    widths: tuple[int, ...] = ()  # of each matrix's unsigned codes, if some need fewer bits than `code` has
 
     def __post_init__(self) -> None:
         require_choice("code", self.code, BITS)
@@ -65,6 +73,12 @@ class Quantized:
         require(self.mins is not None or self.outer_mins is None, "outer_mins was given without mins")
         for name, grid in self.grids.items():
             self._check(name, grid)
+        check_table(self.code, self.table)
+        check_widths(self.code, self.widths, self.shape[:-2])
+        if (order := self.order) is not None:
+            expected = (*self.shape[:-2], self.shape[-1]), torch.int32, codes.device
+            fits = isinstance(order, Tensor) and (order.shape, order.dtype, order.device) == expected
+            require(fits, f"order must be int32 {list(expected[0])}, on the device of the codes")
 
     def _check(self, name: str, grid: Grid) -> None:
         values, (*lead, n, k) = grid.values, self.shape
@@ -92,7 +106,8 @@ class Quantized:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
         """Apply `function`, which may move them or change their leading dimensions, to all the tensors."""
         grids = {name: replace(grid, values=function(grid.values)) for name, grid in self.grids.items()}
-        return replace(self, codes=function(self.codes), **grids)  # type: ignore[arg-type]
+        order = None if self.order is None else function(self.order)
+        return replace(self, codes=function(self.codes), order=order, **grids)  # type: ignore[arg-type]
 
     def dequantize(self) -> Tensor:
         """The weights in fp32."""
@@ -104,17 +119,44 @@ class Quantized:
             values = inner.spread(n, k, step)
             return (values if outer is None else outer.spread(n, k, step) * values)[..., None]
 
-        weights = _values(self.code, self.codes).unflatten(-1, (-1, step))
+        weights = _values(self.code, self.codes, self.table).unflatten(-1, (-1, step))
         if self.zeros:
             weights -= factor(self.zeros) if isinstance(self.zeros, Grid) else self.zeros
         weights *= factor(self.scales, self.outer_scales)
         if self.mins is not None:
             weights -= factor(self.mins, self.outer_mins)
-        return weights.flatten(-2)
+        weights = weights.flatten(-2)
+        if self.order is None:
+            return weights
+        return weights.gather(-1, self.order.argsort()[..., None, :].expand(self.shape))
 
 
-def _values(code: str, codes: Tensor) -> Tensor:
+def check_table(code: str, table: tuple[float, ...]) -> None:
+    """Raise a ValueError unless `table` suits the code. The kernel holds its values in 16-bit floats."""
+    count = 1 << BITS[code] if code.startswith("lut") else 0
+    numbers = isinstance(table, tuple) and all(type(value) in (int, float) for value in table)
+    require(numbers and len(table) == count, f"{code} codes need a table that is a tuple of {count} numbers")
+    in_range = all(abs(value) <= 448 for value in table) and max(map(abs, table), default=1) >= 1 / 16
+    require(in_range, f"a table's largest magnitude must be from 1/16 to 448; got {table}")
+
+
+def check_widths(code: str, widths: tuple[int, ...], lead: Sequence[int] | None = None) -> None:
+    """Raise a ValueError unless `widths` is empty, or suits matrices of this code and leading dimensions."""
+    require(isinstance(widths, tuple), f"widths must be a tuple; got {type(widths).__name__}")
+    if widths:
+        require(code.startswith("uint"), f"{code} codes cannot have widths")
+        allowed = [width for width in WIDTHS if width <= BITS[code]]
+        known = all(type(width) is int and width in allowed for width in widths)
+        require(known, f"each width of {code} codes must be one of {allowed}; got {widths}")
+        count = len(widths) if lead is None else math.prod(lead)
+        require(len(widths) == count, f"widths must have one for each of {count} matrices; got {len(widths)}")
+
+
+def _values(code: str, codes: Tensor, table: tuple[float, ...]) -> Tensor:
     """A small float's bits, moved to their places in an fp16, are its value times a power of two."""
+    if table:
+        values = codes.new_tensor(table, dtype=torch.float32)
+        return values.index_select(0, codes.flatten().int()).view(codes.shape)
     if code == "e2m1":
         wide = codes.to(torch.int16)
         return ((wide & 8) << 12 | (wide & 7) << 9).view(torch.float16).float().mul_(2**14)

@@ -12,8 +12,16 @@ from fused_moe.formats.packed import Packed, blank, format_of
 from fused_moe.formats.plain import BITS, Grid, Quantized
 
 _GROUP_SIZES = (128, 64, 32)
-# The ratios of a group's range that the search tries. Clipping an extreme buys the rest finer steps.
-_CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85)
+# The search tries four ratios of a group's range, so far apart. Clipping an extreme buys the rest finer steps.
+_CLIP_STEPS = {2: 0.17, 3: 0.1}
+_CLIP_STEP = 0.05
+# The quantiles of a normal distribution that QLoRA defines, as bitsandbytes rounds them.
+NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+_NF3 = (-1.0, -0.4786, -0.2171, 0.0, 0.1609, 0.3379, 0.5626, 1.0)  # likewise, for eight codes
 
 
 def _fp8(matrix: Tensor, search: bool, *, block: int | None) -> Quantized:
@@ -49,9 +57,18 @@ def _unsigned(matrix: Tensor, search: bool, *, code: str) -> Quantized:
     def errors(scales: Tensor, zeros: Tensor) -> Tensor:
         return rounded(scales, zeros).sub_(zeros).mul_(scales).sub_(blocks)
 
-    scales, zeros = _best(map(candidate, _CLIP_RATIOS), errors) if search else candidate(1)
+    ratios = (round(1 - turn * _CLIP_STEPS.get(BITS[code], _CLIP_STEP), 2) for turn in range(4))
+    scales, zeros = _best(map(candidate, ratios), errors) if search else candidate(1)
     codes = _whole(rounded(scales, zeros), matrix).to(torch.uint8)
     return Quantized(code, codes, _grid(scales.to(dtype), 1, cols), _grid(zeros.to(torch.uint8), 1, cols))
+
+
+def _table(matrix: Tensor, search: bool, *, code: str, table: tuple[float, ...]) -> Quantized:
+    """To the nearest value of a sorted table that spans -1 to 1."""
+    scaled, scales = _normalized(matrix, 1, 64, 1)
+    values = scaled.new_tensor(table)
+    codes = torch.bucketize(scaled.contiguous(), (values[1:] + values[:-1]) / 2, out_int32=True)
+    return Quantized(code, codes.to(torch.uint8), scales, table=table)
 
 
 def _mxfp4(matrix: Tensor, search: bool) -> Quantized:
@@ -116,7 +133,11 @@ FORMATS: dict[str, Callable[[Tensor, bool], Quantized]] = {
     "int6": functools.partial(_unsigned, code="uint6"),
     "int5": functools.partial(_unsigned, code="uint5"),
     "int4": functools.partial(_unsigned, code="uint4"),
+    "int3": functools.partial(_unsigned, code="uint3"),
+    "int2": functools.partial(_unsigned, code="uint2"),
     "mxfp4": _mxfp4,
+    "nf4": functools.partial(_table, code="lut4", table=NF4),
+    "nf3": functools.partial(_table, code="lut3", table=_NF3),
 }
 # For each code, the format that stands for it when a shape is tuned or timed.
 TYPICAL = {
@@ -126,7 +147,11 @@ TYPICAL = {
     "uint6": "int6",
     "uint5": "int5",
     "uint4": "int4",
+    "uint3": "int3",
+    "uint2": "int2",
     "e2m1": "mxfp4",
+    "lut4": "nf4",
+    "lut3": "nf3",
 }
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.formats.packed import Format, GridLayout, Packed
-from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP, gather_e2m1
+from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP, gather
 from fused_moe.reference import workspace
 
 _SUMS_AT_ONCE = 1 << 20
@@ -25,6 +25,8 @@ _FLOATS = {"e4m3": (1 << 7, ~0x407F, 2.0**8), "e2m1": (1 << 5, ~0x71FF, 2.0**14)
 
 def most_rows(format: Format) -> int:
     """The rows of an expert up to which `blockwise_linear` is faster than dequantising its matrix."""
+    if format.code_bits == 2 or format.table or format.order:
+        return 0
     return min(32, _block_columns(format) // (4 if format.bits == 8 else 2))
 
 
@@ -128,7 +130,7 @@ class _Decoder:
     def _split_nibbles(self, low: Tensor) -> None:
         """A stored byte holds one column of two rows: one from each half of the strip."""
         first, second = self._halves
-        words = (gather_e2m1(low) if self._code == "e2m1" else low ^ _every_byte(0x88)).view(first.shape)
+        words = (gather("e2m1", low) if self._code == "e2m1" else low ^ _every_byte(0x88)).view(first.shape)
         torch.bitwise_and(words, _every_byte(0xF0), out=second)
         torch.bitwise_and(words.bitwise_left_shift_(_word(4)), _every_byte(0xF0), out=first)
 

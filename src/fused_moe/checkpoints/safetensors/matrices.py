@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.layer import Entry
 from fused_moe.checkpoints.layouts import Layout
-from fused_moe.checkpoints.safetensors.encodings import decode
+from fused_moe.checkpoints.safetensors.encodings import decode, surveyed
 from fused_moe.checkpoints.safetensors.parts import Parts
 from fused_moe.checkpoints.safetensors.reader import Reader
 from fused_moe.checkpoints.safetensors.schemes import Scheme
@@ -44,6 +44,7 @@ class Matrices:
     def entries(self, scheme: Scheme) -> dict[str, Entry]:
         """By their names in a layer. A router is dequantised, as a layer holds none in codes."""
         quantized, stored = role_of(self.role).quantizable, self.layout.names[self.role].format("*")
+        scheme = surveyed(scheme, (self._parts(expert, torch.device("cpu")) for expert in range(self._count)))
 
         def piece(half: int, expert: int, device: torch.device) -> Tensor | Quantized:
             matrix = self._decode(expert, scheme, device)
@@ -57,15 +58,23 @@ class Matrices:
         names = enumerate(halves_of(self.role))
         return {name: Entry(stored, partial(pieces, half), quantized=quantized) for half, name in names}
 
-    def _decode(self, expert: int, scheme: Scheme, device: torch.device) -> Quantized:
-        count = self.layout.count(self.role, self.shape.experts) // len(self.names)
+    @property
+    def _count(self) -> int:
+        return self.layout.count(self.role, self.shape.experts)
+
+    def _parts(self, expert: int, device: torch.device) -> Parts:
+        count = self._count // len(self.names)
         names, (n, k) = self.names[expert // count], self.layout.dims(self.role, self.shape)[-2:]
-        # Gate and up may each have kept the one scale that they had as matrices of their own.
-        two = "scales" in names and math.prod(self.reader.shapes[names["scales"]]) == 2 * count
-        if two and self.role in GATE_UP and not (self.layout.interleaved or scheme.rows):
-            scheme = replace(scheme, rows=n // 2)
         transposed = self.role in self.layout.transposed
-        return decode(Parts(self.reader, names, n, k, device, expert % count, count, transposed), scheme)
+        return Parts(self.reader, names, n, k, device, expert % count, count, transposed)
+
+    def _decode(self, expert: int, scheme: Scheme, device: torch.device) -> Quantized:
+        parts = self._parts(expert, device)
+        # Gate and up may each have kept the one scale that they had as matrices of their own.
+        two = "scales" in parts.names and math.prod(self.reader.shapes[parts.names["scales"]]) == 2 * parts.count
+        if two and self.role in GATE_UP and not (self.layout.interleaved or scheme.rows):
+            scheme = replace(scheme, rows=parts.n // 2)
+        return decode(parts, scheme)
 
 
 def _half(matrix: Quantized, half: int, interleaved: bool) -> Quantized:

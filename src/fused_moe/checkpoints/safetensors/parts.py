@@ -11,16 +11,24 @@ from fused_moe.checks import require
 
 # What each suffix means, whoever wrote it.
 _PARTS = {
-    **dict.fromkeys(("weight", "weight_packed", "qweight", "blocks"), "codes"),
+    **dict.fromkeys(("weight", "weight_packed", "qweight", "q_weight", "blocks"), "codes"),
     **dict.fromkeys(("weight_scale", "weight_scale_inv", "scales"), "scales"),  # "inv" multiplies too
+    **dict.fromkeys(("scale", "q_scale", "weight.absmax"), "scales"),
     **dict.fromkeys(("weight_zero_point", "qzeros"), "zeros"),
     **dict.fromkeys(("weight_g_idx", "g_idx"), "groups"),
-    "weight_scale_2": "multiplier",
+    **dict.fromkeys(("weight_scale_2", "q_scale_max"), "multiplier"),
     "weight_global_scale": "divisor",
     "bias": "bias",
+    "q_groups": "group_widths",
+    "q_invperm": "places",
+    "weight.quant_map": "table",
+    "weight.nested_absmax": "nested_scales",
+    "weight.nested_quant_map": "nested_table",
+    **{f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
 }
 # The config gives the shape, and activations are scaled by their own values, not by a calibration's.
 _UNUSED = ("weight_shape", "input_scale", "input_global_scale", "input_zero_point", "activation_scale")
+_UNUSED += ("q_perm",)  # it follows from q_invperm
 
 
 def find_parts(name: str, present: Container[str], reserved: Container[str]) -> dict[str, str]:
@@ -58,13 +66,22 @@ class Parts:
     def take(self, part: str, dtypes: Collection[torch.dtype], *shape: int) -> Tensor:
         return self.read(part, dtypes, *shape).to(self.device)
 
+    def _name(self, part: str, dtypes: Collection[torch.dtype]) -> str:
+        require(part in self.names, f"{self.names['codes']} lacks its {part}, which the config calls for")
+        name, dtype, allowed = self.names[part], self.dtype(part), " or ".join(map(str, dtypes))
+        require(dtype in dtypes, f"{name} is {dtype}, but the config makes it {allowed}")
+        self._taken.add(part)
+        return name
+
+    def flat(self, part: str, dtypes: Collection[torch.dtype], nbytes: int | None = None) -> Tensor:
+        """A whole tensor of any shape, for all its experts, still backed by its file."""
+        whole = self.reader.piece(name := self._name(part, dtypes)).flatten()
+        require(nbytes in (None, whole.nbytes), f"{name} has {whole.nbytes} bytes, but should have {nbytes}")
+        return whole
+
     def read(self, part: str, dtypes: Collection[torch.dtype], *shape: int) -> Tensor:
         """A part as it lies in the file. Writers differ in where they put dimensions of size one."""
-        require(part in self.names, f"{self.names['codes']} lacks its {part}, which the config calls for")
-        name = self.names[part]
-        dtype, stored = self.reader.dtypes[name], self.reader.shapes[name]
-        allowed = " or ".join(map(str, dtypes))
-        require(dtype in dtypes, f"{name} is {dtype}, but the config makes it {allowed}")
+        stored = self.reader.shapes[name := self._name(part, dtypes)]
         wanted = shape[::-1] if self.transposed else shape
         count = self.count if _squeezed(stored) else 1  # one number may serve every expert
         each = [stored[0] / count, *stored[1:]] if stored else []
@@ -72,7 +89,6 @@ class Parts:
         require(
             _squeezed(each) == _squeezed(wanted), f"{name} is {stored}, but the config makes it {expected}"
         )
-        self._taken.add(part)
         piece = self.reader.piece(name, self.index % count, count).reshape(wanted)
         return piece.permute(*reversed(range(piece.ndim))) if self.transposed else piece
 

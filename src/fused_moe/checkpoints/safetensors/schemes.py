@@ -9,6 +9,7 @@ from fused_moe.checkpoints.settings import Count, Settings, read_settings
 from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checks import require, require_choice
 from fused_moe.core.spec import EIGHT_BIT
+from fused_moe.formats.plain import WIDTHS
 
 _MODELOPT_CONFIG = "hf_quant_config.json"
 
@@ -23,6 +24,10 @@ class Scheme:
     cols: int = 0
     symmetric: bool = True
     asks_eight_bits: bool = False  # of its activations
+    act_order: bool = True  # a tensor that gives each column's group is believed
+    # What the tensors of all the experts show: whether any has reordered columns, and the widths among them.
+    reordered: bool = False
+    widths: tuple[int, ...] = ()
 
     @property
     def quantizes_activations(self) -> bool:
@@ -41,12 +46,17 @@ def read_schemes(checkpoint: Checkpoint, settings: Settings) -> list[Scheme]:
     if not config.values:
         return []
     method = "modelopt" if "quant_algo" in config.values else config.values.get("quant_method")
+    method = _ALIASES.get(label := str(method).lower(), label) if isinstance(method, str) else method
+    if "expert_dtype" in settings.values:  # DeepSeek-V4 has it outside
+        config = replace(config, values={"expert_dtype": settings["expert_dtype"], **config.values})
     require_choice(f"quant_method in {config.origin}", method, tuple(METHODS))
     return list(dict.fromkeys(METHODS[str(method)](config)))
 
 
 def _fp8(config: Settings) -> Iterator[Scheme]:
     scheme = Scheme("bytes", "e4m3", asks_eight_bits=config.values.get("activation_scheme") != "none")
+    if "fp4" in str(config.values.get("store_dtype") or config.values.get("expert_dtype")):
+        yield _MXFP4  # for the routed experts
     if config.values.get("weight_block_size"):
         yield replace(scheme, **_block(config, "weight_block_size"))
     else:
@@ -55,16 +65,51 @@ def _fp8(config: Settings) -> Iterator[Scheme]:
 
 def _gptq(config: Settings) -> Iterator[Scheme]:
     version = config.values.get("checkpoint_format") or config.values.get("format") or "gptq"
-    # GPTQModel overrides the settings of some modules, and writes an empty object for those that it skips.
-    overrides = config.within("dynamic")
-    for override in ({}, *map(overrides.section, overrides.values)):
-        each = replace(config, values={**config.values, **override})
-        yield _grouped(str(version).lower(), each, symmetric=each.values.get("sym") is True)
+    for each in _overridden(config, "dynamic"):
+        scheme = _grouped(str(version).lower(), each, symmetric=each.values.get("sym") is True)
+        yield replace(scheme, act_order=each.values.get("desc_act") is not False)
+
+
+def _overridden(config: Settings, key: str) -> Iterator[Settings]:
+    """The model's settings, then those of each module that has its own. A skipped one has an empty object."""
+    overrides = config.within(key)
+    yield config
+    for name in overrides.values:
+        yield replace(config, values={**config.values, **overrides.section(name)})
 
 
 def _awq(config: Settings) -> Iterator[Scheme]:
     version = config.values.get("version") or config.values.get("format") or "gemm"
-    yield _grouped(f"awq_{version}".lower(), config, symmetric=False)
+    early = {new: config[old] for old, new in _EARLY_AWQ.items() if old in config.values}
+    yield _grouped(f"awq_{version}".lower(), replace(config, values={**config.values, **early}), False)
+
+
+def _auto_round(config: Settings) -> Iterator[Scheme]:
+    """AutoRound writes the tensors of other libraries."""
+    packing = str(config.values.get("packing_format") or "auto_round:auto_gptq")
+    for each in _overridden(config, "extra_config"):
+        kind, bits = str(each.values.get("data_type", "int")), each.count("bits")
+        if kind == "int":
+            encoding = _PACKINGS.get(packing, packing)
+            yield _grouped(encoding, each, encoding != "awq_gemm" and each.values.get("sym") is not False)
+        elif (kind[:5], bits) in _SMALL_FLOATS:
+            yield _SMALL_FLOATS[kind[:5], bits]
+        elif kind in ("fp", "fp8") and bits == 8:
+            block = size if isinstance(size := each["group_size"], list) else None
+            yield from _fp8(replace(each, values={**each.values, "weight_block_size": block}))
+        else:
+            yield Scheme(f"AutoRound's {bits}-bit {kind}")
+
+
+def _bitsandbytes(config: Settings) -> Iterator[Scheme]:
+    wide = config.values.get("load_in_8bit") or config.values.get("_load_in_8bit")
+    yield Scheme("LLM.int8") if wide else Scheme("bitsandbytes", "lut4", 1)
+
+
+def _exl2(config: Settings) -> Iterator[Scheme]:
+    """The config has only the average width. Each matrix has its own."""
+    average = config.number("bits") if "bits" in config.values else 4
+    yield Scheme("exl2", f"uint{next((width for width in WIDTHS if width >= average), 8)}", 1)
 
 
 def _grouped(encoding: str, config: Settings, symmetric: bool) -> Scheme:
@@ -73,7 +118,7 @@ def _grouped(encoding: str, config: Settings, symmetric: bool) -> Scheme:
 
 
 def _integers(encoding: str, bits: int, symmetric: bool, **block: Any) -> Scheme:
-    if bits not in ((4,) if encoding.startswith("awq") else (4, 8)):
+    if bits not in {"awq": (4,), "bytes": (8,)}.get(encoding.partition("_")[0], WIDTHS):
         return Scheme(f"{bits}-bit {encoding}")
     code = "int8" if bits == 8 and symmetric else f"uint{bits}"
     return Scheme(encoding, code, symmetric=symmetric, **block)
@@ -89,7 +134,11 @@ def _compressed_tensors(config: Settings) -> Iterator[Scheme]:
     ):
         if group.section("weights"):
             scheme = _compressed_group(group, group.values.get("format") or config.values.get("format"))
-            yield replace(scheme, asks_eight_bits=group.section("input_activations").get("num_bits") == 8)
+            yield replace(
+                scheme,
+                asks_eight_bits=group.section("input_activations").get("num_bits") == 8,
+                act_order=group.section("weights").get("actorder", True) in (True, "group", "dynamic"),
+            )
 
 
 def _compressed_group(group: Settings, format: object) -> Scheme:
@@ -114,11 +163,23 @@ def _compressed_group(group: Settings, format: object) -> Scheme:
 
 
 _NVFP4 = Scheme("nvfp4", "e2m1", 1, 16)
+_MXFP4 = Scheme("mxfp4", "e2m1", 1, 32)
+_MXFP8 = Scheme("bytes", "e4m3", 1, 32)
+_EARLY_AWQ = {"w_bit": "bits", "q_group_size": "group_size"}
+# AutoRound's names for encodings, and for small floats with their bits.
+_PACKINGS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq_gemm",
+}
+_SMALL_FLOATS = {("mx_fp", 4): _MXFP4, ("mx_fp", 8): _MXFP8, ("nv_fp", 4): _NVFP4}
 _MODELOPT = {
     "FP8": Scheme("bytes", "e4m3", asks_eight_bits=True),
     "W8A16_FP8": Scheme("bytes", "e4m3"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("bytes", "e4m3", 1, asks_eight_bits=True),
     "FP8_PB_WO": Scheme("bytes", "e4m3", 128, 128),
+    "MXFP8": _MXFP8,
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
 }
@@ -148,5 +209,18 @@ METHODS: dict[str, Callable[[Settings], Iterator[Scheme]]] = {
     "modelopt": _modelopt,
     "gptq": _gptq,
     "awq": _awq,
-    "mxfp4": lambda _: iter([Scheme("gpt_oss", "e2m1", 1, 32)]),
+    "auto-round": _auto_round,
+    "bitsandbytes": _bitsandbytes,
+    "exl2": _exl2,
+    "mxfp4": lambda _: iter([replace(_MXFP4, encoding="gpt_oss"), _MXFP4]),
+    "mxfp8": lambda _: iter([_MXFP8]),
+}
+# Other labels for the same tensors.
+_ALIASES = {
+    **dict.fromkeys(("fbgemm_fp8", "deepseek_v4_fp8"), "fp8"),
+    **dict.fromkeys(("auto_gptq", "gptq_marlin"), "gptq"),
+    **dict.fromkeys(("auto_awq", "awq_marlin"), "awq"),
+    **dict.fromkeys(("auto_round", "intel/auto-round", "inc"), "auto-round"),
+    "compressed_tensors": "compressed-tensors",
+    "gpt_oss_mxfp4": "mxfp4",
 }
