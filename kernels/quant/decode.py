@@ -12,14 +12,18 @@ layout. One `tl.arange` or reduction among the values sends them all through sha
 import triton
 import triton.language as tl
 
-from ..bundles import E2M1, E4M3, INT8, Block, Packed, Plane
+from ..bundles import E2M1, E4M3, INT8, LUT, Block, Packed, Plane
 from ..portable import e4m3_to_half, fma, narrow, times, widen, zero_extend
+from . import folded, tables
 from .planes import load_fragments, load_grid, spread
 
 
 @triton.jit
 def row_factors(matrix: Packed, block: Block, DTYPE: tl.constexpr) -> tl.tuple:
-    """For each row: the gain that its scales get in fp16, and what its sum is multiplied by."""
+    """What the K loop holds, and what each row's sum is multiplied by.
+
+    The loop holds the gain that each row's scales get in fp16, and the expert's `folded.span`.
+    """
     gain, factor = 1.0, 1.0
     if matrix.code != 0:
         factor = _times(matrix.scales, False, block, 0, 1, 1, tl.full((block.n, 1), 1.0, tl.float32))
@@ -29,7 +33,7 @@ def row_factors(matrix: Packed, block: Block, DTYPE: tl.constexpr) -> tl.tuple:
                 load_grid(matrix.gains, block, 0, 1, 1) if matrix.gains.kind != 0 else _gains(matrix, block)
             )
             factor *= (0x7F000000 - gain.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
-    return gain, factor
+    return (gain, folded.span(matrix, block)), factor
 
 
 @triton.jit
@@ -39,24 +43,28 @@ def weights(
     block: Block,
     k: tl.tensor,
     K: tl.constexpr,
-    gains: tl.tensor,
+    held: tl.tuple,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Columns [k, k + K) of a block, short of `unit`, the rows' factors and any `sum_scales`."""
     HALF: tl.constexpr = tl.float16 if DTYPE == tl.float16 else tl.bfloat16
     UNIT: tl.constexpr = unit(matrix.code, DTYPE == tl.float16)
+    if matrix.code_bits == 2:
+        codes = folded.low_nibbles(matrix, codes, block, k, K, held[1])
     if matrix.code == E4M3:
         values = e4m3_to_half(codes)
         if HALF == tl.bfloat16:
             values = narrow(widen(values), HALF)
     elif matrix.code == E2M1:
         values = _e2m1(codes, block.n, matrix.split_k, HALF)
+    elif matrix.code == LUT:
+        values = _looked_up(matrix, codes.to(tl.uint32, bitcast=True), block.n, DTYPE)
     else:
-        values = _integers(matrix, codes, block, k, K, HALF)
+        values = _integers(matrix, codes, block, k, K, held[1], HALF)
     if DTYPE == tl.float32:
         values = widen(values)
     if matrix.grouped and not matrix.scales_sums:
-        gain, scales = _scales(matrix, block, k, K, gains)
+        gain, scales = _scales(matrix, block, k, K, held[0])
         offsets = tl.zeros_like(scales)
         if matrix.mins.per_step:
             offsets = _times(matrix.outer_mins, True, block, k, K, matrix.run, gain * -UNIT)
@@ -68,10 +76,10 @@ def weights(
 
 
 @triton.jit
-def sum_scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, gains: tl.tensor) -> tl.tensor:
+def sum_scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, held: tl.tuple) -> tl.tensor:
     """What `weights` leaves out if the matrix `scales_sums`: [row, 1], or [slice, row, 1]."""
     if matrix.code != 0 and matrix.scales_sums:
-        _, scales = _scales(matrix, block, k, K, gains)
+        _, scales = _scales(matrix, block, k, K, held[0])
         return tl.trans(spread(scales, matrix.split_k))[:, :, None] if matrix.split_k > 1 else scales
     else:
         return 1.0
@@ -88,7 +96,7 @@ def _scales(matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, gains: 
 @triton.jit
 def for_mma(matrix: Packed, x: tl.tensor, w: tl.tensor) -> tl.tuple:
     """The operands as `mma.sync` needs them. Triton gives each of its lanes four columns in a row."""
-    if matrix.bits < 8:
+    if matrix.code_bits < 8:
         x, w = _by_lanes(x), _by_lanes(w)
     # A copy lands in the registers that each mma wants. ptxas would make one for every mma.
     return times(x, 1.0), w
@@ -103,7 +111,7 @@ def _by_lanes(operand: tl.tensor) -> tl.tensor:
 @triton.constexpr_function
 def unit(code: int, fp16: bool) -> float:
     """What an integer code's 1 is decoded to: the smallest subnormal times the largest power of two."""
-    return 1.0 if code in (E4M3.value, E2M1.value) else 2.0**-9 if fp16 else 2.0**-6
+    return 1.0 if code in (E4M3.value, E2M1.value, LUT.value) else 2.0**-9 if fp16 else 2.0**-6
 
 
 @triton.jit
@@ -137,25 +145,33 @@ def _integers(
     block: Block,
     k: tl.tensor,
     K: tl.constexpr,
+    span: tl.tuple,
     HALF: tl.constexpr,
 ) -> tl.tensor:
-    SIGN: tl.constexpr = 128 if matrix.code == INT8 else 0
-    LIFT: tl.constexpr = 2.0**15 if HALF == tl.float16 else 2.0**127
+    SIGN: tl.constexpr = 128 if matrix.code == INT8 or matrix.table != 0 else 0
+    SPACING: tl.constexpr = tables.spacing(matrix.table) if matrix.table != 0 else 1.0
+    LIFT: tl.constexpr = (2.0**15 if HALF == tl.float16 else 2.0**127) * SPACING
     lift = tl.full((block.n, 1), LIFT, tl.float32)
-    if matrix.bits == 8:
+    if matrix.code_bits == 8:
         tiny = zero_extend(codes, SIGN).to(HALF, bitcast=True)
-    elif matrix.bits == 4:  # rows 8 to 15 of a strip stay four bits up, which saves two shifts in three
-        pairs = codes & 0xF000F, codes & 0xF000F0, (codes >> 8) & 0xF000F, (codes >> 8) & 0xF000F0
+    elif matrix.table != 0:
+        pairs = tables.integers(codes.to(tl.uint32, bitcast=True), matrix.table)
+        tiny = _tile(pairs, block.n, matrix.split_k, HALF)
+    elif matrix.bits <= 4:  # rows 8 to 15 of a strip stay four bits up, which saves two shifts in three
+        MASK: tl.constexpr = 0x10001 * (2**matrix.bits - 1)
+        pairs = codes & MASK, codes & MASK * 16, (codes >> 8) & MASK, (codes >> 8) & MASK * 16
         tiny = _tile(pairs, block.n, matrix.split_k, HALF)
         half = tl.full((block.n // 16, 8), LIFT, tl.float32)
         lift = tl.join(half, half * 0.0625).permute(0, 2, 1).reshape(block.n, 1)
+    elif matrix.code_bits == 2:
+        tiny = _tile(folded.wide_pairs(matrix, codes, block, k, K, span), block.n, matrix.split_k, HALF)
     else:
         tiny = _tile(_with_high_bits(matrix, codes, block, k, K), block.n, matrix.split_k, HALF)
     if matrix.zeros.per_step:
         zeros = load_grid(matrix.zeros, block, k, K, matrix.run)
     else:
         zeros = tl.full((block.n, 1), matrix.zero + SIGN + matrix.center, tl.float32)
-    zeros *= -unit(matrix.code, HALF == tl.float16)
+    zeros *= -unit(matrix.code, HALF == tl.float16) * SPACING
     return fma(tiny, spread(narrow(lift, HALF), K), spread(narrow(zeros, HALF), K))
 
 
@@ -173,6 +189,17 @@ def _with_high_bits(matrix: Packed, low: tl.tensor, block: Block, k: tl.tensor, 
 @triton.jit
 def _merge(low: tl.tensor, high: tl.tensor, PAIR: tl.constexpr, B: tl.constexpr) -> tl.tensor:
     return ((low >> 4 * PAIR) & 0xF000F) | ((high >> B * PAIR << 4) & (0x100010 if B == 1 else 0x300030))
+
+
+@triton.jit
+def _looked_up(matrix: Packed, words: tl.tensor, N: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.float32:  # each half of its bits is looked up like a 16-bit float
+        low = _tile(tables.floats(words, matrix.table, matrix.bits, "fp32", 0), N, matrix.split_k, tl.uint16)
+        high = _tile(tables.floats(words, matrix.table, matrix.bits, "fp32", 2), N, matrix.split_k, tl.uint16)
+        return (low.to(tl.uint32) | high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        FORM: tl.constexpr = "fp16" if DTYPE == tl.float16 else "bf16"
+        return _tile(tables.floats(words, matrix.table, matrix.bits, FORM), N, matrix.split_k, DTYPE)
 
 
 @triton.jit

@@ -12,18 +12,25 @@ from ..portable import e4m3_to_half, widen
 
 @triton.jit
 def load_fragments(
-    plane: Plane, block: Block, k: tl.tensor, K: tl.constexpr, SPLIT_K: tl.constexpr, WORDS: tl.constexpr
+    plane: Plane,
+    block: Block,
+    k: tl.tensor,
+    K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    WORDS: tl.constexpr,
+    present: tl.tensor = None,
 ) -> tl.tensor:
     """The 16x64 fragments in columns [k, k + K), as [(fragment in a slice, strip of rows, slice), WORDS].
 
     Triton deals those rows out to the warps in turn, so each warp gets the ones that it will multiply.
+    Unless `present`, they are zeros.
     """
     STRIPS: tl.constexpr = block.n // 16
     index = tl.arange(0, K // 64 * STRIPS)[:, None]
     fragments = index % SPLIT_K * (K // 64 // SPLIT_K) + index // (SPLIT_K * STRIPS)
     words = fragments * WORDS + tl.arange(0, WORDS)[None, :]
     strips = _strips(block, index // SPLIT_K % STRIPS)
-    return _load(plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K)
+    return _load(plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K, present)
 
 
 @triton.jit
@@ -43,6 +50,13 @@ def load_grid(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.
         bits = bits.reshape(block.n // 16, words.shape[1] // 8, 8, grid.per_word, 2).permute(0, 4, 2, 1, 3)
         values = _to_float(bits.reshape(block.n, words.shape[1] // 8 * grid.per_word), grid.kind)
     return spread(values, K // RUN)
+
+
+@triton.jit
+def load_order(order: Plane, block: Block, columns: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
+    """The columns of x that these columns of a reordered matrix multiply."""
+    pointers = order.ptr + tl.cast(block.expert, tl.int64) * order.expert + columns * order.col
+    return tl.load(pointers, columns < block.inner, 0) if RAGGED else tl.load(pointers)
 
 
 @triton.jit
@@ -90,6 +104,7 @@ def _load(
     first: tl.tensor,
     END: tl.constexpr,
     K: tl.constexpr,
+    present: tl.tensor = None,
 ) -> tl.tensor:
     starts = (
         plane.ptr
@@ -97,7 +112,11 @@ def _load(
         + rows.to(tl.int64) * plane.row
     )
     pointers = starts + words.to(tl.int64) * plane.col + tl.cast(first, tl.int64) * plane.col
-    if block.inner % K == 0:
+    if present is not None and block.inner % K == 0:
+        return tl.load(pointers, present, 0)
+    elif present is not None:
+        return tl.load(pointers, words < tl.where(present, END - first, 0), 0)
+    elif block.inner % K == 0:
         return tl.load(pointers)
     else:
         return tl.load(pointers, words < tl.full((), END, tl.int32) - first, 0)
