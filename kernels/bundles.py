@@ -16,8 +16,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 # The kinds of codes and of a plane's values. 0 is none.
-KINDS = ("", "uint", "int8", "e4m3", "e2m1", "e8m0", "float16", "bfloat16", "float32")
-UNSIGNED, INT8, E4M3, E2M1, E8M0, FLOAT16, BFLOAT16, FLOAT32 = map(tl.constexpr, range(1, len(KINDS)))
+KINDS = ("", "uint", "int8", "e4m3", "e2m1", "e8m0", "float16", "bfloat16", "float32", "lut")
+UNSIGNED, INT8, E4M3, E2M1, E8M0, FLOAT16, BFLOAT16, FLOAT32, LUT = map(tl.constexpr, range(1, len(KINDS)))
 
 
 class Tokens(NamedTuple):
@@ -87,6 +87,11 @@ class Packed(NamedTuple):
     outer_scales: Plane
     outer_mins: Plane
     gains: Plane
+    order: Plane  # [expert, 1, inner] the column of x that each column multiplies
+    spans: Plane  # [expert, 1, 2] where its matrices start and end in `high`, if experts differ in width
+    shared_order: tl.constexpr  # gate and up have equal orders
+    table: tl.constexpr  # as from `tables.encode`
+    code_bits: tl.constexpr  # of each code, in the plane at `ptr`
     zero: tl.constexpr
     center: tl.constexpr  # a further zero point, which the mins make up for
     grouped: tl.constexpr  # some scale or min changes along a row

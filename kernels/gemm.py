@@ -6,7 +6,7 @@ import triton.language as tl
 from .bundles import Block, Matrix, Packed, Tile
 from .portable import await_wgmma, dot, narrow, opaque, uses_wgmma, widen
 from .quant import decode, w8a8
-from .quant.planes import load_fragments
+from .quant.planes import load_fragments, load_order
 
 
 @triton.jit
@@ -31,6 +31,10 @@ def multiply(
     """
     if first is None:  # its adapter stands alone
         return tl.zeros((live.shape[0], block.n), tl.float32), tl.zeros((live.shape[0], block.n), tl.float32)
+    elif second is not None and (_has_own_order(first) or _has_own_order(second)):  # each gathers x its way
+        one, _ = _loop(x, live, tile, part, PARTS, block, first, first_tma, block, None, None)
+        two, _ = _loop(x, live, tile, part, PARTS, block, second, second_tma, block, None, None)
+        return one, two
     elif first.as_halves:
         N: tl.constexpr = block.n // 2
         low, high = _loop(
@@ -42,6 +46,11 @@ def multiply(
         return whole, tl.zeros_like(whole)
     else:
         return _loop(x, live, tile, part, PARTS, block, first, first_tma, block, second, second_tma, start)
+
+
+@triton.jit
+def _has_own_order(matrix: Packed) -> tl.constexpr:
+    return matrix.code != 0 and matrix.order.kind != 0 and not matrix.shared_order
 
 
 @triton.constexpr_function
@@ -78,7 +87,7 @@ def _loop(
     TURNS: tl.constexpr = CONVERTED and SWAP and first.split_k == 1 and uses_wgmma(block.n)
     # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
     ALIKE: tl.constexpr = (second is not None and first.code != 0 and second.code != 0) and (
-        first.bits // 8 == second.bits // 8 and first.scales_sums == second.scales_sums
+        first.code_bits // 8 == second.code_bits // 8 and first.scales_sums == second.scales_sums
     )
     STACKED: tl.constexpr = ALIKE and DTYPE.primitive_bitwidth == 16 and on_mma(first.split_k, 2 * block.n)
     N: tl.constexpr = block.n * (2 if STACKED else 1)
@@ -109,6 +118,8 @@ def _loop(
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
+        if first.code != 0 and first.order.kind != 0:
+            inner = load_order(first.order, block, inner, RAGGED)
         tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0.0)
         if EIGHT:
             scales = tl.load(x[2] + step, live, 0)
@@ -220,7 +231,7 @@ def _load_weights(
     elif matrix.ptr.dtype.element_ty == tl.uint8:
         return decode.weights(matrix, _load_rows(matrix, tma, block, k, K, RAGGED), block, k, K, gains, DTYPE)
     else:
-        words = load_fragments(matrix, block, k, K, matrix.split_k, 128)
+        words = load_fragments(matrix, block, k, K, matrix.split_k, 32 * matrix.code_bits)
         return decode.weights(matrix, words, block, k, K, gains, DTYPE)
 
 
@@ -241,7 +252,7 @@ def _load_scaled(
         gains, factors = decode.row_factors(matrix, block, DTYPE)
         factors *= 1 / decode.unit(matrix.code, DTYPE == tl.float16)
         if matrix.grouped and DTYPE != tl.float16:  # the scales have the range to take them for free
-            return _load_weights(matrix, tma, block, k, K, RAGGED, factors, DTYPE)
+            return _load_weights(matrix, tma, block, k, K, RAGGED, (factors, gains[1]), DTYPE)
         else:
             return narrow(
                 widen(_load_weights(matrix, tma, block, k, K, RAGGED, gains, DTYPE)) * factors, DTYPE

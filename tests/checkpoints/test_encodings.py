@@ -197,18 +197,15 @@ def int4_parts():
 
 
 GPTQ, AWQ, NVFP4 = "gptq, partial group", "awq", "modelopt, nvfp4"
-SHUFFLED = (torch.arange(96, dtype=torch.int32) // 64).flip(0)
 
 
 @pytest.mark.parametrize("expert", [0, 1])
 @pytest.mark.parametrize(
     ("case", "suffix", "tensor", "message"),
     [
-        (GPTQ, "g_idx", SHUFFLED, r"reorders the columns \(act-order\)"),
         (GPTQ, "scales", torch.ones(32, 2), r"is \[32, 2\], but the config makes it \[2, 32\]"),
         (GPTQ, "qzeros", torch.ones(2, 4), "is torch.float32, but the config makes it torch.int32"),
         (GPTQ, "bias", torch.ones(32), "is not zero"),
-        ("gptq, symmetric, per channel", "qzeros", torch.zeros(1, 4, dtype=torch.int32), "off centre"),
         (AWQ, "qweight", torch.ones(12, 32, dtype=torch.int32), r"makes it \[96, 4\]"),
         (NVFP4, "weight_scale", torch.ones(32, 6), "makes it torch.float8_e4m3fn"),
         (NVFP4, "weight_scale_2", torch.ones(2), r"is \[2\], but"),
@@ -229,13 +226,13 @@ def test_a_wrong_tensor_is_named(case, suffix, tensor, message, expert, tmp_path
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        (GPTQ, {"bits": 3}, "qweight is quantised as 3-bit gptq, which is not supported"),
+        (GPTQ, {"bits": 7}, "qweight is quantised as 7-bit gptq, which is not supported"),
         (GPTQ, {"checkpoint_format": "marlin"}, "qweight is quantised as marlin"),
         (GPTQ, {"group_size": 32}, r"scales is \[2, 32\], but the config makes it \[3, 32\]"),
         (GPTQ, {"group_size": "64"}, "group_size in quantization_config of .* must be a positive integer"),
         (AWQ, {"version": "gemv"}, "qweight is quantised as awq_gemv"),
         (NVFP4, {"quant_algo": "W4A8_AWQ"}, "weight is quantised as ModelOpt's W4A8_AWQ"),
-        (None, int4_config(num_bits=2), "weight_packed is quantised as 2-bit"),
+        (None, int4_config(num_bits=1), "weight_packed is quantised as 1-bit"),
         (None, int4_config(symmetric=False), "weight_packed lacks its zeros"),
         (None, int4_config() | {"transform_config": {"apply": [{"location": "input"}]}}, "rotates"),
         (None, fp8_config(128), "weight_block_size in .* is 128: Expected `array`"),

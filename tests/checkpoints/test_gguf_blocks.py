@@ -9,9 +9,19 @@ from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES
 from fused_moe.formats.packed import pack, stack, unpack
 
 
+# Bits a weight on the device.
+WIDENED = {
+    "Q2_K": 3.13, "TQ1_0": 2.06, "IQ1_S": 3.31, "IQ1_M": 3.56, "IQ2_XXS": 3.31, "IQ2_XS": 3.56, "IQ2_S": 3.56,
+    "IQ3_XXS": 4.31, "IQ3_S": 4.31,
+}  # fmt: skip
+
+
 def arbitrary(kind, n, k):
     blocks = BLOCK_TYPES[kind]
-    return torch.randint(256, (n, k // blocks.values * blocks.nbytes), dtype=torch.uint8)
+    if kind.startswith("IQ"):
+        pytest.importorskip("gguf")  # for its codebooks
+    # No NVFP4 scale is 255, a NaN with a sign. ggml would read it as 480.
+    return torch.randint(255 if kind == "NVFP4" else 256, (n, k // blocks.values * blocks.nbytes), dtype=torch.uint8)
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -30,9 +40,10 @@ def test_a_type_equals_the_gguf_package(kind, n, blocks):
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 @pytest.mark.parametrize(("n", "k"), [(512, 1024), (2048, 1408), (2880, 2880), (2048, 768)])
-def test_packing_adds_at_most_a_tenth(kind, n, k):
+def test_packing_adds_at_most_a_tenth_unless_the_type_is_widened(kind, n, k):
     data = arbitrary(kind, n // 8, k - k % BLOCK_TYPES[kind].values)
-    assert pack(BLOCK_TYPES[kind].decode(data)).nbytes <= 1.1 * data.nbytes
+    in_file = 8 * BLOCK_TYPES[kind].nbytes / BLOCK_TYPES[kind].values
+    assert pack(BLOCK_TYPES[kind].decode(data)).nbytes <= 1.1 * WIDENED.get(kind, in_file) / in_file * data.nbytes
 
 
 def modest(kind, n, k):
@@ -40,7 +51,9 @@ def modest(kind, n, k):
     matrix = BLOCK_TYPES[kind].decode(arbitrary(kind, n, k))
     for grid in matrix.grids.values():
         if grid.values.dtype == torch.float16:
-            grid.values.normal_(0, 5e-5 if kind.endswith("_K") else 1e-3)
+            grid.values.normal_(0, 5e-5 if matrix.outer_scales else 1e-3)
+        elif grid.values.dtype == torch.float8_e4m3fn:
+            grid.values.view(torch.uint8).random_(1, 12)
         elif grid.values.dtype == torch.float8_e8m0fnu:
             grid.values.view(torch.uint8).random_(118, 122)
     return matrix
@@ -48,8 +61,8 @@ def modest(kind, n, k):
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_the_kernel_runs_each_type(kind, kernel):
-    """This needs no `gguf` package, so a GPU host without it still decodes and runs every type."""
-    hidden, width = (256, 256) if kind.endswith("_K") else (96, 32)
+    """A GPU host without the `gguf` package still decodes and runs every type that has no codebook."""
+    hidden, width = (256, 256) if BLOCK_TYPES[kind].values == 256 else (192, 64)
     sizes = (width, hidden), (width, hidden), (hidden, width)
     experts = [[modest(kind, *size) for _ in range(2)] for size in sizes]
     router, x = torch.randn(2, hidden).half(), torch.randn(2, hidden).half()

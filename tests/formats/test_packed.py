@@ -18,6 +18,8 @@ def bits(tensor):
 def assert_same(actual, expected):
     assert format_of(actual) == format_of(expected)
     assert torch.equal(actual.codes, expected.codes)
+    assert expected.order is None or torch.equal(actual.order, expected.order)
+    assert actual.widths == expected.widths
     for name, grid in expected.grids.items():
         assert torch.equal(bits(actual.grids[name].values), bits(grid.values)), name
 
@@ -50,12 +52,40 @@ def test_experts_can_be_stacked_and_taken(scheme):
         assert_same(unpack(packed[index]), matrices.map(lambda tensor, index=index: tensor[index]))
 
 
+def test_each_expert_holds_only_its_own_width():
+    matrices = schemes.random("2 to 5 bits", 4, 32, 128)
+    packed = pack(matrices)
+    assert 8 * (packed.planes["codes"].nbytes + packed.planes["high"].nbytes) == (4 + 5 + 3 + 2) * 32 * 128
+    restacked = stack((unpack(packed[expert]) for expert in range(4)), 4, "cpu")
+    assert restacked.format == packed.format
+    assert all(torch.equal(plane, restacked.planes[name]) for name, plane in packed.planes.items())
+    for index in (3, slice(1, 4, 2), torch.tensor([3, 3, 0])):
+        assert torch.equal(unpack(packed[index]).dequantize(), matrices.dequantize()[index])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "change", "message"),
+    [
+        ("2 to 4 bits", {"widths": (2, 4)}, "codes of width 2 have 2 bits"),
+        ("2 to 4 bits", {"widths": (4,)}, "one for each of 2 matrices"),
+        ("2 to 4 bits", {"widths": (4, 5)}, "each width of uint4"),
+        ("nf4", {"table": (1.0,) * 15}, "16 numbers"),
+        ("nf4", {"table": (1e4,) * 16}, "largest magnitude"),
+        ("act-order", {"order": torch.zeros(2, 64).int()}, "each of the 64 columns once"),
+        ("act-order", {"order": torch.arange(64).int()}, r"order must be int32 \[2, 64\]"),
+    ],
+)
+def test_wrong_widths_tables_and_orders_are_refused(scheme, change, message):
+    with pytest.raises(ValueError, match=message):
+        pack(replace(schemes.random(scheme, 2, 16, 64), **change))
+
+
 # Bits for each weight in the file, where they are fewer than those of the codes and the grids.
 FILE_BITS = {"Q4_K": 4.5, "Q5_K": 5.5}
 
 
 @pytest.mark.parametrize("size", [(2880, 2880), (1408, 2048), (2048, 704), (1024, 512)], ids=str)
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "int4 3x8"])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "int4 3x8" and not schemes.widths(name, 1)])
 def test_planes_are_within_a_tenth_of_the_file(scheme, size):
     matrices = schemes.random(scheme, 16, size[1])
     format = replace(format_of(matrices), n=size[0])

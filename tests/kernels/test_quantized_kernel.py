@@ -87,7 +87,7 @@ def test_each_scheme_with_partial_blocks(kernel, scheme, config, tokens, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize("code", ["e4m3", "int8", "uint8", "uint6", "uint5", "uint4", "e2m1"])
+@pytest.mark.parametrize("code", schemes.BITS)
 def test_every_code_is_decoded_exactly_in_every_place(kernel, code, dtype):
     """Token t is unit vector t, so its activations are relu of column t. The second half is negated."""
     levels = 1 << schemes.BITS[code]
@@ -97,7 +97,8 @@ def test_every_code_is_decoded_exactly_in_every_place(kernel, code, dtype):
     codes[codes == 127 + 128 * (codes > 127)] *= code != "e4m3"  # NaN
     zero = levels // 3 if code.startswith("uint") else 0
     signs = torch.tensor([[[1.0], [-1.0]]])
-    up = Quantized(code, codes.repeat(1, 2, 1), Grid(signs, 256, 64), zero)
+    table = tuple(torch.randn(levels).to(dtype).tolist()) if code.startswith("lut") else ()
+    up = Quantized(code, codes.repeat(1, 2, 1), Grid(signs, 256, 64), zero, table=table)
     down = torch.zeros(1, 64, 512, dtype=dtype)
     layer = fused_moe.MoE(torch.ones(1, 64, dtype=dtype), None, up, down, 1, activation="relu")
     with registry.override(config=replace(MANY, tail=0)):
@@ -187,6 +188,19 @@ def test_bytes_may_come_by_tma(hopper, hidden, down):
 def test_sums_may_be_scaled_late_and_swept(kernel, config, names, dtype):
     matrices = experts(names, (2,), 304, 144, dtype)
     check(replace(config, gate_up_sweep=2, down_sweep=2), torch.randn(3, 304).to(dtype), matrices)
+
+
+@pytest.mark.parametrize(
+    ("names", "config", "tokens"),
+    [
+        (("2 to 5 bits", "2 to 4 bits", "2 to 5 bits"), replace(SLICED, direct=True), 2),
+        (("act-order", "exl2", "exl2"), MANY, 20),
+        (("", "act-order", "act-order"), replace(FEW, direct=True), 2),
+    ],
+    ids=["widths", "orders", "one order"],
+)
+def test_experts_differ_in_width_and_column_order(kernel, names, config, tokens):
+    check(config, torch.randn(tokens, 96).to(BF16), experts(names, (4,), 96, 40, BF16), 4)
 
 
 def test_planes_may_have_any_strides(kernel):

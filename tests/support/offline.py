@@ -57,7 +57,8 @@ def variant(name, shape, tokens):
     elif name in schemes.SCHEMES:
         for role in ("gate", "up", "down"):
             *lead, n, k = matrix_of(options, tensors, role).shape
-            format = format_of(schemes.random(name, n, k))
+            format = replace(format_of(schemes.random(name, n, k)), widths=schemes.widths(name, *lead))
+            format = replace(format, order=schemes.SCHEMES[name][3].get("order", ""))
             planes = {
                 plane: x.new_empty(size, dtype=kind)
                 for plane, (size, kind) in planes_of(format, lead).items()

@@ -1,8 +1,13 @@
 """Random quantised matrices of every scheme, with arbitrary codes."""
 
+import itertools
+import math
+
+import numpy as np
 import torch
 
 from fused_moe.formats.plain import BITS, Grid, Quantized
+from fused_moe.formats.rounding import NF4
 
 ALL = 1 << 30
 F16, BF16, F32, I8 = torch.float16, torch.bfloat16, torch.float32, torch.int8
@@ -32,6 +37,17 @@ SCHEMES = {
     "Q4_K": ("uint4", (1, 32), I8, {"mins": True, "outer": ((1, 256), F16)}),
     "Q5_K": ("uint5", (1, 32), I8, {"mins": True, "outer": ((1, 256), F16)}),
     "Q6_K": ("uint6", (1, 16), I8, {"zeros": 32, "outer": ((1, 256), F16)}),
+    "int2 128": ("uint2", (1, 128), BF16, {"zeros": None}),
+    "int3 128": ("uint3", (1, 128), F16, {"zeros": None}),
+    "Q2_K": ("uint2", (1, 16), I8, {"mins": True, "outer": ((1, 256), F16)}),
+    "Q3_K": ("uint3", (1, 16), I8, {"zeros": 4, "outer": ((1, 256), F16)}),
+    "IQ2_XXS": ("lut3", (1, 32), I8, {"outer": ((1, 256), F16), "table": (-1, -3.125, -5.375, 0, 1, 3.125, 5.375, 0)}),
+    "IQ4_XS": ("lut4", (1, 32), I8, {"outer": ((1, 256), F16), "table": tuple(np.arange(-7.5, 8).tolist())}),
+    "nf4": ("lut4", (1, 64), F32, {"table": tuple(8 * value for value in NF4)}),
+    "act-order": ("uint4", (1, 128), F16, {"zeros": None, "order": "shared"}),
+    "2 to 4 bits": ("uint4", (1, 128), BF16, {"zeros": None, "widths": (3, 4, 2)}),
+    "2 to 5 bits": ("uint5", (1, 128), BF16, {"zeros": None, "widths": (4, 5, 3, 2)}),
+    "exl2": ("uint8", (1, 32), F16, {"zeros": None, "widths": (8, 3, 6), "order": "own"}),
 }
 
 
@@ -63,4 +79,17 @@ def random(scheme, *shape, size=1.0):
         fields[name] = grid(block, dtype, 64 if "outer" in extras else typical * factor, signed)
         if "outer" in extras:
             fields["outer_" + name] = grid(*extras["outer"], typical * factor / 64, signed)
-    return Quantized(code, codes, **fields)
+    if "widths" in extras:
+        fields["widths"] = widths(scheme, math.prod(lead))
+        cut = (BITS[code] - torch.tensor(fields["widths"])).byte().view(*lead, 1, 1)
+        codes >>= cut
+        fields["zeros"].values.bitwise_right_shift_(cut)
+        fields["scales"].values.mul_(2.0**cut)
+    if "order" in extras:  # matrices of one size share theirs, or not
+        draws = torch.Generator("cpu").manual_seed(k) if extras["order"] == "shared" else None
+        fields["order"] = torch.rand(*lead, k, generator=draws, device="cpu").argsort().int().to(codes.device)
+    return Quantized(code, codes, table=extras.get("table", ()), **fields)
+
+
+def widths(scheme, count):
+    return tuple(itertools.islice(itertools.cycle(SCHEMES[scheme][3].get("widths", ())), count))

@@ -31,7 +31,7 @@ def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
     code, formats = spec.shape.code, spec.formats
 
     def suits(name: str) -> bool:
-        if (format := formats.get(name)) is None or format.code != code:
+        if (format := formats.get(name)) is None or format.code != code or format.order:
             return False
         return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
 

@@ -63,6 +63,8 @@ def adapt(spec: Spec, tensors: Tensors, config: Config) -> tuple[Config, dict[st
     if not eight_bit:
         reason = f"the experts' codes differ, or their scales change within {GROUP} columns"
         change("eight_bit", False, reason)
+    if (down := spec.formats.get("down")) and (down.order or down.widths):
+        change("direct", False, "down's experts differ in their column order or their width")
     if "down" in spec.reduced:
         change("direct", False, "down has a reduced rank")
     elif "down" in held and held["down"].stride(-1) != 1:

@@ -27,7 +27,7 @@ from fused_moe.reference.experts import activate
 _SPAN_BYTES = 8  # what a matrix's place in the pool takes
 # Of the mean cost, what every expert gets: one that the sample never chose may be chosen later.
 _UNSEEN = 0.05
-_DAMPING = 0.01
+_DAMPING = 0.03
 
 
 class Sample(NamedTuple):
@@ -165,10 +165,11 @@ def _moments(inputs: Tensor, costs: Tensor) -> Tensor:
 
 def _blended(use: _Use, prior: Tensor | None) -> Tensor:
     """Few tokens show few directions, so their moments move towards a prior: by default, their diagonal."""
-    costs = torch.stack([each.sum(1) for each in use.costs.values()]).sum(0)
+    # The root keeps a few costly tokens from drowning out the rest, which would fit unseen text worse.
+    costs = torch.stack([each.sum(1) for each in use.costs.values()]).sum(0).sqrt_()
     own, shares = _moments(use.inputs, costs), (costs / costs.sum()).nan_to_num_()
     tokens = float(shares.sum() / shares.square().sum().clamp(min=1e-30))  # as many equal ones would weigh
-    moments = own.lerp_(own.diagonal().diag() if prior is None else prior, len(own) / (len(own) + 2 * tokens))
+    moments = own.lerp_(own.diagonal().diag() if prior is None else prior, len(own) / (len(own) + 8 * tokens))
     moments.diagonal().add_(_DAMPING)
     return moments
 

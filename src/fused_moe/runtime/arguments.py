@@ -11,8 +11,9 @@ from fused_moe.config import lora, operands
 from fused_moe.config.config import GROUP, Config, Step, few_tokens, hidden_group, power_of_two, strip
 from fused_moe.config.resolve import adapt
 from fused_moe.core.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
-from fused_moe.formats.packed import PLANES, Packed
+from fused_moe.formats.packed import GRIDS, PLANES, Packed
 from fused_moe.kernels import bundles
+from fused_moe.kernels.quant import tables
 from fused_moe.runtime.scratch import SPANS
 
 usable = adapt
@@ -238,13 +239,16 @@ def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
 
 
 def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed:
-    format = packed.format
+    format, table = packed.format, tables.encode(packed.format.table)
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
     return fill(
         bundles.Packed,
         codes,
-        code=_kind(format.code),
+        code=_kind("uint" if table and tables.spacing(table) else format.code),  # small integers are quicker
+        table=table,
+        code_bits=format.code_bits,
+        shared_order=format.order == "shared",
         **{name: _plane(packed, name) for name in PLANES[1:]},
         zero=format.zero,
         center=1 << format.bits - 1 if lopsided else 0,
@@ -270,7 +274,7 @@ def _plane(packed: Packed, name: str) -> Any:
         cols=layout.cols if layout else format.k,
         per_word=layout.groups if layout else 0,
         per_step=name in format.early(),
-        kind=_kind(getattr(format, name, "float32")),
+        kind=_kind(getattr(format, name) if name in GRIDS else "float32"),
     )
 
 

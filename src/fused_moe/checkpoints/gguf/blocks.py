@@ -108,8 +108,8 @@ def _mxfp4(blocks: Tensor) -> Quantized:
 
 def _nvfp4(blocks: Tensor) -> Quantized:
     scales, nibbles = blocks.split((4, 32), -1)
-    unsigned = scales & 127  # ggml ignores the sign, and reads NaN as zero
-    return Quantized("e2m1", fields(nibbles, 4, 8), grid(unsigned % 127, torch.float8_e4m3fn, 16))
+    unsigned = (scales & 127).masked_fill_(scales == 127, 0)  # ggml writes no sign, and reads NaN as zero
+    return Quantized("e2m1", fields(nibbles, 4, 8), grid(unsigned, torch.float8_e4m3fn, 16))
 
 
 def _tq2_0(blocks: Tensor) -> Quantized:
