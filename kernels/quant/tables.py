@@ -1,6 +1,7 @@
 """Looks codes up in a table that is compiled in. One `prmt` picks four bytes from among eight.
 
-A table travels as one integer, the bytes of its fp32 values. In a word of nibbles, those of a pair of columns
+A table travels as one integer, which holds a row of 16 bytes for each byte of its values in each type.
+In a word of nibbles, those of a pair of columns
 lie side by side, so each half of the word selects for two pairs.
 """
 
@@ -10,39 +11,34 @@ import triton.language as tl
 
 from ..portable import INTERPRETED
 
+# The first row of each form. FP32 has four, and the 16-bit floats two. STEP has only the exponent of `spacing`.
+FP32, FP16, BF16, SIZES, STEP = map(tl.constexpr, (0, 4, 6, 8, 9))
+
 
 def encode(table: tuple[float, ...]) -> int:
-    """The form in which the kernel takes a table. It is never 0, unless there is no table."""
-    return int.from_bytes(np.array(table, dtype="<f4").tobytes(), "little")
-
-
-@triton.constexpr_function
-def _values(table: int) -> np.ndarray:
-    return np.frombuffer(table.to_bytes(64, "little"), dtype="<f4")
+    """The form in which the kernel takes a table. It is 0 if there is none."""
+    values = np.array([*table, *[0] * (16 - len(table))], dtype="<f4")
+    bits = values.view("<u4")
+    forms = [values, values.astype("<f2"), ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")]
+    rows = b"".join(form.view("u1").reshape(16, -1).T.tobytes() for form in forms)
+    for exponent in range(4) if len(table) == 16 else ():
+        if np.isin(sizes := values * 2**exponent * np.repeat([-1, 1], 8), range(128)).all():
+            rows += sizes.astype("u1").tobytes() + bytes([1 + exponent])
+            break
+    return int.from_bytes(rows, "little")
 
 
 @triton.constexpr_function
 def spacing(table: int) -> float:
     """A power of two that makes the values integers: eight from -127 to 0, then eight from 0 to 127. Or 0."""
-    for step in (1.0, 0.5, 0.25, 0.125):
-        sizes = _values(table) / step * np.repeat([-1, 1], 8)
-        if np.isin(sizes, range(128)).all():
-            return step
-    return 0.0
+    exponent = table >> 128 * STEP.value
+    return 2.0 ** (1 - exponent) if exponent else 0.0
 
 
 @triton.constexpr_function
-def _bytes(table: int, form: str, byte: int, first: int) -> int:
-    """One byte of each of eight values from `first` on, once they are converted to `form`."""
-    values = _values(table)[first : first + 8]
-    bits = values.view("<u4")
-    if form == "size":
-        bits = np.abs(values / spacing(table)).astype("<u4")
-    elif form == "fp16":
-        bits = values.astype("<f2").view("<u2")
-    elif form == "bf16":
-        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return int.from_bytes((bits >> 8 * byte & 255).astype("u1").tobytes(), "little")
+def _bytes(table: int, row: int, first: int) -> int:
+    """Eight bytes of a row."""
+    return (table >> 128 * row + 8 * first) % 2**64
 
 
 @triton.jit
@@ -54,23 +50,21 @@ def integers(words: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
     """
     flipped, pairs = words ^ 0x88888888, ()
     for half in tl.static_range(2):
-        below = _pick(_bytes(TABLE, "size", 0, 0), words >> 16 * half)
-        above = _pick(_bytes(TABLE, "size", 0, 8), flipped >> 16 * half)
+        below = _pick(_bytes(TABLE, SIZES, 0), words >> 16 * half)
+        above = _pick(_bytes(TABLE, SIZES, 8), flipped >> 16 * half)
         four, zero = above + 0x80808080 - below, tl.zeros_like(words)
         pairs += (_permute(four, zero, zero + 0x4140), _permute(four, zero, zero + 0x4342))
     return pairs
 
 
 @triton.jit
-def floats(
-    words: tl.tensor, TABLE: tl.constexpr, BITS: tl.constexpr, FORM: tl.constexpr, BYTE: tl.constexpr = 0
-) -> tl.tuple:
-    """The four pairs of each word. Each holds bytes BYTE and BYTE + 1 of two values, as FORM."""
+def floats(words: tl.tensor, TABLE: tl.constexpr, BITS: tl.constexpr, ROW: tl.constexpr) -> tl.tuple:
+    """The four pairs of each word. Each value's 16 bits come from that row of the table and the next."""
     within, pairs, zero = words & 0x77777777, (), tl.zeros_like(words)
     between = (words >> 1) & 0x44444444 | 0x32103210  # each code's top bit chooses a half of the table
     for half in tl.static_range(2):
-        low = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, FORM, BYTE)
-        high = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, FORM, BYTE + 1)
+        low = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, ROW)
+        high = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, ROW + 1)
         pairs += (_permute(low, high, zero + 0x5140), _permute(low, high, zero + 0x7362))
     return pairs
 
@@ -81,12 +75,11 @@ def _look_up(
     between: tl.tensor,
     TABLE: tl.constexpr,
     BITS: tl.constexpr,
-    FORM: tl.constexpr,
-    BYTE: tl.constexpr,
+    ROW: tl.constexpr,
 ) -> tl.tensor:
-    four = _pick(_bytes(TABLE, FORM, BYTE, 0), within)
+    four = _pick(_bytes(TABLE, ROW, 0), within)
     if BITS == 4:
-        four = _permute(four, _pick(_bytes(TABLE, FORM, BYTE, 8), within), between)
+        four = _permute(four, _pick(_bytes(TABLE, ROW, 8), within), between)
     return four
 
 

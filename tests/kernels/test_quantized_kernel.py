@@ -193,9 +193,9 @@ def test_sums_may_be_scaled_late_and_swept(kernel, config, names, dtype):
 @pytest.mark.parametrize(
     ("names", "config", "tokens"),
     [
-        (("2 to 5 bits", "2 to 4 bits", "2 to 5 bits"), replace(SLICED, direct=True), 2),
+        (("2 to 5 bits", "2 to 4 bits", "2 to 5 bits"), SLICED, 2),
         (("act-order", "exl2", "exl2"), MANY, 20),
-        (("", "act-order", "act-order"), replace(FEW, direct=True), 2),
+        (("", "act-order", "act-order"), FEW, 2),
     ],
     ids=["widths", "orders", "one order"],
 )
