@@ -194,8 +194,12 @@ def _merge(low: tl.tensor, high: tl.tensor, PAIR: tl.constexpr, B: tl.constexpr)
 @triton.jit
 def _looked_up(matrix: Packed, words: tl.tensor, N: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == tl.float32:  # each half of its bits is looked up like a 16-bit float
-        low = _tile(tables.floats(words, matrix.table, matrix.bits, tables.FP32), N, matrix.split_k, tl.uint16)
-        high = _tile(tables.floats(words, matrix.table, matrix.bits, tables.FP32 + 2), N, matrix.split_k, tl.uint16)
+        low = _tile(
+            tables.floats(words, matrix.table, matrix.bits, tables.FP32), N, matrix.split_k, tl.uint16
+        )
+        high = _tile(
+            tables.floats(words, matrix.table, matrix.bits, tables.FP32 + 2), N, matrix.split_k, tl.uint16
+        )
         return (low.to(tl.uint32) | high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         ROW: tl.constexpr = tables.FP16 if DTYPE == tl.float16 else tables.BF16

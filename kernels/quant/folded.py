@@ -48,7 +48,13 @@ def wide_pairs(
 
 @triton.jit
 def _with_bit(
-    words: tl.tensor, matrix: Packed, block: Block, k: tl.tensor, K: tl.constexpr, span: tl.tuple, BIT: tl.constexpr
+    words: tl.tensor,
+    matrix: Packed,
+    block: Block,
+    k: tl.tensor,
+    K: tl.constexpr,
+    span: tl.tuple,
+    BIT: tl.constexpr,
 ) -> tl.tensor:
     return _select(words, _bit(matrix, block, k, K, span, BIT), 0x11111111 * (2 ** (BIT % 4) - 1))
 
@@ -60,13 +66,17 @@ def _bit(
     """Words whose nibbles have that bit of each code in its place, among others that mean nothing."""
     if matrix.spans.kind != 0:
         place = span[0] + (BIT - 2)
-        own = Block(place, block.row, block.n, block.rows, block.inner)
-        folded = load_fragments(matrix.high, own, k, K, matrix.split_k, 32, place < span[1])
+        folded = load_fragments(
+            matrix.high, Block(place, block.row, block.n, block.rows, block.inner),
+            k, K, matrix.split_k, 32, place < span[1],
+        )  # fmt: skip
     else:
         folded = load_fragments(matrix.high, block, k, K, matrix.split_k, 32)
     TO: tl.constexpr = BIT % 4
     even = tl.join(_shift(folded, TO), _shift(folded, TO - 2))
-    return tl.join(even, tl.join(_shift(folded, TO - 1), _shift(folded, TO - 3))).reshape(folded.shape[0], 128)
+    return tl.join(even, tl.join(_shift(folded, TO - 1), _shift(folded, TO - 3))).reshape(
+        folded.shape[0], 128
+    )
 
 
 @triton.jit

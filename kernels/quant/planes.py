@@ -30,7 +30,9 @@ def load_fragments(
     fragments = index % SPLIT_K * (K // 64 // SPLIT_K) + index // (SPLIT_K * STRIPS)
     words = fragments * WORDS + tl.arange(0, WORDS)[None, :]
     strips = _strips(block, index // SPLIT_K % STRIPS)
-    return _load(plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K, present)
+    return _load(
+        plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K, present
+    )
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..portable import INTERPRETED
 
-# The first row of each form. FP32 has four, and the 16-bit floats two. STEP has only the exponent of `spacing`.
+# The first row of each form. FP32 has four, and the 16-bit floats two. STEP has only `spacing`'s exponent.
 FP32, FP16, BF16, SIZES, STEP = map(tl.constexpr, (0, 4, 6, 8, 9))
 
 
@@ -91,7 +91,7 @@ def _pick(EIGHT: tl.constexpr, selectors: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    """PTX's `prmt`: each of the four lowest nibbles picks a byte of `low` and `high`, or from 8 on its sign."""
+    """PTX's `prmt`: each of the lowest four nibbles picks one of eight bytes, or from 8 on its sign."""
     if INTERPRETED:
         both, word = low.to(tl.uint64) | high.to(tl.uint64) << 32, tl.zeros_like(low)
         for place in tl.static_range(4):

@@ -76,7 +76,7 @@ def test_the_kernel_runs_a_file_of_mixed_types(save, kernel):
     assert_computes(layer, tensors, bound=5e-3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0", "Q4_1", "Q5_0", "Q2_K", "Q6_K", "MXFP4", "IQ4_NL", "IQ2_XS"])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("merged", [False, True])
 def test_any_expert_axis_and_merged_gate_up(kind, axis, merged, save):
@@ -243,7 +243,7 @@ def zeros(kind, *shape):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({UP: zeros("IQ4_NL", 4, 32, 64)}, rf"{UP} in .* is IQ4_NL; the supported types are F32, .*Q6_K"),
+        ({UP: zeros("Q8_1", 4, 32, 64)}, rf"{UP} in .* is Q8_1; the supported types are F32, .*Q6_K"),
         ({ROUTER: (np.zeros((4, 64), np.int32), None)}, f"{ROUTER} in .* is I32"),
         ({GATE: None}, f"lacks {GATE}"),
         ({ROUTER: None}, f"lacks {ROUTER}"),

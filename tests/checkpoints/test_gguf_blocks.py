@@ -8,7 +8,6 @@ import fused_moe
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES
 from fused_moe.formats.packed import pack, stack, unpack
 
-
 # Bits a weight on the device.
 WIDENED = {
     "Q2_K": 3.13, "TQ1_0": 2.06, "IQ1_S": 3.31, "IQ1_M": 3.56, "IQ2_XXS": 3.31, "IQ2_XS": 3.56, "IQ2_S": 3.56,
@@ -21,7 +20,9 @@ def arbitrary(kind, n, k):
     if kind.startswith("IQ"):
         pytest.importorskip("gguf")  # for its codebooks
     # No NVFP4 scale is 255, a NaN with a sign. ggml would read it as 480.
-    return torch.randint(255 if kind == "NVFP4" else 256, (n, k // blocks.values * blocks.nbytes), dtype=torch.uint8)
+    return torch.randint(
+        255 if kind == "NVFP4" else 256, (n, k // blocks.values * blocks.nbytes), dtype=torch.uint8
+    )
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
@@ -43,7 +44,10 @@ def test_a_type_equals_the_gguf_package(kind, n, blocks):
 def test_packing_adds_at_most_a_tenth_unless_the_type_is_widened(kind, n, k):
     data = arbitrary(kind, n // 8, k - k % BLOCK_TYPES[kind].values)
     in_file = 8 * BLOCK_TYPES[kind].nbytes / BLOCK_TYPES[kind].values
-    assert pack(BLOCK_TYPES[kind].decode(data)).nbytes <= 1.1 * WIDENED.get(kind, in_file) / in_file * data.nbytes
+    assert (
+        pack(BLOCK_TYPES[kind].decode(data)).nbytes
+        <= 1.1 * WIDENED.get(kind, in_file) / in_file * data.nbytes
+    )
 
 
 def modest(kind, n, k):

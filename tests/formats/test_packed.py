@@ -85,7 +85,9 @@ FILE_BITS = {"Q4_K": 4.5, "Q5_K": 5.5}
 
 
 @pytest.mark.parametrize("size", [(2880, 2880), (1408, 2048), (2048, 704), (1024, 512)], ids=str)
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name != "int4 3x8" and not schemes.widths(name, 1)])
+@pytest.mark.parametrize(
+    "scheme", [name for name in SCHEMES if name != "int4 3x8" and not schemes.widths(name, 1)]
+)
 def test_planes_are_within_a_tenth_of_the_file(scheme, size):
     matrices = schemes.random(scheme, 16, size[1])
     format = replace(format_of(matrices), n=size[0])

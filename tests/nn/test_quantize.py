@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from fused_moe import Grid, MoE, Quantized, dequantize, load, quantize, save
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import stack, unpack
+from fused_moe.formats.plain import BITS
 from fused_moe.formats.rounding import FORMATS, TYPICAL, outline
 from tests.support import cases
 from tests.support.random_matrices import random_matrix
@@ -29,7 +30,11 @@ EXPECTED = {
     "int6": (0.025, 6.6),
     "int5": (0.05, 5.6),
     "int4": (0.098, 4.6),
+    "int3": (0.2, 3.6),
+    "int2": (0.36, 2.6),
     "mxfp4": (0.115, 4.6),
+    "nf4": (0.095, 4.8),
+    "nf3": (0.21, 3.8),
 }
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -100,7 +105,7 @@ def test_a_quantised_layer_computes_its_dequantised_self(format):
     layer, x = layer_of(dtype=torch.float32), torch.randn(7, 96)
     quantized = quantize(layer, format)
     assert len(quantized.options.formats) == 6
-    assert error(quantized(x), dequantize(quantized)(x)) < 1e-5 < error(quantized(x), layer(x)) < 0.1
+    assert error(quantized(x), dequantize(quantized)(x)) < 1e-5 < error(quantized(x), layer(x)) < max(0.1, EXPECTED[format][0])
     assert quantize(copy.deepcopy(layer).to("meta"), format).options == quantized.options
 
 
@@ -114,14 +119,14 @@ def test_the_original_is_independent_of_the_result():
 
 def test_each_code_has_a_typical_format():
     assert {code: outline((1, 1), format).format.code for code, format in TYPICAL.items()} == {
-        code: code for code in ("e4m3", "e2m1", "int8", "uint4", "uint5", "uint6", "uint8")
+        code: code for code in BITS
     }
 
 
 def test_bad_requests_are_refused():
     layer = layer_of()
-    with pytest.raises(ValueError, match=r"format must be one of 'fp8'.*got 'nf4'"):
-        quantize(layer, "nf4")
+    with pytest.raises(ValueError, match=r"format must be one of 'fp8'.*got 'int1'"):
+        quantize(layer, "int1")
     with pytest.raises(ValueError, match="needs FP8 or INT8 experts; got int4"):
         quantize(layer, "int4", quantize_activations=True)
     with pytest.raises(ValueError, match="quantised already"):

@@ -52,11 +52,13 @@ def test_dequantize_follows_its_formula_on_any_blocks(code, n, k, rows, cols, ou
     codes = torch.randint(1 << BITS[code], (2, n, k), dtype=torch.uint8)
     grids = [grid(rows, cols), grid(rows, cols, torch.uint8), grid(rows, cols, torch.int8)]
     grids += [grid(outer_rows, outer_cols), grid(outer_rows, outer_cols)]
+    table = tuple(torch.randn(1 << BITS[code]).tolist()) if code.startswith("lut") else ()
     expected = np.zeros(codes.shape)
     for e, i, j in np.ndindex(*codes.shape):
         scale, zero, low, outer, outer_low = (float(g.values[e, i // g.rows, j // g.cols]) for g in grids)
-        expected[e, i, j] = (value_of(code, int(codes[e, i, j])) - zero) * outer * scale - outer_low * low
-    np.testing.assert_allclose(Quantized(code, codes, *grids).dequantize(), expected, rtol=1e-5, atol=1e-4)
+        value = table[codes[e, i, j]] if table else value_of(code, int(codes[e, i, j]))
+        expected[e, i, j] = (value - zero) * outer * scale - outer_low * low
+    np.testing.assert_allclose(Quantized(code, codes, *grids, table).dequantize(), expected, rtol=1e-5, atol=1e-4)
 
 
 def test_every_finite_fp8_code_has_its_value():

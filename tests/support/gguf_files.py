@@ -9,7 +9,8 @@ from fused_moe.formats.packed import Packed, unpack
 gguf = pytest.importorskip("gguf")
 
 Type = gguf.GGMLQuantizationType
-_HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # where a block has its fp16 factors
+# Where a block has its fp16 factors, unless the first two bytes are the only one.
+_HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ1_M": (), "NVFP4": ()}
 ROUTER, GATE, UP, DOWN = (
     f"blk.1.ffn_{name}.weight" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")
 )
@@ -21,12 +22,16 @@ def encode(values, kind="F32"):
 
 
 def noise(kind, *shape):
-    """Random blocks with modest scales, for the K-quants too, which the package cannot quantise."""
-    if not kind.endswith("_K"):
+    """Random blocks with modest scales, also for the types that the package cannot quantise."""
+    if kind not in _HALVES and not kind.startswith("IQ"):
         return encode(0.1 * torch.randn(shape, device="cpu").numpy(), kind)
     values, nbytes = gguf.GGML_QUANT_SIZES[Type[kind]]
     blocks = torch.randint(256, (*shape[:-1], shape[-1] // values, nbytes), dtype=torch.uint8, device="cpu")
-    for start in _HALVES[kind]:
+    if kind == "IQ1_M":  # these bits are the top of its fp16
+        blocks[..., 55] &= 0x8F
+    if kind == "NVFP4":
+        blocks[..., :4] &= 15
+    for start in _HALVES.get(kind, (0,)):
         scales = (2e-4 * torch.randn(*blocks.shape[:-1], 1, device="cpu")).half()
         blocks[..., start : start + 2] = scales.view(torch.uint8)
     return blocks.flatten(-2).numpy(), Type[kind]

@@ -41,7 +41,12 @@ SCHEMES = {
     "int3 128": ("uint3", (1, 128), F16, {"zeros": None}),
     "Q2_K": ("uint2", (1, 16), I8, {"mins": True, "outer": ((1, 256), F16)}),
     "Q3_K": ("uint3", (1, 16), I8, {"zeros": 4, "outer": ((1, 256), F16)}),
-    "IQ2_XXS": ("lut3", (1, 32), I8, {"outer": ((1, 256), F16), "table": (-1, -3.125, -5.375, 0, 1, 3.125, 5.375, 0)}),
+    "IQ2_XXS": (
+        "lut3",
+        (1, 32),
+        I8,
+        {"outer": ((1, 256), F16), "table": (-1, -3.125, -5.375, 0, 1, 3.125, 5.375, 0)},
+    ),
     "IQ4_XS": ("lut4", (1, 32), I8, {"outer": ((1, 256), F16), "table": tuple(np.arange(-7.5, 8).tolist())}),
     "nf4": ("lut4", (1, 64), F32, {"table": tuple(8 * value for value in NF4)}),
     "act-order": ("uint4", (1, 128), F16, {"zeros": None, "order": "shared"}),

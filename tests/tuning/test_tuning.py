@@ -232,7 +232,7 @@ def test_the_climb_combines_wins_however_many_trials_are_in_flight(buckets, comp
     [
         ("--budget 0", "--budget must be positive"),
         ("--budget nan", "--budget must be positive"),
-        ("mixtral:int3", "the format of 'mixtral:int3'"),
+        ("mixtral:int1", "the format of 'mixtral:int1'"),
         ("--candidates 1", "at least 2"),
         ("--output /dev/null/tables", "cannot write to /dev/null/tables"),
     ],

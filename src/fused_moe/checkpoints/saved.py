@@ -5,8 +5,8 @@ each grid is a tensor of its own, and the metadata describes the rest. A grid th
 is stored once for the run.
 
 Version 3 adds codes of 2 and 3 bits, tables, column orders and widths. Where experts differ in width, their
-codes are one tensor [sum of the widths, N, ceil(K / 8)]: an expert has a matrix for each byte that holds eight
-of its codes. A layer gets the lowest version that can hold it.
+codes are one tensor [sum of the widths, N, ceil(K / 8)]: an expert has a matrix for each of the bytes that
+hold eight codes. A layer gets the lowest version that can hold it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -208,6 +208,8 @@ def _pieces(
         widths = matrix.widths[expert : expert + 1]
         parts = {key: part(key, expert // run) for key, run in keys.items() if key != name or not widths}
         if widths:
-            stream = torch.stack([part(name, row) for row in range(*starts[expert : expert + 2])], -1).flatten(1)
+            stream = torch.stack(
+                [part(name, row) for row in range(*starts[expert : expert + 2])], -1
+            ).flatten(1)
             parts[name] = stream[:, : matrix.columns] if widths == (8,) else stream
         yield matrix.decode(name, parts, widths)

@@ -1,7 +1,7 @@
 """Rounds a matrix a column at a time, and lets the later columns make up for the errors, as GPTQ does.
 
-With the inputs' second moments H = L D L', a column's error times its row of L goes into the columns before it.
-What remains of the output's error is then each column's rounding error, weighted by D alone.
+With the inputs' second moments H = L D L', a column's error times its row of L goes into the columns before
+it. What remains of the output's error is then each column's rounding error, weighted by D alone.
 """
 
 from collections.abc import Sequence
@@ -33,13 +33,20 @@ def compensated(matrices: Sequence[Tensor], widths: Sequence[int], moments: Tens
     lower /= lower.diagonal().clone()
 
     def columns(grids: Sequence[Grid | int]) -> tuple[Tensor, ...]:
-        return torch.cat([grid.values for grid in grids if isinstance(grid, Grid)]).T.float().contiguous().unbind()
+        return (
+            torch.cat([grid.values for grid in grids if isinstance(grid, Grid)])
+            .T.float()
+            .contiguous()
+            .unbind()
+        )
 
     scales, zeros = columns([each.scales for each in plain]), columns([each.zeros for each in plain])
     tops = torch.cat([moments.new_full((n,), (1 << bits) - 1) for n, bits in zip(sizes, widths, strict=True)])
     lows, highs = [-each for each in zeros], [tops - each for each in zeros]
     groups = (order // plain[0].scales.cols).tolist()
-    errors = torch.cat(list(matrices)).T[order].float().contiguous()  # a column's weights, until it is rounded
+    errors = (
+        torch.cat(list(matrices)).T[order].float().contiguous()
+    )  # a column's weights, until it is rounded
     targets = errors.clone()  # and then its codes, less their zero points
     for end in range(len(order), 0, -_BLOCK):
         start = max(0, end - _BLOCK)

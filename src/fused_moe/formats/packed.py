@@ -1,11 +1,11 @@
 """Quantised matrices in the order that the kernel reads. The order may change, so never save it.
 
-A matrix is held in several tensors, its planes. 8-bit codes are one row-major plane. Codes of 4 to 6 bits are
-a plane of nibbles and a plane of any further bits, in the orders of `packed_orders`. Each grid of block scales
-or zero points is a plane of 32-bit words, since Triton prefetches nothing narrower.
+A matrix is held in several tensors, its planes. 8-bit codes are one row-major plane. Codes of 4 to 6 bits
+are a plane of nibbles and a plane of any further bits, in the orders of `packed_orders`. Each grid of block
+scales or zero points is a plane of 32-bit words, since Triton prefetches nothing narrower.
 
-Narrower codes are folded: a plane of their two lowest bits, and one of the third. So are those of experts that
-differ in width. Their "high" plane is then a pool, with one matrix for each further bit of each expert.
+Narrower codes are folded: a plane of their two lowest bits, and one of the third. So are those of experts
+that differ in width. Their "high" plane is then a pool, with a matrix for each further bit of each expert.
 """
 
 from collections.abc import Iterable, Sequence
@@ -90,7 +90,9 @@ class Format:
     outer_experts: int = 1
     table: tuple[float, ...] = ()  # as in `Quantized`
     widths: tuple[int, ...] = ()
-    order: str = ""  # "own" if the columns are reordered; "shared" for a gate and an up whose orders are equal
+    order: str = (
+        ""  # "own" if the columns are reordered; "shared" for a gate and an up whose orders are equal
+    )
 
     def __repr__(self) -> str:
         # A state_dict holds this text, so a format that lacks the last three fields does not name them.
@@ -380,7 +382,7 @@ def stack(pieces: Iterable[Quantized], count: int, device: Any, sharing: tuple[i
 
 
 def paired(format: Format, own: Tensor | None, other: Tensor | None) -> Format:
-    """The format of gate or up, from its plane "order" and the other's. If they are equal, x is gathered once."""
+    """The format of gate or up, given its plane "order" and the other's. Equal ones gather x once."""
     if own is None or own.is_meta:
         return format
     equal = other is not None and other.device == own.device and torch.equal(own, other)

@@ -12,14 +12,15 @@ from fused_moe.formats.packed import Packed, blank, format_of
 from fused_moe.formats.plain import BITS, Grid, Quantized
 
 _GROUP_SIZES = (128, 64, 32)
-# The search tries four ratios of a group's range, so far apart. Clipping an extreme buys the rest finer steps.
+# The search tries four ratios of a group's range, so far apart. Clipping buys the rest finer steps.
 _CLIP_STEPS = {2: 0.17, 3: 0.1}
 _CLIP_STEP = 0.05
 # The quantiles of a normal distribution that QLoRA defines, as bitsandbytes rounds them.
 NF4 = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
     -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
-    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023,
+    1.0,
 )  # fmt: skip
 _NF3 = (-1.0, -0.4786, -0.2171, 0.0, 0.1609, 0.3379, 0.5626, 1.0)  # likewise, for eight codes
 

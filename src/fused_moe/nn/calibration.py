@@ -1,8 +1,8 @@
 """Quantises layers to an average number of bits, spent where sample inputs show that it matters most.
 
-A matrix's cost at some width is the squared error that rounding it adds to the layer's output, summed over the
-tokens that chose its expert. So it grows with the expert's frequency, with the square of its routing weights,
-and with its reconstruction error, as in MC-MoE.
+A matrix's cost at some width is the squared error that rounding it adds to the layer's output, summed over
+the tokens that chose its expert. So it grows with the expert's frequency, with the square of its routing
+weights, and with its reconstruction error, as in MC-MoE.
 """
 
 import math
@@ -44,7 +44,9 @@ def sample(layer: MoE, batches: Iterable[Tensor | Mapping[str, Tensor]]) -> Samp
     parts = []
     for batch in batches:
         call: dict[str, Any] = dict(batch) if isinstance(batch, Mapping) else {"x": batch}
-        _, ids, weights, *normed = layer(**call, outputs=["ids", "weights", *["normed"] * bool(layer.options.norm)])
+        _, ids, weights, *normed = layer(
+            **call, outputs=["ids", "weights", *["normed"] * bool(layer.options.norm)]
+        )
         parts.append([each.reshape(-1, each.shape[-1]) for each in (*(normed or [call["x"]]), ids, weights)])
     require(any(len(x) for x, _, _ in parts), "calibration holds no tokens")
     x, ids, weights = map(torch.cat, zip(*parts, strict=True))
@@ -148,7 +150,9 @@ def _errors(layer: MoE, tokens: Sample, widths: Sequence[int]) -> np.ndarray:
                 # The cost of a weight's error, as the product of its row's share and its column's cost.
                 rows, columns = costs[name].sum(0), costs[name].sum(1) @ inputs.square()
                 rows = (rows / rows.sum()).nan_to_num_().expand(len(matrix))
-                squares = (rounded(matrix, width, False).dequantize().sub_(matrix).square_() for width in widths)
+                squares = (
+                    rounded(matrix, width, False).dequantize().sub_(matrix).square_() for width in widths
+                )
                 found[name].append(torch.stack([rows @ each @ columns for each in squares]))
     errors = [torch.stack(each).double() for each in found.values()]
     whole = torch.cat([each + _UNSEEN * each.quantile(0.5, 0).maximum(each.mean(0) / 10) for each in errors])

@@ -34,7 +34,7 @@ def _entries(kind: str, indices: Tensor) -> Tensor:
 
 
 def _matrix(codes: Tensor, table: tuple[float, ...], scales: Tensor, outer: Tensor) -> Quantized:
-    """`scales` [N, blocks, scales of a block] are small integers, and `outer` the bytes of each block's fp16."""
+    """`scales` [N, blocks, those of a block] are small integers, and `outer` is each block's fp16."""
     return Quantized(
         "lut3" if len(table) == 8 else "lut4",
         codes,
@@ -44,7 +44,9 @@ def _matrix(codes: Tensor, table: tuple[float, ...], scales: Tensor, outer: Tens
     )
 
 
-def _signed(kind: str, indices: Tensor, signs: Tensor, steps: Tensor, outer: Tensor, unit: float) -> Quantized:
+def _signed(
+    kind: str, indices: Tensor, signs: Tensor, steps: Tensor, outer: Tensor, unit: float
+) -> Quantized:
     """Magnitudes from the codebook, a bit of `signs` for each, and scales of 2 * `steps` + 1 units."""
     levels = [level * unit for level in _codebook(kind)[1]]
     levels += [0.0] * (len(levels) % 2)

@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4: nibbles that index a stored table, in blocks that run over the flattened tensor."""
+"""bitsandbytes' NF4 and FP4: nibbles that index a stored table, in blocks of the flattened tensor."""
 
 import math
 

@@ -52,7 +52,11 @@ def _in_groups(parts: Parts, scheme: Scheme, matrix: Quantized) -> Quantized:
     if not torch.equal((both := groups.long().sort(stable=True)).values, usual):
         raise ValueError(f"{parts.names['groups']} does not put {matrix.scales.cols} columns in each group")
     order = both.indices.int().to(parts.device)
-    return replace(matrix, codes=matrix.codes.index_select(1, order), order=order) if scheme.reordered else matrix
+    return (
+        replace(matrix, codes=matrix.codes.index_select(1, order), order=order)
+        if scheme.reordered
+        else matrix
+    )
 
 
 def _bytes(parts: Parts, scheme: Scheme) -> Quantized:
@@ -115,9 +119,7 @@ def _gpt_oss(parts: Parts, scheme: Scheme) -> Quantized:
     """MXFP4 with an axis for its blocks. Unlike that family's 16-bit tensors, it is not transposed."""
     parts.transposed = False
     blocks = parts.take("codes", _BYTE, parts.n, -(-parts.k // 32), 16)
-    return Quantized(
-        "e2m1", fields_of(blocks.flatten(1), 4, parts.k), _scales(parts, scheme, _EXPONENTS)
-    )
+    return Quantized("e2m1", fields_of(blocks.flatten(1), 4, parts.k), _scales(parts, scheme, _EXPONENTS))
 
 
 def _nvfp4(parts: Parts, scheme: Scheme) -> Quantized:

@@ -71,7 +71,10 @@ class Matrices:
     def _decode(self, expert: int, scheme: Scheme, device: torch.device) -> Quantized:
         parts = self._parts(expert, device)
         # Gate and up may each have kept the one scale that they had as matrices of their own.
-        two = "scales" in parts.names and math.prod(self.reader.shapes[parts.names["scales"]]) == 2 * parts.count
+        two = (
+            "scales" in parts.names
+            and math.prod(self.reader.shapes[parts.names["scales"]]) == 2 * parts.count
+        )
         if two and self.role in GATE_UP and not (self.layout.interleaved or scheme.rows):
             scheme = replace(scheme, rows=parts.n // 2)
         return decode(parts, scheme)
