@@ -76,7 +76,9 @@ def test_the_kernel_runs_a_file_of_mixed_types(save, kernel):
     assert_computes(layer, tensors, bound=5e-3)
 
 
-@pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0", "Q4_1", "Q5_0", "Q2_K", "Q6_K", "MXFP4", "IQ4_NL", "IQ2_XS"])
+@pytest.mark.parametrize(
+    "kind", ["F32", "BF16", "Q8_0", "Q4_1", "Q5_0", "Q2_K", "Q6_K", "MXFP4", "IQ4_NL", "IQ2_XS"]
+)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("merged", [False, True])
 def test_any_expert_axis_and_merged_gate_up(kind, axis, merged, save):

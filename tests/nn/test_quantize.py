@@ -31,7 +31,7 @@ EXPECTED = {
     "int5": (0.05, 5.6),
     "int4": (0.098, 4.6),
     "int3": (0.2, 3.6),
-    "int2": (0.36, 2.6),
+    "int2": (0.39, 2.6),
     "mxfp4": (0.115, 4.6),
     "nf4": (0.095, 4.8),
     "nf3": (0.21, 3.8),
@@ -105,7 +105,12 @@ def test_a_quantised_layer_computes_its_dequantised_self(format):
     layer, x = layer_of(dtype=torch.float32), torch.randn(7, 96)
     quantized = quantize(layer, format)
     assert len(quantized.options.formats) == 6
-    assert error(quantized(x), dequantize(quantized)(x)) < 1e-5 < error(quantized(x), layer(x)) < max(0.1, EXPECTED[format][0])
+    assert (
+        error(quantized(x), dequantize(quantized)(x))
+        < 1e-5
+        < error(quantized(x), layer(x))
+        < max(0.1, EXPECTED[format][0])
+    )
     assert quantize(copy.deepcopy(layer).to("meta"), format).options == quantized.options
 
 

@@ -58,7 +58,9 @@ def test_dequantize_follows_its_formula_on_any_blocks(code, n, k, rows, cols, ou
         scale, zero, low, outer, outer_low = (float(g.values[e, i // g.rows, j // g.cols]) for g in grids)
         value = table[codes[e, i, j]] if table else value_of(code, int(codes[e, i, j]))
         expected[e, i, j] = (value - zero) * outer * scale - outer_low * low
-    np.testing.assert_allclose(Quantized(code, codes, *grids, table).dequantize(), expected, rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(
+        Quantized(code, codes, *grids, table).dequantize(), expected, rtol=1e-5, atol=1e-4
+    )
 
 
 def test_every_finite_fp8_code_has_its_value():

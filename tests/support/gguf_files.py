@@ -10,7 +10,15 @@ gguf = pytest.importorskip("gguf")
 
 Type = gguf.GGMLQuantizationType
 # Where a block has its fp16 factors, unless the first two bytes are the only one.
-_HALVES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ1_M": (), "NVFP4": ()}
+_HALVES = {
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "IQ1_M": (),
+    "NVFP4": (),
+}
 ROUTER, GATE, UP, DOWN = (
     f"blk.1.ffn_{name}.weight" for name in ("gate_inp", "gate_exps", "up_exps", "down_exps")
 )
