@@ -173,10 +173,12 @@ class Packed:
 
     @property
     def shape(self) -> torch.Size:
+        """That of the weights, not of a packed tensor."""
         return torch.Size((*self.planes["codes"].shape[:-2], self.format.n, self.format.k))
 
     @property
     def nbytes(self) -> int:
+        """The memory of the codes and of all their scales."""
         return sum(plane.nbytes for plane in self.planes.values())
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
@@ -201,6 +203,7 @@ class Packed:
         return Packed(format, planes | {"spans": _spans(format, planes["codes"])})
 
     def to(self, device: Any) -> "Packed":
+        """The same matrix on that device."""
         return Packed(self.format, {name: plane.to(device) for name, plane in self.planes.items()})
 
 
