@@ -249,6 +249,7 @@ def _load_scaled(
     if matrix.code == 0:
         return _load_rows(matrix, tma, block, k, K, RAGGED)
     else:
+        tl.static_assert(matrix.order.kind == 0, "the product's columns would be in the stored order")
         gains, factors = decode.row_factors(matrix, block, DTYPE)
         factors *= 1 / decode.unit(matrix.code, DTYPE == tl.float16)
         if matrix.grouped and DTYPE != tl.float16:  # the scales have the range to take them for free

@@ -22,6 +22,7 @@ from fused_moe.formats.packed import Packed, pack, stack
 from fused_moe.formats.plain import WIDTHS, Quantized
 from fused_moe.formats.rounding import TYPICAL, outline
 from fused_moe.nn.moe import MoE
+from fused_moe.nn.quantization import copy_of_the_rest
 from fused_moe.reference.experts import activate
 
 _SPAN_BYTES = 8  # what a matrix's place in the pool takes
@@ -37,6 +38,28 @@ class Sample(NamedTuple):
     ids: Tensor  # [T, K] the experts' places in the layer; any other number is none
     weights: Tensor  # [T, K]
     importance: Tensor  # [T] the cost of a unit of squared error in each token's output
+
+
+@torch.no_grad()
+def quantize(layer: MoE, bits: float, calibration: Iterable[Tensor | Mapping[str, Tensor]]) -> MoE:
+    """A copy of `layer` whose expert matrices, the shared expert's too, hold `bits` a weight on average."""
+    require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
+    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
+    require(not layer.tensors["up"].is_meta, "a layer on the meta device has no values to calibrate")
+    choices([layer], bits)  # it refuses a wrong number before any batch runs
+    (matrices,) = calibrated([layer], [sample(layer, batches_of(calibration))], bits)
+    return MoE.from_tensors(layer.options, copy_of_the_rest(layer) | matrices, layer.dtype, layer.origin)
+
+
+def batches_of(calibration: Any) -> Iterator[Any]:
+    """One tensor or one mapping is one batch."""
+    require(
+        isinstance(calibration, Iterable), f"calibration must be batches; got {type(calibration).__name__}"
+    )
+    for batch in [calibration] if isinstance(calibration, Tensor | Mapping) else calibration:
+        known = isinstance(batch, Tensor | Mapping)
+        require(known, f"a batch must be a tensor, or keywords by name; got {type(batch).__name__}")
+        yield batch
 
 
 def sample(layer: MoE, batches: Iterable[Tensor | Mapping[str, Tensor]]) -> Sample:

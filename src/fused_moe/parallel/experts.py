@@ -91,8 +91,8 @@ class ExpertParallel(shards.Shard):
         if name not in shards.EXPERT_TENSORS:
             return None
         formats = (held.formats.get(shards.matrix_name(name)) for held in ranks)
-        if any(each and max(each.experts, each.outer_experts) > 1 for each in formats):
-            return self._end_to_end(name, ranks)  # experts share their scales
+        if any(each and (each.widths or max(each.experts, each.outer_experts) > 1) for each in formats):
+            return self._end_to_end(name, ranks)  # experts share their scales, or a pool of bits
         return Split(Layout.of_experts(self.group, self.placement.ranks))
 
     @torch.inference_mode(False)

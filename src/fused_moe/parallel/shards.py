@@ -87,7 +87,7 @@ class Shard(Layer):
         """For a plane that is packed for its rank. The name keeps it from loading under any other split."""
         layout = Layout.of_slices(self.group, 0, [math.prod(held.shapes.get(name, [0])) for held in ranks])
         formats = (held.formats[matrix_name(name)] for held in ranks)
-        sizes = [(each.n, each.k, each.experts, each.outer_experts) for each in formats]
+        sizes = [(each.n, each.k, each.experts, each.outer_experts, *each.widths) for each in formats]
         split = zlib.crc32(repr([sizes, [held.part for held in ranks]]).encode())
         return Split(layout, f"_packed_for_{len(ranks)}_ranks_{split:08x}")
 

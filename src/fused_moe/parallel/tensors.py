@@ -132,7 +132,11 @@ class TensorParallel(shards.Shard):
 def _is_row_major(format: Format) -> bool:
     """Then the planes of a slice are slices of the planes."""
     grids = format.layouts().values()
-    return format.bits == 8 and not format.has_gains and not any(grid.groups for grid in grids)
+    return (
+        format.code_bits == 8
+        and not (format.has_gains or format.order)
+        and not any(grid.groups for grid in grids)
+    )
 
 
 def _slice(layer: MoE, rank: int, ranks: int) -> MoE:
@@ -161,6 +165,8 @@ def _span(layer: MoE, axis: str, rank: int, ranks: int) -> tuple[int, int]:
     for name, matrix in matrices.items():
         dim = _SLICED[name][1]
         width = matrix.shape[dim]
+        scattered = isinstance(matrix, Packed) and matrix.format.order and dim == -1 and ranks > 1
+        require(not scattered, f"cannot slice {name}, whose columns are reordered; use ExpertParallel")
         grids = matrix.format.layouts().values() if isinstance(matrix, Packed) else ()
         blocks[name] = math.lcm(*(size for grid in grids if (size := (grid.rows, grid.cols)[dim]) < width))
     unit, coarsest = math.lcm(*blocks.values()), max(blocks, key=blocks.__getitem__)
