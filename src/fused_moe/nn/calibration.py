@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fused_moe.checks import require
+from fused_moe.core.call import Call
 from fused_moe.core.roles import BANKS, ROUTED, Bank
 from fused_moe.formats.allocation import allocate
 from fused_moe.formats.compensation import compensated, rounded
@@ -29,6 +30,8 @@ _SPAN_BYTES = 8  # what a matrix's place in the pool takes
 # Of the mean cost, what every expert gets: one that the sample never chose may be chosen later.
 _UNSEEN = 0.05
 _DAMPING = 0.03
+
+Held = MoE | Call  # options, and the tensors of float experts
 
 
 class Sample(NamedTuple):
@@ -79,7 +82,7 @@ def sample(layer: MoE, batches: Iterable[Tensor | Mapping[str, Tensor]]) -> Samp
     return Sample(x, ids, weights, torch.ones_like(weights[:, 0]))
 
 
-def choices(layers: Sequence[MoE], bits: float) -> list[int]:
+def choices(layers: Sequence[Held], bits: float) -> list[int]:
     """The widths to choose among. A matrix's loop is as slow as its widest expert, so none is far above."""
     number = isinstance(bits, int | float) and not isinstance(bits, bool) and math.isfinite(bits)
     require(number, f"bits must be a number; got {bits!r}")
@@ -89,7 +92,7 @@ def choices(layers: Sequence[MoE], bits: float) -> list[int]:
     return list(WIDTHS[: int((spent <= bits + 0.5).sum()) + 1])
 
 
-def calibrated(layers: Sequence[MoE], samples: Sequence[Sample], bits: float) -> Iterator[dict[str, Packed]]:
+def calibrated(layers: Sequence[Held], samples: Sequence[Sample], bits: float) -> Iterator[dict[str, Packed]]:
     """Each layer's quantised matrices. Together they hold at most `bits` a weight, scales included."""
     widths = choices(layers, bits)
     errors = np.concatenate([_errors(*pair, widths) for pair in zip(layers, samples, strict=True)])
@@ -99,18 +102,18 @@ def calibrated(layers: Sequence[MoE], samples: Sequence[Sample], bits: float) ->
         yield _quantized(layer, tokens, plan)
 
 
-def _stacks(layer: MoE) -> dict[str, Tensor]:
+def _stacks(layer: Held) -> dict[str, Tensor]:
     """Each matrix as [experts, N, K], in the order of the rows of `_errors` and `_sizes`."""
     held = layer.tensors
     names = [name for bank in BANKS for name in bank.matrices if name in held]
     return {name: held[name].detach()[(None,) * (3 - held[name].ndim)] for name in names}
 
 
-def _weights(layers: Sequence[MoE]) -> int:
+def _weights(layers: Sequence[Held]) -> int:
     return sum(stacked.numel() for layer in layers for stacked in _stacks(layer).values())
 
 
-def _sizes(layers: Sequence[MoE], widths: Sequence[int]) -> np.ndarray:
+def _sizes(layers: Sequence[Held], widths: Sequence[int]) -> np.ndarray:
     """The bytes [matrices, widths] that the device would hold. In a pool, even 8-bit codes are padded."""
 
     def size(stacked: Tensor, width: int) -> int:
@@ -130,7 +133,7 @@ class _Use(NamedTuple):
     costs: dict[str, Tensor]  # [tokens, N or 1]: of a unit of squared error in each product
 
 
-def _uses(layer: MoE, tokens: Sample, bank: Bank, expert: int) -> tuple[_Use, _Use]:
+def _uses(layer: Held, tokens: Sample, bank: Bank, expert: int) -> tuple[_Use, _Use]:
     """Those of gate and up, and of down."""
     held, options, stacks = layer.tensors, layer.options, _stacks(layer)
     matrices = {name: stacks[name][expert].float() for name in bank.matrices if name in stacks}
@@ -159,12 +162,12 @@ def _uses(layer: MoE, tokens: Sample, bank: Bank, expert: int) -> tuple[_Use, _U
     return _Use(matrices, x, costs), _Use({bank.down: down}, activated.detach(), {bank.down: cost})
 
 
-def _experts(layer: MoE) -> list[tuple[Bank, int]]:
+def _experts(layer: Held) -> list[tuple[Bank, int]]:
     stacks = _stacks(layer)
     return [(bank, expert) for bank in BANKS if bank.up in stacks for expert in range(len(stacks[bank.up]))]
 
 
-def _errors(layer: MoE, tokens: Sample, widths: Sequence[int]) -> np.ndarray:
+def _errors(layer: Held, tokens: Sample, widths: Sequence[int]) -> np.ndarray:
     """[matrices, widths]. The errors of different weights are taken to be independent."""
     found: dict[str, list[Tensor]] = {name: [] for name in _stacks(layer)}
     for bank, expert in _experts(layer):
@@ -201,7 +204,7 @@ def _blended(use: _Use, prior: Tensor | None) -> Tensor:
     return moments
 
 
-def _quantized(layer: MoE, tokens: Sample, plan: dict[str, list[int]]) -> dict[str, Packed]:
+def _quantized(layer: Held, tokens: Sample, plan: dict[str, list[int]]) -> dict[str, Packed]:
     """With `plan`'s width for each expert's matrix."""
     stacks, everyone = _stacks(layer), _moments(tokens.x.float(), torch.ones_like(tokens.importance))
     pieces: dict[str, list[Quantized]] = {name: [] for name in plan}

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.safetensors.model import Experts
 from fused_moe.checks import require
-from fused_moe.core.roles import ROUTED
+from fused_moe.core.call import Call
+from fused_moe.core.roles import ROLES, ROUTED
 from fused_moe.integrations.transformers import packed
+from fused_moe.integrations.transformers.calibration import samples
 from fused_moe.integrations.transformers.patch import FusedBlock, patch
+from fused_moe.nn import calibration
 from fused_moe.nn import quantization as layers
 from fused_moe.nn.moe import MoE
 
@@ -18,14 +21,28 @@ M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 
 
-def quantize(layer: M, format: str, *, quantize_activations: bool = False) -> M:
-    """Round the experts of a `MoE` or of a transformers model to `format`.
+def quantize(
+    layer: M,
+    format: str | None = None,
+    *,
+    quantize_activations: bool = False,
+    bits: float | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> M:
+    """Round the experts of a `MoE` or of a transformers model to `format`, or to an average of `bits`.
 
     A layer is copied. A model is patched, changed in place and returned: only its routed experts are rounded.
 
     format                "int4", "fp8", "int8", or another that docs/quantization.md lists
     quantize_activations  with many tokens, round the inputs of FP8 or INT8 experts to 8 bits too
+    bits                  a weight, scales included; each expert's matrix gets a width of its own
+    calibration           with `bits`: batches of a layer's inputs, or of a model's token ids
     """
+    require((format is None) != (bits is None), "quantize takes either a format or bits")
+    require((bits is None) == (calibration is None), "bits and calibration go together")
+    if format is None:
+        require(not quantize_activations, "quantize_activations needs FP8 or INT8 experts; got bits")
+        return _to_bits(layer, bits, calibration)
     if isinstance(layer, MoE):
         return layers.quantize(layer, format, quantize_activations=quantize_activations)  # type: ignore[return-value]
     layers.check_format(format, quantize_activations)
@@ -33,6 +50,23 @@ def quantize(layer: M, format: str, *, quantize_activations: bool = False) -> M:
         replace_experts(
             layer, block, Experts(layers.round_experts(tensors_of(block), format), quantize_activations)
         )
+    return layer
+
+
+def _to_bits(layer: Any, bits: Any, batches: Any) -> Any:
+    if isinstance(layer, MoE):
+        return calibration.quantize(layer, bits, batches)
+    blocks = list(float_blocks(layer).values())
+    routed = [
+        {name: each for name, each in tensors_of(block).items() if ROLES[name].bank is ROUTED}
+        for block in blocks
+    ]
+    held = [Call(block._fused_plan.options, tensors) for block, tensors in zip(blocks, routed, strict=True)]
+    calibration.choices(held, bits)  # it refuses a wrong number before any batch runs
+    seen = samples(layer, blocks, progress(calibration.batches_of(batches), "Calibrating", "batch"))
+    results = calibration.calibrated(held, seen, bits)
+    for block in progress(blocks, f"Quantising to {bits} bits"):
+        replace_experts(layer, block, Experts(next(results), False))
     return layer
 
 
@@ -82,11 +116,11 @@ def replace_experts(model: nn.Module, block: FusedBlock, experts: Experts) -> No
     block._fused_plan = packed.with_packing(block._fused_plan, block)
 
 
-def progress(items: Iterable[T], what: str) -> Iterable[T]:
+def progress(items: Iterable[T], what: str, unit: str = "layer") -> Iterable[T]:
     """Shows a bar once the layers have taken a second."""
     from tqdm.auto import tqdm
 
-    return tqdm(items, what, unit="layer", delay=1)
+    return tqdm(items, what, unit=unit, delay=1)
 
 
 def _require_model(function: str, model: Any) -> None:
