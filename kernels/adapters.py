@@ -9,7 +9,7 @@ import triton.language as tl
 
 from . import sync
 from .bundles import Adapter, Block, Chunk, Job, Matrix, Tile
-from .gemm import multiply, product, swaps
+from .gemm import multiply, multiply_step, product, swaps
 from .memory import layer_input, load_tokens, load_vector
 from .portable import condition, dot, narrow, only_if, widen
 
@@ -152,6 +152,24 @@ def expand_each(
         mask = (slots < adapter.slots)[:, None] & (inner < adapter.rank)
         total += tl.sum(widen(tl.load(low[:, None] + adapter.column + inner, mask, 0)) * widen(b), 1)
     return total
+
+
+@triton.jit
+def shrink_step(
+    adapter: Adapter, x: tl.tensor, expert: tl.tensor, k: tl.tensor, INNER: tl.constexpr
+) -> tl.tensor:
+    """`scale * (x . A)` in the first slot, for tokens that are at hand. They meet A's columns from k on."""
+    N: tl.constexpr = max(triton.next_power_of_2(adapter.rank), 16)
+    low = multiply_step(x, Block(expert, 0, N, adapter.rank, INNER, rounded=True), k, adapter.a)
+    return narrow(low * load_vector(adapter.scales, 0, tl.zeros_like(k), True), x.dtype)
+
+
+@triton.jit
+def expand_step(
+    adapter: Adapter, low: tl.tensor, expert: tl.tensor, row: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """What `shrink_step` gave, times N rows of B."""
+    return multiply_step(low, Block(expert, row, N, ROWS, adapter.rank, rounded=True), 0, adapter.b)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Gives each (token, choice) pair its place: a row of a tile, whose pairs all chose one expert.
 
 With many tokens, `select` counts each span of tokens, and `assign` sums the counts into tables. With
-few, every program works the places out in registers. Both order pairs by expert, then by token.
+few, every program works the places out in registers. In both, an expert's pairs keep their order.
 """
 
 import triton
@@ -103,17 +103,18 @@ def admit_few(job: Job, chunk: Chunk, ids: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def place_few(job: Job, ids: tl.tensor) -> tl.tuple:
-    """The number of tiles and the flat pairs' places, with no memory access."""
-    ROWS: tl.constexpr = job.tiling.block_m
+    """The number of tiles. For each flat pair: its place among all experts' rows, and the tile that it leads.
+
+    Tiles are in the order of their first pairs. No memory is accessed.
+    """
+    PAIRS: tl.constexpr = ids.shape[0]
     if job.tiling.single_token:
-        return job.layer.routed.choices, tl.arange(0, ids.shape[0]) * ROWS
+        return job.layer.routed.choices, (ids * PAIRS, tl.arange(0, PAIRS))
     else:
         positions = _positions(ids)
-        order = ids * ids.shape[0] + positions
-        leads = (ids >= 0) & (positions % ROWS == 0)
-        lead_order = tl.where(leads, order, 2**31 - 1)
-        tile = tl.sum((lead_order[:, None] <= order[None, :]).to(tl.int32), 0) - 1
-        return tl.sum(leads.to(tl.int32)), tl.where(ids >= 0, tile * ROWS + positions % ROWS, -1)
+        leads = ((ids >= 0) & (positions % job.tiling.block_m == 0)).to(tl.int32)
+        places = tl.where(ids >= 0, ids * max(PAIRS, job.tiling.block_m) + positions, -1)
+        return tl.sum(leads), (places, tl.where(leads == 1, tl.cumsum(leads, 0) - 1, -1))
 
 
 @triton.jit
@@ -139,12 +140,15 @@ def tile_count(job: Job, chunk: Chunk, routes: Routes) -> tl.tensor:
 
 @triton.jit
 def tile_head(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor) -> tl.tuple:
-    """A tile's expert and its number of pairs."""
+    """A tile's expert, and its number of pairs or, with few tokens, its first place."""
     ROWS: tl.constexpr = job.tiling.block_m
     if routes is None:
         return 0, tl.minimum(chunk.live - tile * ROWS, ROWS)
     elif job.tiling.few_tokens:
-        return tl.max(tl.where(routes.places == tile * ROWS, routes.ids, 0)), ROWS
+        first = tl.max(tl.where(routes.places[1] == tile, routes.places[0], 0))
+        return first // (
+            routes.ids.shape[0] if job.tiling.single_token else max(routes.ids.shape[0], ROWS)
+        ), first
     else:
         return tl.load(job.scratch.tile_experts + tile), tl.load(job.scratch.tile_sizes + tile)
 
@@ -157,13 +161,13 @@ def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS:
     if routes is None:
         return places, rows < size, 1.0
     elif job.tiling.single_token:
-        weight = tl.sum(tl.where(routes.places == tile * ROWS, routes.weights, 0.0))
+        weight = tl.sum(tl.where(routes.places[1] == tile, routes.weights, 0.0))
         return tl.full((ROWS,), tile, tl.int32), rows == 0, tl.full((ROWS,), weight, tl.float32)
     elif job.tiling.few_tokens:
         K: tl.constexpr = job.layer.routed.choices
         PADDED: tl.constexpr = triton.next_power_of_2(K)
-        flat = tl.arange(0, routes.places.shape[0])
-        match = routes.places[None, :] == places[:, None]
+        flat = tl.arange(0, routes.ids.shape[0])
+        match = routes.places[0][None, :] == (size + rows)[:, None]
         pairs = tl.max(tl.where(match, (flat // PADDED * K + flat % PADDED)[None, :], -1), 1)
         return tl.maximum(pairs, 0), pairs >= 0, tl.sum(tl.where(match, routes.weights[None, :], 0.0), 1)
     else:
@@ -211,17 +215,22 @@ def _count_spans(job: Job, chunk: Chunk, own: tl.tensor) -> tl.tuple:
     E: tl.constexpr = job.layer.routed.experts
     PADDED: tl.constexpr = triton.next_power_of_2(E)
     STEP: tl.constexpr = min(16 * job.tiling.threads // PADDED, job.tiling.spans)
+    PARTS: tl.constexpr = 4 if STEP <= 8 else 1  # with many experts, a step would hold too few spans
     experts = tl.arange(0, PADDED)[None, :]
     earlier = tl.zeros((STEP, PADDED), tl.int32)
     totals = earlier
     start, end = 0, spans(job, chunk)
     while start < end:
-        span = start + tl.arange(0, STEP)[:, None]
-        counts = tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0)
-        counts += load_barrier()
-        earlier += tl.where(span < own, counts, 0)
-        totals += counts
-        start += STEP
+        loaded = ()
+        for part in tl.static_range(PARTS):
+            span = start + part * STEP + tl.arange(0, STEP)[:, None]
+            loaded += (tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0),)
+        zero = load_barrier()
+        for part in tl.static_range(PARTS):
+            counts = loaded[part] + zero
+            earlier += tl.where(start + part * STEP + tl.arange(0, STEP)[:, None] < own, counts, 0)
+            totals += counts
+        start += PARTS * STEP
     return tl.sum(earlier, 0), tl.sum(totals, 0)
 
 

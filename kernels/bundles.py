@@ -168,8 +168,8 @@ class Bank(NamedTuple):
     scale_group: tl.constexpr  # columns of the intermediate that share a scale; 0 if it is not quantised
     interleaved: tl.constexpr  # `up` is read as twice the rows: gate, up, gate, up...
     gate_to_up: tl.constexpr  # rows from a gate row to its up row in memory; 0 if they alternate there too
-    gate_up_sweep: tl.constexpr  # blocks of weight rows in an item
-    down_sweep: tl.constexpr
+    chained: tl.constexpr  # a gate/up item goes on to multiply its columns of the intermediate by down
+    slices: tl.constexpr  # partial outputs of a pair: one from each chained item, or else 1
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
     down_shrinks: tl.constexpr
     low_columns: tl.constexpr  # of `Scratch.low`
@@ -253,7 +253,7 @@ class Tiling(NamedTuple):
     router: Tile
     router_m: tl.constexpr  # tokens in an item of the router's product
     router_split: tl.constexpr  # parts of a logit; under an adapter, the second half of them are its own
-    fma: tl.constexpr  # there is one token, and its logits bypass the tensor cores
+    fma_n: tl.constexpr  # if not 0, so many logits are an item, which posts them in the mailbox
     select_m: tl.constexpr  # tokens in a step of top-k
     spans: tl.constexpr  # most items of the select and assign phases
     group_m: tl.constexpr  # tiles that walk the weight rows together, to share them in L2
@@ -307,7 +307,7 @@ class Scratch(NamedTuple):
     expert_starts: tl.tensor  # [expert] its first place in `tile_pairs`; only the backward pass has these two
     expert_sizes: tl.tensor
     intermediate: tl.tensor  # [pair, width]
-    partial: tl.tensor  # [pair, hidden]
+    partial: tl.tensor  # [pair, slice, hidden]
     shared_intermediate: tl.tensor
     shared_partial: tl.tensor
     x_codes: tl.tensor  # [token, hidden], in 8 bits like `intermediate` where activations are quantised
@@ -360,4 +360,4 @@ class Routes(NamedTuple):
     ready: tl.tensor  # counters of finished gate/up items
     ids: tl.tensor
     weights: tl.tensor
-    places: tl.tensor  # tile * block_m + row
+    places: tl.tuple  # see `assign.place_few`

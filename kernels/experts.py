@@ -22,7 +22,6 @@ class Task(NamedTuple):
     tile: tl.tensor
     expert: tl.tensor
     row: tl.tensor  # the first weight row
-    end: tl.tensor  # of a sweep's rows
     pairs: tl.tensor
     live: tl.tensor
     weights: tl.tensor
@@ -31,7 +30,7 @@ class Task(NamedTuple):
 @triton.jit
 def activated(job: Job, bank: Bank) -> tl.constexpr:
     """The items of each tile up to its last gate/up item."""
-    return bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n * bank.gate_up_sweep)
+    return bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
 
 
 @triton.jit
@@ -46,32 +45,23 @@ def progress(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor, ITEMS: tl.
 
 
 @triton.jit
-def _sweep(
-    job: Job,
-    chunk: Chunk,
-    bank: Bank,
-    routes: Routes,
-    task: Task,
-    N: tl.constexpr,
-    SWEEP: tl.constexpr,
-    block: tl.constexpr,
-    args: tl.tuple,
-) -> None:
-    """Run `block` on each of the task's blocks. The flat loop loads the next while it stores one."""
-    if SWEEP == 1:
-        block(job, chunk, bank, routes, task, task.row, *args)
-    else:
-        for row in tl.range(task.row, task.end, N, flatten=True):
-            block(job, chunk, bank, routes, task, row, *args)
-
-
-@triton.jit
 def gate_up_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
-    _sweep(job, chunk, bank, routes, task, job.tiling.gate_up.n, bank.gate_up_sweep, _gate_up_block, ())
+    SHARED: tl.constexpr = routes is None
+    values = intermediate(job, chunk, bank, routes, task)
+    columns = task.row + tl.arange(0, job.tiling.gate_up.n)
+    buffer = job.scratch.shared_intermediate if SHARED else job.scratch.intermediate
+    if bank.scale_group:
+        scales = job.scratch.shared_intermediate_scales if SHARED else job.scratch.intermediate_scales
+        w8a8.store(buffer, scales, task.pairs, task.live, task.row, bank.width, bank.scale_group, values)
+        if bank.down_adapter is not None:
+            adapters.store(low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, values)
+    else:
+        store_rows(buffer, task.pairs, task.live, columns, bank.width, values)
 
 
 @triton.jit
-def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task, row: tl.tensor) -> None:
+def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task) -> tl.tensor:
+    """The task's columns of the activated product with gate and up, in fp32."""
     N: tl.constexpr = job.tiling.gate_up.n
     BOTH: tl.constexpr = 2 if bank.interleaved else 1
     SHARED: tl.constexpr = routes is None
@@ -79,26 +69,26 @@ def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Tas
     up, gate = multiply(
         _gate_up_input(job, chunk, bank, task.pairs // bank.choices),
         task.live,
-        Block(task.expert, row * BOTH, N * BOTH, bank.width * BOTH, job.layer.hidden, bank.gate_to_up),
+        Block(task.expert, task.row * BOTH, N * BOTH, bank.width * BOTH, job.layer.hidden, bank.gate_to_up),
         job.tiling.gate_up,
         bank.up,
         None if SHARED else job.tma.up,
         bank.gate,
         None if SHARED else job.tma.gate,
     )
-    if job.tiling.prefetch and job.tiling.direct_n and not SHARED:
-        prefetch.hand_over(job, bank, task.tile, task.expert, row)
+    if job.tiling.prefetch and job.tiling.few_tokens and (job.tiling.direct_n or bank.chained) and not SHARED:
+        prefetch.hand_over(job, bank, task.tile, task.expert, task.row)
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
     if bank.up_adapter is not None:
         up, gate = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
             progress(job, chunk, routes, task.tile, bank.up_shrinks),
-            Block(task.expert, row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
+            Block(task.expert, task.row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
             up, bank.up_adapter, gate, bank.gate_adapter,
         )  # fmt: skip
     GATED: tl.constexpr = bank.gate is not None or bank.interleaved or bank.gate_adapter is not None
-    columns = row + tl.arange(0, N)
+    columns = task.row + tl.arange(0, N)
     products = job.outputs.shared_products if SHARED else job.outputs.products
     if products is not None:
         PARTS: tl.constexpr = 2 if GATED else 1
@@ -110,58 +100,32 @@ def _gate_up_block(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Tas
         gate, up = gate * task.weights[:, None], up * task.weights[:, None]
     gate = add_bias(gate, bank.gate_bias, task.expert, columns, bank.width)
     up = add_bias(up, bank.up_bias, task.expert, columns, bank.width)
-    intermediate = activate(job.layer.activation, gate if GATED else None, up)
-    buffer = job.scratch.shared_intermediate if SHARED else job.scratch.intermediate
-    if bank.scale_group:
-        scales = job.scratch.shared_intermediate_scales if SHARED else job.scratch.intermediate_scales
-        w8a8.store(buffer, scales, task.pairs, task.live, row, bank.width, bank.scale_group, intermediate)
-        if bank.down_adapter is not None:
-            adapters.store(
-                low_rows(job, bank, task.pairs, SHARED), task.live, columns, bank.width, intermediate
-            )
-    else:
-        store_rows(buffer, task.pairs, task.live, columns, bank.width, intermediate)
+    values = activate(job.layer.activation, gate if GATED else None, up)
     if job.outputs.activations is not None and not SHARED:
         activations = output_rows(job.outputs.activations, chunk, bank.choices * bank.width)
-        store_rows(activations, task.pairs, task.live, columns, bank.width, intermediate)
+        store_rows(activations, task.pairs, task.live, columns, bank.width, values)
+    return values
 
 
 @triton.jit
 def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.down.n
+    SHARED: tl.constexpr = routes is None
     WAITS_FIRST: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.waits_first
     if job.tiling.prefetch and job.tiling.few_tokens == 1:  # with more tokens the memory is busy anyway
-        prefetch.rows(
-            job, bank.down, Block(task.expert, task.row, N, job.layer.hidden, bank.width), prefetch.HEAD
-        )
+        prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), prefetch.HEAD)
     slots = adapters.choose(job, chunk, bank.down_adapter, task.pairs // bank.choices, task.live)
     weights = 1.0 if job.layer.weight_on_input else task.weights
-    if routes is None and job.layer.shared_router is not None:
+    if SHARED and job.layer.shared_router is not None:
         sync.wait(chunk.counters + sync.SHARED_SCORED, logits.shared_items(job, chunk))
         weights = tl.sigmoid(tl.load(job.scratch.shared_logits + task.pairs, task.live, 0))
     needed = activated(job, bank) + (bank.down_shrinks if WAITS_FIRST else 0)
     sync.wait(*progress(job, chunk, routes, task.tile, needed), item.record)
-    _sweep(job, chunk, bank, routes, task, N, bank.down_sweep, _down_block, (slots, weights))
-
-
-@triton.jit
-def _down_block(
-    job: Job,
-    chunk: Chunk,
-    bank: Bank,
-    routes: Routes,
-    task: Task,
-    row: tl.tensor,
-    slots: tl.tensor,
-    weights: tl.tensor,
-) -> None:
-    H: tl.constexpr = job.layer.hidden
-    N: tl.constexpr = job.tiling.down.n
-    SHARED: tl.constexpr = routes is None
     out, _ = multiply(
         _down_input(job, bank, task.pairs, SHARED),
         task.live,
-        Block(task.expert, row, N, H, bank.width),
+        Block(task.expert, task.row, N, H, bank.width),
         job.tiling.down,
         bank.down,
         None if SHARED else job.tma.down,
@@ -170,10 +134,10 @@ def _down_block(
         out, _ = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
             progress(job, chunk, routes, task.tile, activated(job, bank) + bank.down_shrinks),
-            Block(task.expert, row, N, H, bank.down_adapter.rank), job.tiling.down,
+            Block(task.expert, task.row, N, H, bank.down_adapter.rank), job.tiling.down,
             out, bank.down_adapter, out,
         )  # fmt: skip
-    columns = row + tl.arange(0, N)
+    columns = task.row + tl.arange(0, N)
     out = add_bias(out, bank.down_bias, task.expert, columns, H)
     if len(weights.shape) == 1:
         out *= weights[:, None]

@@ -49,6 +49,20 @@ def multiply(
 
 
 @triton.jit
+def multiply_step(
+    x: tl.tensor, block: Block, k: tl.tensor, matrix: Matrix, tma: tl.tensor_descriptor = None
+) -> tl.tensor:
+    """One step of `multiply`, for tokens that are at hand. They meet the block's columns from k on."""
+    K: tl.constexpr = x.shape[1]
+    SWAP: tl.constexpr = swaps(x.shape[0], matrix.code != 0)
+    gains, factors = decode.row_factors(matrix, block, x.dtype)
+    weights = _load_weights(matrix, tma, block, k, K, block.inner % K != 0, gains, x.dtype)
+    sums = tl.zeros((block.n, x.shape[0]) if SWAP else (x.shape[0], block.n), tl.float32)
+    sums = _accumulate(matrix, sums, x, weights, decode.sum_scales(matrix, block, k, K, gains), SWAP)
+    return _finish(matrix, sums, factors, SWAP, x.dtype)
+
+
+@triton.jit
 def _has_own_order(matrix: Packed) -> tl.constexpr:
     return matrix.code != 0 and matrix.order.kind != 0 and not matrix.shared_order
 
@@ -125,6 +139,8 @@ def _loop(
             scales = tl.load(x[2] + step, live, 0)
             one = w8a8.accumulate(first, block, k, one, tokens, scales, w_one, SWAP)
             if second is not None:
+                if TOKENS * block.n > 4096:  # both steps' sums would not fit in the registers at once
+                    one = await_wgmma(one)
                 two = w8a8.accumulate(second, second_block, k, two, tokens, scales, w_two, SWAP)
         elif STACKED:
             scales = decode.sum_scales(first, block, k, K, gains_one)

@@ -16,10 +16,10 @@ from .sync import drain
 
 PHASES = (
     "norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down",
-    "quantize", "shrink",
+    "quantize", "shrink", "gate/up and down",
 )  # fmt: skip
-NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE, SHRINK = map(
-    tl.constexpr, range(len(PHASES))
+NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE, SHRINK, CHAIN = (
+    map(tl.constexpr, range(len(PHASES)))
 )
 
 
@@ -76,7 +76,8 @@ def _few_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     cursor = _shared_gate_up(job, chunk, cursor)
     if job.layer.router.matrix is not None:
         schedule.prefetch_guess(job, chunk, cursor)
-        sync.wait(chunk.counters + sync.SCORED, scored)
+        if not job.tiling.fma_n:
+            sync.wait(chunk.counters + sync.SCORED, scored)
     ids, weights = route.choose(job, chunk, 0)
     REPORTS: tl.constexpr = not (
         job.outputs.logits is None and job.outputs.ids is None and job.outputs.weights is None
@@ -119,7 +120,9 @@ def _score(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
         cursor = drain(job, chunk, cursor, NORM, norm.items(job, chunk), norm.normalize, ())
         sync.wait(chunk.counters + sync.NORMED, norm.items(job, chunk))
     scored = logits.items(job, chunk)
-    if job.layer.router.matrix is not None:
+    if job.tiling.fma_n:
+        cursor = drain(job, chunk, cursor, LOGITS, scored, logits.post, (), prepare=logits.start)
+    elif job.layer.router.matrix is not None:
         cursor = drain(job, chunk, cursor, LOGITS, scored, logits.score, ())
     if job.layer.shared_router is not None:
         cursor = drain(job, chunk, cursor, LOGITS, logits.shared_items(job, chunk), logits.score_shared, ())
@@ -138,7 +141,11 @@ def _shared_gate_up(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
 @triton.jit
 def _experts(job: Job, chunk: Chunk, cursor: tl.tuple, routes: Routes) -> tl.tuple:
     cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, False)
-    cursor = schedule.gate_up(job, chunk, cursor, GATE_UP, job.layer.routed, routes)
+    first = cursor[1]
+    cursor = schedule.gate_up(
+        job, chunk, cursor, CHAIN if job.layer.routed.chained else GATE_UP, job.layer.routed, routes
+    )
+    chains = cursor[1] - first if job.layer.routed.chained else 0
     cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.shared, None, True)
     cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, True)
     first_down = cursor[1]
@@ -147,9 +154,26 @@ def _experts(job: Job, chunk: Chunk, cursor: tl.tuple, routes: Routes) -> tl.tup
     if job.tiling.direct_n:
         shared = cursor[1] - first_down
         return drain(
-            job, chunk, cursor, DOWN, direct.items(job), direct.project, (job.layer.routed, routes, shared)
+            job,
+            chunk,
+            cursor,
+            DOWN,
+            direct.items(job),
+            direct.project,
+            (job.layer.routed, routes, shared),
+            prepare=direct.prepare,
         )
     else:
-        cursor = schedule.down(job, chunk, cursor, DOWN, job.layer.routed, routes)
-        downs = cursor[1] - first_down
-        return drain(job, chunk, cursor, COMBINE, combine.items(job, chunk), combine.combine, (downs,))
+        if not job.layer.routed.chained:
+            cursor = schedule.down(job, chunk, cursor, DOWN, job.layer.routed, routes)
+        downs = chains + cursor[1] - first_down
+        return drain(
+            job,
+            chunk,
+            cursor,
+            COMBINE,
+            combine.items(job, chunk),
+            combine.add_up,
+            (downs,),
+            prepare=combine.wait,
+        )

@@ -13,7 +13,10 @@ from .portable import widen
 @triton.jit
 def items(job: Job, chunk: Chunk) -> tl.tensor:
     BLOCKS: tl.constexpr = triton.cdiv(job.layer.router.experts, job.tiling.router.n)
-    return tl.cdiv(chunk.tokens, job.tiling.router_m) * (BLOCKS * job.tiling.router_split)
+    if job.tiling.fma_n:
+        return chunk.tokens * triton.cdiv(job.layer.router.experts, job.tiling.fma_n)
+    else:
+        return tl.cdiv(chunk.tokens, job.tiling.router_m) * (BLOCKS * job.tiling.router_split)
 
 
 @triton.jit
@@ -27,20 +30,16 @@ def score(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     live, experts = tokens < chunk.tokens, row + tl.arange(0, N)
     PARTS: tl.constexpr = SPLIT if job.layer.router.adapter is None else SPLIT // 2
     if PARTS == SPLIT or part < PARTS:
-        if job.tiling.fma:
-            sums = _one_token(job, chunk, experts, part, PARTS)
-            tl.store(job.scratch.logits + part * E + experts, sums, experts < E)
-        else:
-            logits, _ = multiply(
-                layer_input(job, chunk, tokens),
-                live,
-                Block(0, row, N, E, job.layer.hidden),
-                job.tiling.router,
-                job.layer.router.matrix,
-                part=part,
-                PARTS=PARTS,
-            )
-            store_rows(job.scratch.logits, tokens * SPLIT + part, live, experts, E, logits)
+        logits, _ = multiply(
+            layer_input(job, chunk, tokens),
+            live,
+            Block(0, row, N, E, job.layer.hidden),
+            job.tiling.router,
+            job.layer.router.matrix,
+            part=part,
+            PARTS=PARTS,
+        )
+        store_rows(job.scratch.logits, tokens * SPLIT + part, live, experts, E, logits)
     if PARTS != SPLIT and part >= PARTS:
         update = adapters.logits(
             job, chunk, job.layer.router.adapter, tokens, live,
@@ -51,21 +50,27 @@ def score(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
 
 
 @triton.jit
-def _one_token(job: Job, chunk: Chunk, experts: tl.tensor, part: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """A part of its logits, on the FMA units. Its loads start sooner, and go straight to registers."""
+def post(job: Job, chunk: Chunk, item: Item) -> None:
+    """Whole logits of one token, on the FMA units. The loads start sooner, and go straight to registers."""
+    E: tl.constexpr = job.layer.router.experts
     H: tl.constexpr = job.layer.hidden
-    K: tl.constexpr = job.tiling.router.k
-    STEPS: tl.constexpr = triton.cdiv(H, K * PARTS)
-    x, stride = layer_input(job, chunk, tl.zeros_like(part))
-    rows = job.layer.router.matrix.ptr + experts.to(tl.int64)[:, None] * job.layer.router.matrix.row
-    sums = tl.zeros((experts.shape[0], K), tl.float32)
-    for step in range(STEPS):
-        inner = ((part * STEPS + step) * K + tl.arange(0, K)[None, :]).to(tl.int64)
-        mask = (experts < job.layer.router.experts)[:, None] & (inner < H)
-        weights = tl.load(rows + inner * job.layer.router.matrix.col, mask, 0)
-        token = tl.load(tl.broadcast_to(x + inner * stride, mask.shape), mask, 0)  # in the weights' layout
-        sums += widen(weights) * widen(token)
-    return tl.sum(sums, 1)
+    N: tl.constexpr = job.tiling.fma_n
+    K: tl.constexpr = min(triton.next_power_of_2(H), 128 * job.tiling.threads // max(N, 2))
+    token, experts = item.index // triton.cdiv(E, N), item.index % triton.cdiv(E, N) * N + tl.arange(0, N)
+    x, stride = layer_input(job, chunk, token)
+    rows = job.layer.router.matrix.ptr + tl.minimum(experts, E - 1).to(tl.int64) * job.layer.router.matrix.row
+    sums = tl.zeros((N,), tl.float32)
+    for k in range(0, H, K):
+        inner = (k + tl.arange(0, K)).to(tl.int64)[None, :]
+        weights = tl.load(rows[:, None] + inner * job.layer.router.matrix.col, inner < H, 0)
+        sums += tl.sum(widen(weights) * widen(tl.load(x + inner * stride, inner < H, 0)), 1)
+    sync.post(chunk, token * E + experts, sums, experts < E)
+
+
+@triton.jit
+def start(job: Job, chunk: Chunk, item: Item) -> Item:
+    """There is nothing to wait for, so `drain` can draw the next ticket at once."""
+    return item
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from .portable import prefetch_l2
 
 PIECE = tl.constexpr(16384)  # bytes in one request
 HEAD = tl.constexpr(32768)  # bytes of a block that a waiting program fetches; more would slow the others
+WHOLE = tl.constexpr(1 << 20)
 ROOM = tl.constexpr(26 << 20)  # bytes that L2 keeps while other weights stream through it
 ROUTER_PROGRAMS = tl.constexpr(32)
 
@@ -18,7 +19,7 @@ def router(job: Job) -> None:
     N: tl.constexpr = triton.cdiv(E, ROUTER_PROGRAMS)
     row = tl.program_id(0) * N
     if row < E:
-        rows(job, job.layer.router.matrix, Block(0, row, N, E, job.layer.hidden), 1 << 20)
+        rows(job, job.layer.router.matrix, Block(0, row, N, E, job.layer.hidden), WHOLE)
 
 
 @triton.jit
@@ -38,9 +39,9 @@ def hand_over(job: Job, bank: Bank, tile: tl.tensor, expert: tl.tensor, row: tl.
     """A gate/up item's share of its expert's down matrix, for the tiles that L2 has room for."""
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.gate_up.n
-    SHARE: tl.constexpr = triton.cdiv(H, triton.cdiv(bank.width, N))
-    if tile < ROOM // (H * bank.width * job.scratch.intermediate.dtype.element_ty.primitive_bitwidth // 8):
-        rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), 1 << 20)
+    SHARE: tl.constexpr = triton.cdiv(H, 16 * triton.cdiv(bank.width, N)) * 16
+    if tile < ROOM // (H * bank.width * job.scratch.partial.dtype.element_ty.primitive_bitwidth // 8):
+        rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), WHOLE)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from . import controls
+from . import controls, sync
 from .activations import log_score
 from .bundles import Chunk, Job, Router
 from .memory import load_tokens, load_vector, output_rows, store_tokens
@@ -98,13 +98,16 @@ def _logits(job: Job, chunk: Chunk, start: tl.tensor) -> tl.tensor:
     if job.inputs.logits is not None:
         logits = widen(load_tokens(job.inputs.logits, chunk, tokens, experts, mask))
     else:
-        parts = job.scratch.logits + tokens * (SPLIT * E) + experts
-        loaded = ()
-        for part in tl.static_range(SPLIT):
-            loaded += (tl.load(parts + part * E, mask, 0),)
-        logits = tl.cast(load_barrier(), tl.float32, bitcast=True)
-        for part in tl.static_range(SPLIT):
-            logits += loaded[part]
+        if job.tiling.fma_n:
+            logits = sync.collect(chunk, tokens * E + experts, mask)
+        else:
+            parts = job.scratch.logits + tokens * (SPLIT * E) + experts
+            loaded = ()
+            for part in tl.static_range(SPLIT):
+                loaded += (tl.load(parts + part * E, mask, 0),)
+            logits = tl.cast(load_barrier(), tl.float32, bitcast=True)
+            for part in tl.static_range(SPLIT):
+                logits += loaded[part]
         if job.layer.router.bias is not None:
             logits += load_vector(job.layer.router.bias, 0, experts, experts < E)
     return _by_row(logits, job.tiling.select_m)

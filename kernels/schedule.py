@@ -1,13 +1,12 @@
 """Cuts the expert phases into items, and turns a ticket into its tile of pairs and its weight rows.
 
-An item takes one block of rows or, under a sweep, several. A bank that comes with no routes is the shared
-expert, which every token uses.
+An item takes one block of rows. A bank that comes with no routes is the shared expert.
 """
 
 import triton
 import triton.language as tl
 
-from . import assign, experts, prefetch, sync
+from . import assign, chain, experts, prefetch, sync
 from .bundles import Bank, Chunk, Item, Job, Routes
 from .experts import Task, activated, progress
 
@@ -17,16 +16,16 @@ def gate_up(
     job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
 ) -> tl.tuple:
     items = assign.tile_count(job, chunk, routes) * (activated(job, bank) - bank.up_shrinks)
-    return sync.drain(job, chunk, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.draw_ahead)
+    return sync.drain(
+        job, chunk, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.draw_ahead, bank.chained
+    )
 
 
 @triton.jit
 def down(
     job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
 ) -> tl.tuple:
-    tiles = assign.tile_count(job, chunk, routes)
-    swept, items = _down_sweeps(job, bank, tiles)
-    items += (tiles - swept) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
+    items = assign.tile_count(job, chunk, routes) * triton.cdiv(job.layer.hidden, job.tiling.down.n)
     return sync.drain(
         job, chunk, cursor, phase, items, _down_item, (bank, routes), job.tiling.draw_ahead, True
     )
@@ -57,7 +56,7 @@ def prefetch_guess(job: Job, chunk: Chunk, cursor: tl.tuple) -> None:
     """Before the routes are known: take the ticket in hand for a gate/up item, and each expert for a tile."""
     if job.tiling.prefetch and job.layer.routed.width:
         E: tl.constexpr = job.layer.routed.experts
-        N: tl.constexpr = job.tiling.gate_up.n * job.layer.routed.gate_up_sweep
+        N: tl.constexpr = job.tiling.gate_up.n
         index = cursor[0] - cursor[1]
         if index < E * triton.cdiv(job.layer.routed.width, N):
             expert, row = locate(job, index, tl.full((), E, tl.int32), job.layer.routed.width, N)
@@ -78,40 +77,18 @@ def locate(job: Job, index: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr, N: 
 
 
 @triton.jit
-def _down_sweeps(job: Job, bank: Bank, tiles: tl.tensor) -> tl.tuple:
-    """How many tiles are swept, and their items. Single blocks follow, so that the programs end together."""
-    SWEEP: tl.constexpr = bank.down_sweep
-    BLOCKS: tl.constexpr = triton.cdiv(job.layer.hidden, job.tiling.down.n)
-    ITEMS: tl.constexpr = triton.cdiv(BLOCKS, SWEEP)
-    if SWEEP == 1:
-        return 0, 0
-    else:
-        programs = tl.num_programs(0)
-        swept = tiles - tl.where(tiles * ITEMS > programs, programs // (2 * ITEMS), 0)
-        return swept, swept * ITEMS
-
-
-@triton.jit
 def _gate_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
-    N: tl.constexpr = job.tiling.gate_up.n * bank.gate_up_sweep
-    tile, row = locate(job, item.index, assign.tile_count(job, chunk, routes), bank.width, N)
-    run_tile(job, chunk, item, bank, routes, tile, row, experts.gate_up_tile, tl.minimum(row + N, bank.width))
-    return progress(job, chunk, routes, tile, 0)[0]
+    tiles = assign.tile_count(job, chunk, routes)
+    tile, row = locate(job, item.index, tiles, bank.width, job.tiling.gate_up.n)
+    run_tile(job, chunk, item, bank, routes, tile, row, chain.tile if bank.chained else experts.gate_up_tile)
+    return chunk.counters + sync.PROJECTED if bank.chained else progress(job, chunk, routes, tile, 0)[0]
 
 
 @triton.jit
 def _down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
-    H: tl.constexpr = job.layer.hidden
-    N: tl.constexpr = job.tiling.down.n
     tiles = assign.tile_count(job, chunk, routes)
-    swept, sweeps = _down_sweeps(job, bank, tiles)
-    if bank.down_sweep > 1 and item.index < sweeps:
-        tile, row = locate(job, item.index, swept, H, N * bank.down_sweep)
-        end = tl.minimum(row + N * bank.down_sweep, H)
-    else:
-        tile, row = locate(job, item.index - sweeps, tiles - swept, H, N)
-        tile, end = tile + swept, row + N
-    run_tile(job, chunk, item, bank, routes, tile, row, experts.down_tile, end)
+    tile, row = locate(job, item.index, tiles, job.layer.hidden, job.tiling.down.n)
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.down_tile)
     return chunk.counters + sync.PROJECTED
 
 
@@ -139,7 +116,6 @@ def run_tile(
     tile: tl.tensor,
     row: tl.tensor,
     body: tl.constexpr,
-    end: tl.tensor = 0,
 ) -> None:
     """Run `body` on a tile's `Task`. `bank` is only passed on, so it can be any bundle."""
     expert, size = assign.tile_head(job, chunk, routes, tile)
@@ -148,7 +124,7 @@ def run_tile(
     if job.tiling.tail_m != 0:
         tail = assign.tile_pairs(job, routes, tile, size, job.tiling.tail_m)
         if size <= job.tiling.tail_m:
-            body(job, chunk, item, bank, routes, Task(tile, expert, row, end, *tail))
+            body(job, chunk, item, bank, routes, Task(tile, expert, row, *tail))
     # Under an `else`, the arms' shared memory would add up.
     if job.tiling.tail_m == 0 or size > job.tiling.tail_m:
-        body(job, chunk, item, bank, routes, Task(tile, expert, row, end, *full))
+        body(job, chunk, item, bank, routes, Task(tile, expert, row, *full))

@@ -5,7 +5,7 @@ Programs draw tickets from one counter, and tickets are numbered in dependency o
 * Wait only for work with a lower ticket. A running program holds each of those, so no launch can
   deadlock, however few of its programs are resident.
 * Read another item's results only after a `wait` on the counter that it returned to `drain`, and
-  only through pointers. A wait does not order TMA loads.
+  only through pointers. A wait does not order TMA loads. What it has `post`ed can be `collect`ed instead.
 * Wait outside K loops, or Triton stops pipelining them.
 * Give `drain` the same item counts in every program.
 
@@ -31,8 +31,9 @@ SHARED_READY = tl.constexpr(80)
 PROJECTED = tl.constexpr(96)
 COMBINED = tl.constexpr(112)
 COUNTERS = tl.constexpr(128)
-# Among the semaphores, the ready counters of the few-token schedule's tiles follow.
-SIDE = tl.constexpr(256)
+# Among the semaphores, the ready counters of the few-token schedule's tiles follow, and then the mailbox.
+MAILBOX = tl.constexpr(256)
+SIDE = tl.constexpr(MAILBOX.value + 1024)
 TICKET_LINE = tl.constexpr(32)
 SLOT_WORDS = TICKET_LINE.value + 2 * SIDE.value
 
@@ -62,8 +63,9 @@ def enter(job: Job, private: tl.tensor) -> tl.tuple:
         await_predecessor()
         admit_successor()
     side, ticket = word >> TICKET_BITS, word & TICKET_MASK
-    if ticket == 0:
-        tl.store(job.semaphores + TICKET_LINE + (1 - side) * SIDE + tl.arange(0, SIDE), 0)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        words = tl.arange(0, triton.next_power_of_2(SIDE))
+        tl.store(job.semaphores + TICKET_LINE + (1 - side) * SIDE + words, 0, words < SIDE)
     _stamp_draw(job, ticket)
     return ticket, job.semaphores + TICKET_LINE + side * SIDE
 
@@ -86,6 +88,24 @@ def wait(counter: tl.tensor, needed: tl.tensor, record: tl.tensor = None) -> Non
 
 
 @triton.jit
+def post(chunk: Chunk, places: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Put fp32 values in the mailbox, each place once. A value is its own flag, which saves a fence."""
+    bits = values.to(tl.int32, bitcast=True)
+    tl.atomic_xchg(
+        chunk.counters + MAILBOX + places, tl.where(bits == 0, -(2**31), bits), mask, sem="relaxed"
+    )
+
+
+@triton.jit
+def collect(chunk: Chunk, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Wait for posted values, and return them. This orders no other access."""
+    bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
+    while tl.min(bits.to(tl.uint32, bitcast=True)) == 0:
+        bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def drain(
     job: Job,
     chunk: Chunk,
@@ -96,12 +116,16 @@ def drain(
     args: tl.tuple,
     AHEAD: tl.constexpr = False,
     POOLED: tl.constexpr = False,
+    prepare: tl.constexpr = None,
 ) -> tl.tuple:
     """Run `work(job, chunk, item, *args)` for each of this program's tickets among the next `items`.
 
     `cursor` is the ticket in hand and the phase's first ticket. `work` returns the counter to release.
     AHEAD draws each ticket an item early, until the phase nears its end. If the items are also POOLED,
     which is to say that all release one counter, only the program's last of them pays for the fence.
+
+    A short item can come in two parts. `prepare` takes the item and waits, and `work` takes what it returns.
+    The next ticket is drawn between them: sooner, a waiting program would take work from those that run.
     """
     ticket, start = cursor
     end, owed = start + items, 0
@@ -111,10 +135,15 @@ def drain(
             record = job.outputs.trace + ticket.to(tl.int64) * RECORD
             tl.store(record + PHASE, phase)
             tl.store(record + READY, clock())
-        if AHEAD:
-            early = _draw(job, ticket + 2 * tl.num_programs(0) < end)
-        counter = work(job, chunk, Item(ticket - start, record), *args)
-        ticket = tl.max(early) if AHEAD else 0
+        if prepare is None:
+            if AHEAD:
+                early = _draw(job, ticket + 2 * tl.num_programs(0) < end)
+            counter = work(job, chunk, Item(ticket - start, record), *args)
+        else:
+            prepared = prepare(job, chunk, Item(ticket - start, record), *args)
+            early = _draw(job, ticket < end)
+            counter = work(job, chunk, prepared, *args)
+        ticket = _ticket(early) if AHEAD or prepare is not None else 0
         late = _draw(job, ticket == 0)  # overlaps the release's fence
         owed += 1
         if counter is not None and (not POOLED or ticket == 0 or ticket >= end):
@@ -124,22 +153,26 @@ def drain(
         if record is not None:
             tl.store(record + DONE, clock())
         if ticket == 0:
-            ticket = tl.max(late)
+            ticket = _ticket(late)
         _stamp_draw(job, ticket)
     return ticket, end
 
 
 @triton.jit
-def _draw(job: Job, wanted: tl.tensor) -> tl.tensor:
-    """A ticket in one lane, and 0 in the others. Only its first use waits for it.
+def _draw(job: Job, wanted: tl.tensor) -> tl.tuple:
+    """Start to draw a ticket in one lane. Nothing waits for it until `_ticket`.
 
     Triton would broadcast a scalar atomic's result at once, and so would ptxas if all lanes had one address.
     """
     lane = tl.arange(0, job.tiling.threads) - 32  # not thread 0, which releases
     draws = only_if(lane == 0, wanted)
-    return tl.where(
-        draws, tl.atomic_add(job.semaphores + lane, 1, mask=draws, sem="relaxed") & TICKET_MASK, 0
-    )
+    return draws, tl.atomic_add(job.semaphores + lane, 1, mask=draws, sem="relaxed")
+
+
+@triton.jit
+def _ticket(draw: tl.tuple) -> tl.tensor:
+    """0 if none was wanted."""
+    return tl.max(tl.where(draw[0], draw[1] & TICKET_MASK, 0))
 
 
 @triton.jit

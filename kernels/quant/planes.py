@@ -26,13 +26,15 @@ def load_fragments(
     Unless `present`, they are zeros.
     """
     STRIPS: tl.constexpr = block.n // 16
-    index = tl.arange(0, K // 64 * STRIPS)[:, None]
+    # Triton gives all loads of a shape one layout. With two axes, a load of 16-bit tokens could share this
+    # one's, and each thread would take 32 bytes: two copies that both touch every sector.
+    index = tl.arange(0, K // 64 * STRIPS)[None, :, None]
     fragments = index % SPLIT_K * (K // 64 // SPLIT_K) + index // (SPLIT_K * STRIPS)
-    words = fragments * WORDS + tl.arange(0, WORDS)[None, :]
+    words = fragments * WORDS + tl.arange(0, WORDS)[None, None, :]
     strips = _strips(block, index // SPLIT_K % STRIPS)
-    return _load(
-        plane, block, strips, words, k // 64 * WORDS, triton.cdiv(block.inner, 64) * WORDS, K, present
-    )
+    END: tl.constexpr = triton.cdiv(block.inner, 64) * WORDS
+    loaded = _load(plane, block, strips, words, k // 64 * WORDS, END, K, present)
+    return loaded.reshape(K // 64 * STRIPS, WORDS)
 
 
 @triton.jit

@@ -129,7 +129,7 @@ def test_the_command_has_a_version(capsys, monkeypatch):
     assert (stop.value.code, capsys.readouterr().out) == (0, "fused-moe 7.1\n")
 
 
-TUNED = replace(cases.FEW, woven=True, direct=True, tma=True, gate_up_sweep=2, router=Tile(16, 64, 2))
+TUNED = replace(cases.FEW, woven=True, direct=True, tma=True, router=Tile(16, 64, 2))
 
 
 def paired(router, gate, up, down, **options):
@@ -148,14 +148,14 @@ def adapted(*tensors):
         (paired, []),
         (
             lambda *tensors: fused_moe.MoE(*tensors, 2),
-            ["woven=true, because gate and up are not cut", "gate_up_sweep=2"],
+            ["woven=true, because gate and up are not cut"],
         ),
         (lambda router, *rest: paired(router.float(), *rest), ["router=16x64/2, because an fp32 router"]),
         (
             lambda *tensors: paired(*tensors[:3], tensors[3].mT.contiguous().mT),
             ["direct=true, because down is transposed"],
         ),
-        (adapted, ["woven=true, because gate and up have low-rank", "gate_up_sweep=2, because an adapter"]),
+        (adapted, ["woven=true, because gate and up have low-rank"]),
     ],
 )
 def test_a_layer_is_explained_with_what_it_cannot_use_of_its_config(build, reasons):

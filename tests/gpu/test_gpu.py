@@ -96,7 +96,7 @@ def quantized_layer(format):
 
 
 @pytest.mark.parametrize("tokens", [1, 48, 5000])
-@pytest.mark.parametrize("move", ["prefetch", "pdl", "ahead", "tma", "gate_up sweep", "down sweep"])
+@pytest.mark.parametrize("move", ["prefetch", "pdl", "ahead", "tma"])
 def test_how_work_is_fetched_keeps_the_bits(move, tokens):
     layer, (x,) = make_layer(), inputs(tokens)
     with moved(layer, move, tokens):
@@ -104,17 +104,17 @@ def test_how_work_is_fetched_keeps_the_bits(move, tokens):
     assert torch.equal(other, layer(x))
 
 
-@pytest.mark.parametrize(("format", "tokens"), [("int4", 4), ("fp8-a8", 16), ("fp8-a8", 5000)])
-@pytest.mark.parametrize("move", ["gate_up sweep", "down sweep"])
-def test_quantized_sweeps_keep_the_bits(move, format, tokens):
-    layer, (x,) = quantized_layer(format), inputs(tokens)
-    with moved(layer, move, tokens):
-        other = layer(x)
-    assert torch.equal(other, layer(x))
-
-
 @pytest.mark.parametrize(
-    ("move", "tokens"), [("direct", 1), ("direct", 3), ("woven", 1), ("woven", 5000), ("fma", 1)]
+    ("move", "tokens"),
+    [
+        ("direct", 1),
+        ("direct", 3),
+        ("woven", 1),
+        ("woven", 5000),
+        ("fma", 1),
+        ("chained", 48),
+        ("chained", 5000),
+    ],
 )
 def test_other_products(move, tokens):
     layer, (x,) = make_layer(), inputs(tokens)

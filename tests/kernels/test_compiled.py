@@ -74,31 +74,17 @@ def test_default_h100_configs(audit, shape, tokens):
         assert not any("BAR" in line for line in report["code"][rounds[0] : rounds[shape.top_k]])
 
 
+@pytest.mark.parametrize("tokens", [64, 8192])
 @pytest.mark.parametrize(
-    ("format", "tokens"),
-    [
-        ("", 64),
-        ("e4m3-a8", 8192),
-        *(pytest.param(*case, marks=slow) for case in [("", 4), ("", 8192), ("uint4", 4)]),
-    ],
+    "card", ["h100", *(pytest.param(card, marks=slow) for card in ("a100", "l40s", "b200"))]
 )
-@pytest.mark.parametrize("card", ["h100", *(pytest.param(card, marks=slow) for card in ("l40s", "b200"))])
-def test_a_sweep_stores_one_block_while_it_loads_the_next(audit, card, format, tokens):
-    report = audit(
-        card, replace(QWEN, format=format), tokens, woven=not format, gate_up_sweep=2, down_sweep=4
-    )
+def test_a_chained_item_stores_one_block_while_it_loads_the_next(audit, card, tokens):
+    report = audit(card, PRESETS["qwen3-next-tp4"], tokens)
     assert report["resources"].shared <= CARDS[card].shared
     if card == "h100":
-        assert report["resources"].resident >= report["config"].programs and report["resources"].stack <= 128
-        assert len(report["loops"]) >= 3 and not serialised(report)
-        assert all(count(loop, "STG") and count(loop, "LDGSTS") for loop in report["loops"][1:])
-
-
-@pytest.mark.parametrize("name", ["separate", "adapters"])
-def test_a_sweep_is_left_out_where_it_would_serialise_wgmma(audit, name):
-    report = audit("h100", replace(SMALL, shared_width=256), 64, name, woven=True, gate_up_sweep=2)
-    assert report["config"].gate_up_sweep == 2 and not serialised(report)
-    assert not any(count(loop, "STG") for loop in report["loops"])
+        assert report["config"].chained and report["resources"].resident >= report["config"].programs
+        assert count(report["loops"][-1], "STG") and count(report["loops"][-1], "LDGSTS|UTMALDG")
+        assert not any(count(loop, "STL|LDL") for loop in report["loops"])
 
 
 @slow
@@ -111,12 +97,10 @@ def test_shipped_tables(audit, path):
         assert report["resources"].resident >= config.programs and not serialised(report)
 
 
-def test_late_scales_shorten_the_step_and_allow_sweeps(audit):
+def test_late_scales_shorten_the_step(audit):
     shape, changes = replace(QWEN, format="uint4"), {"late": True, "down": Tile(256, 128, 4)}
     early, late = (audit("h100", shape, 64, **each)["loops"][1] for each in ({}, changes))
     assert count(late, "") < 0.9 * count(early, "") and count(late, "STS") == 0
-    swept = audit("h100", shape, 64, **changes, down_sweep=2)
-    assert count(swept["loops"][2], "STG") and not serialised(swept)
 
 
 @pytest.mark.parametrize("tokens", [1, 4096])

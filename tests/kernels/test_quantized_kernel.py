@@ -167,7 +167,6 @@ def test_random_configs(hopper, seed):
     hidden, width = draw.randint(1, 150), draw.randint(1, 100)
     matrices = experts(draw.choices(list(SCHEMES), k=3), (2,), hidden, width, dtype)
     x = torch.randn(draw.randint(1, 4 if few else 30), hidden).to(dtype)
-    config = replace(config, gate_up_sweep=draw.choice([1, 2]), down_sweep=draw.choice([1, 4]))
     check(replace(config, prefetch=True, tma=seed % 2 == 1), x, matrices, weight_on_input=seed % 4 == 0)
 
 
@@ -185,9 +184,18 @@ def test_bytes_may_come_by_tma(hopper, hidden, down):
     [("int4 128", BF16), ("fp8 block", F16), (("Q4_K", "uint8 128", "int4 32"), BF16)],
     ids=str,
 )
-def test_sums_may_be_scaled_late_and_swept(kernel, config, names, dtype):
+def test_sums_may_be_scaled_late(kernel, config, names, dtype):
     matrices = experts(names, (2,), 304, 144, dtype)
-    check(replace(config, gate_up_sweep=2, down_sweep=2), torch.randn(3, 304).to(dtype), matrices)
+    check(config, torch.randn(3, 304).to(dtype), matrices)
+
+
+@pytest.mark.parametrize("config", [SLICED, MANY], ids=["few", "many"])
+@pytest.mark.parametrize(
+    ("names", "dtype"), [("int4 128", BF16), ("fp8 block", F16), (("mxfp4", "Q8_0", "Q4_K"), BF16)], ids=str
+)
+def test_items_may_be_chained(kernel, config, names, dtype):
+    config = cases.chained(replace(config, gate_up=replace(config.gate_up, n=64)))
+    check(config, torch.randn(3, 80).to(dtype), experts(names, (2,), 80, 144, dtype))
 
 
 @pytest.mark.parametrize(
@@ -233,9 +241,9 @@ def rounded(x, code, group):
     [
         (256, EIGHT),
         (304, replace(MANY, eight_bit=True)),
-        (304, replace(MANY, eight_bit=True, rows=16, tail=0, gate_up_sweep=2, down_sweep=2)),
+        (304, replace(MANY, eight_bit=True, rows=16, tail=0)),
     ],
-    ids=["wide", "ragged", "short and swept"],
+    ids=["wide", "ragged", "short"],
 )
 @pytest.mark.parametrize("scheme", ["fp8 block", "fp8 block e8m0", "fp8 channel", "int8 channel", "int8 128"])
 def test_quantized_activations_are_rounded_as_documented(hopper, scheme, hidden, config):

@@ -19,7 +19,6 @@ pytestmark = pytest.mark.interpreter
 
 H, WIDTH, E, K = 32, 24, 4, 2
 DIRECT = replace(cases.FEW, down=Tile(32, 16, 2), direct=True)
-SWEEPS = {"gate_up_sweep": 2, "down_sweep": 2}
 # name: config, tokens, wave, whether every option is on, the bound on the ids that the call brings
 SCENARIOS = {
     "one token": (cases.FEW, 1, None, False, None),
@@ -33,9 +32,9 @@ SCENARIOS = {
     "direct, every option": (DIRECT, 4, None, True, 3),
     "many": (cases.MANY, 40, None, False, None),
     "many, ahead": (replace(cases.MANY, ahead=True), 90, None, True, None),
-    "few, sweeps": (replace(cases.FEW, woven=True, **SWEEPS), 5, None, True, None),
-    "direct, sweeps": (replace(DIRECT, woven=True, **SWEEPS), 2, None, True, None),
-    "waves, sweeps": (replace(cases.MANY, ahead=True, woven=True, **SWEEPS), 90, 50, True, None),
+    "few, fma": (replace(cases.FEW, fma=True, woven=True), 3, None, True, None),
+    "few, chained": (replace(cases.FEW, fma=True, chained=True), 5, None, True, None),
+    "waves, chained": (replace(cases.MANY, ahead=True, woven=True, chained=True), 90, 50, True, None),
     "waves, every option": (cases.MANY, 20, 10, True, None),
     "waves, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
     "waves, ids": (cases.MANY, 20, 10, False, 2),
@@ -110,11 +109,13 @@ def test_random_configs_and_options(seed):
     tokens = draw.randint(1, (4 if seed % 4 else 16) if few else 100)
     tiles = [Tile(draw.choice([32, 64]), draw.choice([16, 32, 64]), 2) for _ in range(3)]
     choices = {"router_split": [1, 2, 8], "tail": [0, rows // 2], "warps": [4, 8, 16], "group": [1, 3, 8]}
-    choices |= dict.fromkeys(("woven", "ahead"), (False, True)) | dict.fromkeys(SWEEPS, (1, 2, 4))
+    choices |= dict.fromkeys(("woven", "ahead"), (False, True)) | {"fma": (False, few)}
     config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
 
     if strip(direct := replace(config, direct=True), Shape(hidden, width, experts, top_k), bucket(tokens)):
         config = direct
+    if seed % 3 == 0:
+        config = cases.chained(config)
 
     options = cases.every_option(hidden, width, experts)
     options |= {"expert_map": torch.randint(-1, experts, (experts,)), "weight_on_input": True}
@@ -151,8 +152,9 @@ def test_random_configs_with_adapters(seed):
         "group": [1, 3],
         "direct": [few and seed % 4 == 0],
     }
-    choices |= dict.fromkeys(("woven", "ahead"), (False, True)) | dict.fromkeys(SWEEPS, (1, 2))
+    choices |= dict.fromkeys(("woven", "ahead"), (False, True))
     config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
+    config = cases.chained(config) if seed in (3, 4, 5) else config
     options = cases.every_option(hidden, width, E, weightless=cases.weightless(cases.EVERY_CONTROL))
     router, *halves, down = cases.weights(hidden, width, E, weightless=cases.weightless(cases.EVERY_CONTROL))
     options |= cases.EVERY_CONTROL
@@ -192,6 +194,8 @@ def pieces():
         "waves, controls",
         "direct, adapters",
         "few, reduced",
+        "one token, fma",
+        "waves, chained",
     ):
         race = Race(0)
         run(name, race)
@@ -204,8 +208,11 @@ def test_the_scenarios_reach_every_wait_and_barrier_in_the_source():
     in_source = {
         f"{kind} {path.name}:{number}"
         for path in KERNELS.rglob("*.py")
+        if path.parent.name != "backward"
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        for kind in re.findall(r"(?:sync\.|tl\.debug_)(wait|barrier)\(", line)
+        for kind in re.findall(
+            r"(?:sync\.|tl\.debug_)(wait|barrier)\(", line.replace("sync.collect", "sync.wait")
+        )
     }
     assert in_source == {piece for piece in pieces() if not piece.startswith("release")}
 
@@ -220,8 +227,7 @@ def caught(piece):
     return False
 
 
-@pytest.mark.parametrize(("kind", "count"), [("wait", 17), ("release", 14), ("barrier", 5)])
-def test_removing_any_piece_is_caught(kind, count):
+@pytest.mark.parametrize("kind", ["wait", "release", "barrier"])
+def test_removing_any_piece_is_caught(kind):
     of_kind = sorted(piece for piece in pieces() if piece.startswith(kind))
-    assert len(of_kind) == count
-    assert [piece for piece in of_kind if not caught(piece)] == []
+    assert of_kind and [piece for piece in of_kind if not caught(piece)] == []

@@ -1,6 +1,5 @@
 """Properties of both backends, against the float64 oracle."""
 
-import collections
 from dataclasses import replace
 
 import pytest
@@ -90,31 +89,24 @@ def test_configs_agree_with_the_oracle(kernel, config):
 
 
 @pytest.mark.parametrize(("config", "tokens"), [(cases.FEW, 1), (cases.FEW, 13), (cases.MANY, 70)])
-def test_sweeps_take_fewer_items_and_keep_the_bits(kernel, config, tokens):
-    router, *halves, down = cases.weights(72, 40, 5)
-    parameters, x = (router, *torch.cat(halves, 1).chunk(2, 1), down), torch.randn(tokens, 72)
-
-    def run(**sweeps):
-        with (
-            registry.override(config=replace(config, woven=True, **sweeps), grid=4),
-            timeline.record() as trace,
-        ):
-            y = cases.check(x, parameters, 3)
-        return y, collections.Counter(span.phase for span in trace.spans())
-
-    (plain, single), (swept, fewer) = run(), run(gate_up_sweep=2, down_sweep=4)
-    tiles = single["gate/up"] // 3
-    assert torch.equal(swept, plain) and fewer["gate/up"] == 2 * tiles
-    assert fewer["down"] == 2 * (tiles - 1) + 5  # the last tile goes block by block
+@pytest.mark.parametrize("slice_", [16, 64])
+def test_chained_items_take_the_place_of_down_items(kernel, config, tokens, slice_):
+    config = cases.chained(replace(config, gate_up=Tile(slice_, 32, 2)))
+    with registry.override(config=config, grid=4), timeline.record() as trace:
+        cases.check(torch.randn(tokens, 72), cases.weights(72, 40, 6), 3, **cases.every_option(72, 40, 6))
+    phases = {span.phase for span in trace.spans()}
+    assert "gate/up and down" in phases and phases.isdisjoint(("gate/up", "down"))
 
 
-@pytest.mark.parametrize("dtype", cases.DTYPES)
-@pytest.mark.parametrize("router_split", [1, 4])
-def test_one_tokens_logits_on_the_fma_units(kernel, dtype, router_split):
-    router, *experts = cases.weights(75, 24, 21, dtype)
-    router, x = router.float().T.contiguous().T, torch.randn(1, 150).to(dtype)[:, ::2]
-    with registry.override(config=replace(cases.FEW, fma=True, router_split=router_split)):
-        _, logits = fused_moe.MoE(router, *experts, 3)(x, outputs=["logits"])
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "experts"), [(torch.float32, 1, 21), (torch.float16, 3, 21), (torch.bfloat16, 2, 131)]
+)
+def test_logits_on_the_fma_units(kernel, dtype, tokens, experts):
+    router, *matrices = cases.weights(75, 24, experts, dtype)
+    router, x = router.float().T.contiguous().T, torch.randn(tokens, 150).to(dtype)[:, ::2]
+    router[1] = 0  # a logit of 0 must not pass for one that is missing
+    with registry.override(config=replace(cases.FEW, fma=True)):
+        _, logits = fused_moe.MoE(router, *matrices, 3)(x, outputs=["logits"])
     cases.assert_close(logits, oracle.wide(x) @ oracle.wide(router).T)
 
 

@@ -285,10 +285,9 @@ def test_transformers_saves_a_model_that_holds_a_moved_layer(tmp_path):
     )
 
 
-@pytest.mark.parametrize("sweep", [1, 2])
-def test_the_kernel_weaves_a_moved_layer(sweep, kernel):
+def test_the_kernel_weaves_a_moved_layer(kernel):
     layer, x = moved(MoE(*cases.weights(40, 24, 3), K)), torch.randn(3, 40)
-    with registry.override(config=replace(WOVEN, gate_up_sweep=sweep)):
+    with registry.override(config=WOVEN):
         torch.testing.assert_close(layer(x), expected(layer, x))
 
 

@@ -1,5 +1,7 @@
 """Random layers, and the check that most tests end with."""
 
+from dataclasses import replace
+
 import torch
 
 import fused_moe
@@ -17,6 +19,10 @@ FEW = Config(True, 16, SMALL, SMALL, SMALL, router_split=2)
 MANY = Config(False, 32, SMALL, SMALL, SMALL, router_split=2, tail=16, group=2)
 
 EVERY_CONTROL = {"capacity_factor": 0.9, "null_experts": 1, "identity_experts": 2, "prune_below": 0.4}
+
+
+def chained(config):
+    return replace(config, chained=True, direct=False, down=replace(config.down, k=config.gate_up.n))
 
 
 def randn(*size, dtype=torch.float32):

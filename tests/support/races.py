@@ -3,6 +3,9 @@
 Each program is a thread. One runs at a time, and a seeded, uneven draw picks the next at every atomic.
 Vector clocks follow the PTX memory model: an access is ordered after another only through a barrier,
 then a release, then an acquire. Within one program, a barrier alone is enough.
+
+A value in the mailbox is written and polled with no fence. It orders one thing: its writer's earlier reads,
+which it was computed from, are over. So each kind of access has a clock of its own.
 """
 
 import contextlib
@@ -87,7 +90,8 @@ class Race:
             for group, tree, *flags in groups
             for name, tensor in leaves(tree, group)
         ]
-        self.clocks = np.zeros((programs, programs), np.int32)  # [p, q]: q's epochs that p is ordered after
+        # [p, kind, q]: the epochs of q's accesses of that kind that p is ordered after
+        self.clocks, self.posted = np.zeros((programs, 3, programs), np.int32), {}
         self.released, self.polls, self.blocked, self.fault = {}, {}, {}, None
         self.turns = [threading.Semaphore(0) for _ in range(programs)]
         self.speeds = [self.random.expovariate(1) ** 3 for _ in range(programs)]
@@ -161,17 +165,48 @@ class Race:
         epochs = buffer.epochs[:, :, places]
         if kind != WRITE and not buffer.initialised and not epochs[WRITE].any(0).all():
             self.fail(f"a read of unwritten {buffer.name}")
-        if (epochs[CONFLICTS[kind]] > self.clocks[self.me][:, None]).any():
+        if (epochs[CONFLICTS[kind]] > self.clocks[self.me, CONFLICTS[kind], :, None]).any():
             self.fail(f"a race on {buffer.name}")
         # A release is itself ordered before whatever acquires it.
-        buffer.epochs[kind, self.me, places] = self.clocks[self.me, self.me] + (not releases)
+        buffer.epochs[kind, self.me, places] = self.clocks[self.me, kind, self.me] + (not releases)
 
     def fail(self, what):
         raise Fault(f"{what}, at {' < '.join(map(site, kernel_frames()))}")
 
     def load(self, pointers, mask, *args, **kwargs):
+        if next(kernel_frames()).f_code.co_name == "collect":
+            return self.collect(pointers, mask, *args, **kwargs)
         self.access(READ, pointers, mask)
         return self.real["create_masked_load"](pointers, mask, *args, **kwargs)
+
+    def collect(self, pointers, mask, *args, **kwargs):
+        """Sleeps until all is posted. Without the wait, it takes whatever is there."""
+        me, frames = self.me, kernel_frames()
+        next(frames)
+        wanted, waits = (
+            set(pointers.data[mask.data.astype(bool)].tolist()),
+            self.present(f"wait {site(next(frames))}"),
+        )
+        if not waits and not wanted <= self.posted.keys():
+            self.fail("a read of the mailbox before its value was posted")
+        if not wanted <= self.posted.keys():
+            self.blocked[me] = min(wanted - self.posted.keys())
+        values = self.real["create_masked_load"](pointers, mask, *args, **kwargs)
+        for address in wanted & self.posted.keys():
+            self.clocks[me, READ] = np.maximum(self.clocks[me, READ], self.posted[address])
+        self.pass_turn()
+        self.await_turn(me)
+        self.access(ATOMIC, pointers, mask)
+        return values
+
+    def post(self, pointers, mask):
+        reads = self.clocks[self.me, READ].copy()
+        reads[self.me] += 1
+        for address in pointers.data[mask.data.astype(bool)].tolist():
+            if address in self.posted:
+                self.fail("a second value in one place of the mailbox")
+            self.posted[address] = reads
+        self.blocked = {p: watched for p, watched in self.blocked.items() if watched not in self.posted}
 
     def store(self, pointers, value, mask, *args, **kwargs):
         self.access(WRITE, pointers, mask)
@@ -179,7 +214,7 @@ class Race:
 
     def barrier(self):
         if self.present(f"barrier {site(next(kernel_frames()))}"):
-            self.clocks[self.me, self.me] += 1
+            self.clocks[self.me, :, self.me] += 1
 
     def atomic(self, operation, pointers, value, mask, semantic, scope):
         me, address, frames = self.me, int(pointers.data.flat[0]), kernel_frames()
@@ -198,6 +233,8 @@ class Race:
             self.clocks[me] = np.maximum(self.clocks[me], self.released.get(address, 0))
         else:
             self.blocked = {p: watched for p, watched in self.blocked.items() if watched != address}
+        if frame.f_code.co_name == "post":
+            self.post(pointers, mask)
         if semantic.name == "RELEASE":
             work, phase = frame.f_locals["work"].__name__, frame.f_locals["phase"].value
             if self.present(f"release {work} {phase}"):

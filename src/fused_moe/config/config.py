@@ -11,7 +11,7 @@ from fused_moe.formats.plain import BITS
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
 MAX_FEW_PAIRS = 128
 MAX_DIRECT_PAIRS = 32
-SWEEPS = (1, 2, 4, 8, 16)
+MAX_POSTED_LOGITS = 1024
 EXACT_TOKENS = 8  # up to here activations keep their bits, whatever would be faster
 GROUP = 128  # columns of a token that share a scale, where activations are quantised
 REGISTERS_PER_SM = 65536
@@ -77,10 +77,9 @@ class Config:
     ahead: bool = False  # while many items remain, draw the next ticket before the work
     sliced: bool = False  # warps share a quantised tile by columns, not rows, where each gets 64 or more
     eight_bit: bool = False  # quantise the activations of a layer that allows it
-    fma: bool = False  # with few and one token: the router product runs on the FMA units
+    fma: bool = False  # with few: the router product runs on the FMA units, and programs poll its results
     late: bool = False  # scale the sums of a quantised step, not its weights, as sliced tiles always do
-    gate_up_sweep: int = 1  # blocks of weight rows that an item streams through without a pause
-    down_sweep: int = 1
+    chained: bool = False  # an item takes `gate_up.n` columns of the intermediate through both products
 
 
 def few_fits(shape: Shape, tokens: int) -> bool:
@@ -98,6 +97,12 @@ def strip(config: Config, shape: Shape, tokens: int) -> int:
     """The output columns of a direct item; 0 without `direct`, or if the down tile cannot hold every pair."""
     pairs = few_tokens(config, tokens) * power_of_two(shape.top_k)
     return config.down.n // pairs if config.direct and 0 < pairs <= MAX_DIRECT_PAIRS else 0
+
+
+def fma_rows(config: Config, experts: int, tokens: int) -> int:
+    """The logits in an item under `fma`. There are at most 128 items, or 256 for two programs an SM."""
+    items = 128 * min(config.programs, 2, tokens)
+    return power_of_two(-(-experts * bucket(tokens) // items)) if config.fma else 0
 
 
 class Step(NamedTuple):
@@ -119,13 +124,9 @@ def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
     return Step(columns, config.warps if sliced else 1, sliced or config.late)
 
 
-def can_sweep(plain: bool, scales_sums: bool, step: Step) -> bool:
-    """Whether a product may be swept. `plain` is for one matrix of floats, which woven gate and up are.
-
-    With two, or with decoded weights on wgmma, Triton 3.6 touches the sums before wgmma has written them.
-    A step that scales its sums has waited for them anyway.
-    """
-    return plain or scales_sums or step.split_k > 1
+def slices(config: Config, shape: Shape) -> int:
+    """The partial outputs of each pair."""
+    return -(-shape.width // config.gate_up.n) if config.chained else 1
 
 
 def hidden_group(config: Config) -> int:
@@ -133,11 +134,12 @@ def hidden_group(config: Config) -> int:
     return min(GROUP, config.gate_up.n)
 
 
-def _product_bytes(config: Config, shape: Shape, tile: Tile, matrices: int, sweep: int) -> int:
-    """The shared memory of an expert product. In a sweep, the results pass through it beside the loads."""
-    apart = matrices == 2 and config.rows < 64  # gate and up then meet there, in fp32
-    results = min(config.rows * tile.n * (8 if apart else _element_size(shape)), 32768) if sweep > 1 else 0
-    return _load_bytes(config, shape, tile, matrices) + results
+def _results_bytes(config: Config, shape: Shape) -> int:
+    """A chained item passes its results through shared memory, and holds just one tile of tokens."""
+    if not config.chained:
+        return 0
+    tokens = config.rows * config.down.k * (config.down.stages - 1)  # that `_load_bytes` counts needlessly
+    return (min(config.rows * config.down.n, 16384) - tokens * (not shape.format)) * _element_size(shape)
 
 
 def _load_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> int:
@@ -166,8 +168,8 @@ def shared_bytes(config: Config, shape: Shape) -> int:
     """An estimate of the greediest phase's shared memory. The compiled kernel has the exact figure."""
     size = _element_size(shape)
     return max(
-        _product_bytes(config, shape, config.gate_up, 2, config.gate_up_sweep),
-        _product_bytes(config, shape, config.down, 1, config.down_sweep),
+        _load_bytes(config, shape, config.gate_up, 2),
+        _load_bytes(config, shape, config.down, 1) + _results_bytes(config, shape),
         config.router.stages * config.router.k * (config.router.n * 4 + config.router_rows * size),
     )
 
@@ -189,8 +191,6 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
         "router_rows": (config.router_rows, sizes),
         "router_split": (config.router_split, (1, 2, 4, 8, 16)),
         "warps": (config.warps, (4, 8, 16)),
-        "gate_up_sweep": (config.gate_up_sweep, SWEEPS),
-        "down_sweep": (config.down_sweep, SWEEPS),
         "programs": (config.programs, tuple(range(1, 9))),
     }
     for name in ("gate_up", "down", "router"):
@@ -209,7 +209,14 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
         not config.direct or (strip(config, shape, tokens) and not shape.format),
         f"direct needs few, float weights, and a row of down.n for each of at most {MAX_DIRECT_PAIRS} pairs",
     )
-    require(not config.fma or few_tokens(config, tokens) == 1, "fma needs few, and one token")
+    posts = config.few and tokens * shape.experts <= MAX_POSTED_LOGITS
+    require(not config.fma or posts, f"fma needs few, and at most {MAX_POSTED_LOGITS} logits in all")
+    if config.chained:
+        require(not (config.direct or config.eight_bit), "chained cannot go with direct or eight_bit")
+        require(config.down.k == config.gate_up.n, "chained needs down.k to equal gate_up.n")
+        require(
+            not shape.format or config.down.k >= CHUNK, f"chained needs down.k of at least {CHUNK} for codes"
+        )
     for name in ("tma", "prefetch", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")

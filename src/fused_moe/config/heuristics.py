@@ -11,12 +11,10 @@ from fused_moe.config.config import (
     Card,
     Config,
     Tile,
-    can_sweep,
     few_fits,
     has_eight_bit,
     power_of_two,
     shared_bytes,
-    step,
     weight_bits,
 )
 from fused_moe.core.spec import Shape
@@ -37,6 +35,10 @@ def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
         config = _tensor_cores(card, shape, per_expert)
     if shape.format:
         config = _quantized(config, card, shape, tokens, per_expert)
+    elif _is_narrow(shape) and min(per_expert, 1) * shape.experts >= card.sms / 4:
+        config = _chained(config, per_expert)
+    # Every program polls every logit, which beyond this many costs more than the fence that it saves.
+    config = replace(config, fma=config.few and tokens * max(shape.experts, routed) <= 512)
     if config.router_split == 1:
         config = replace(config, router_split=_router_split(config, card, shape, tokens))
     hopper = card.capability >= 90
@@ -75,7 +77,27 @@ def _few_tokens(card: Card, shape: Shape, tokens: int, per_expert: float) -> Con
         return replace(config, gate_up=Tile(32, 256, 5), down=Tile(64, 256, 4), programs=1)
     if shape.width <= 256:
         return replace(config, gate_up=Tile(32, 256, 5), down=Tile(256, 64, 5), programs=1, direct=True)
+    if 0.7 * card.sms <= shape.top_k * shape.width / 32 <= card.sms:  # an item for each SM, all in flight
+        return replace(config, gate_up=Tile(32, 256, 5), down=Tile(64, 256, 3), programs=1, direct=True)
     return replace(config, direct=True, down=Tile(64, 128, 4))
+
+
+def _is_narrow(shape: Shape) -> bool:
+    return 0 < shape.width <= 128 and shape.dtype != "float32"
+
+
+def _chained(config: Config, per_expert: float) -> Config:
+    """One item takes a tile through all of a narrow expert. Weaving would add shuffles to each down block."""
+    config = replace(config, chained=True, woven=False, tma=False, ahead=False, warps=4, programs=2)
+    if config.few:  # there are few tiles, so each is cut in two
+        return replace(config, gate_up=Tile(64, 128, 5), down=Tile(256, 64, 5), programs=1)
+    if config.rows == 16:
+        return replace(config, gate_up=Tile(128, 64, 3), down=Tile(128, 128, 3))
+    router = Tile(64, 64, 3) if per_expert > 32 else config.router
+    rows, tail = min(config.rows, 64), 32 * (per_expert > 32)
+    return replace(
+        config, rows=rows, tail=tail, gate_up=Tile(128, 32, 5), down=Tile(64, 128, 4), router=router
+    )
 
 
 def _short_down(shape: Shape) -> Tile | None:
@@ -86,21 +108,22 @@ def _short_down(shape: Shape) -> Tile | None:
 def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
     """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
     rows = min(64, max(16, power_of_two(int(2 * per_expert))))
+    many_logits = tokens * shape.experts > 1 << 16  # in tiles of 16 tokens, they would take a second round
     return Config(
         few=False,
         rows=rows,
         gate_up=Tile(64, 128, 3) if rows == 16 else Tile(64, 64, 4),
         down=(_short_down(shape) or Tile(128, 128, 3)) if rows == 16 else Tile(128, 64, 4),
         router=Tile(32, 128, 3) if tokens <= 256 else Tile(64, 64, 3),
-        router_rows=16 if tokens <= 256 else 64,
-        router_split=4 if tokens <= 64 else 2 if tokens <= 256 else 1,
+        router_rows=16 if tokens <= 256 and not many_logits else 64,
+        router_split=4 if tokens <= 64 or (many_logits and tokens <= 256) else 2 if tokens <= 256 else 1,
         programs=2,
         group=1 if rows == 16 else 4,
     )
 
 
 def _tensor_cores(card: Card, shape: Shape, per_expert: float) -> Config:
-    wide = 128 if card.capability in (90, 100) else 64
+    wide = 128 if 90 <= card.capability < 120 else 64
     return Config(
         few=False,
         rows=128,
@@ -126,6 +149,10 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert
     if tokens > EXACT_TOKENS and has_eight_bit(card, shape):
         return _eight_bit(config, card, per_expert)
     config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
+    if config.rows > 64 and narrow and card.capability == 90 and per_expert <= 64:
+        # Half the experts overflow such a tile, but by little. Three programs hide each other's decoding.
+        tiles = {"gate_up": Tile(64, 64, 5), "down": Tile(128, 64, 5), "router": Tile(64, 64, 3)}
+        return replace(config, rows=64, tail=16, warps=4, programs=3, ahead=False, **tiles)  # type: ignore[arg-type]
     if config.rows > 64:
         return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
     config = replace(config, tail=0, warps=4, programs=2)
@@ -147,18 +174,19 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         return next((n for n, least in items_per_sm.items() if tiles * columns / n >= least * card.sms), 16)
 
     up, down = rows_for(shape.width), rows_for(shape.hidden)
-    if tokens > 8 and bits < 8 and card.capability == 90 and min(up, down) >= 64:
+    eight_rows = tokens <= 8 or (bits <= 4 and per_expert <= 4 and card.capability == 90)
+    if not eight_rows and bits < 8 and card.capability == 90 and min(up, down) >= 64:
         return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, 256, 4))
 
     # Every warp holds sums for all of a sliced tile.
-    rows, widest = (8, 128 if bits <= 4 and shape.code != "lut4" else 64) if tokens <= 8 else (16, 64)
+    rows, widest = (8, 128 if bits <= 4 and shape.code != "lut4" else 64) if eight_rows else (16, 64)
 
     def tile(n: int, matrices: int, inner: int) -> Tile:
         deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8
         return Tile(n, 512 if deep else 256, 4)
 
     if shape.hidden >= 2048:  # a second round of items costs more than wide ones
-        down = max(down, 64)
+        down = max(down, 128 if tiles * shape.hidden / 128 >= 3 * card.sms else 64)
     gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
     return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
 
@@ -170,7 +198,9 @@ def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
         config = replace(config, router=Tile(64, 64, 3))
     if per_expert <= 8:
         return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
-    # Two programs of 64 rows beat one of 128: each scales its sums while the other multiplies.
+    # Two programs beat one of twice the size: each scales its sums while the other multiplies.
+    if per_expert > 64 and card.capability == 90:
+        return replace(config, rows=128, tail=64, gate_up=Tile(64, GROUP, 3), down=Tile(128, GROUP, 3))
     return replace(config, rows=64, gate_up=Tile(64, GROUP, 4), down=Tile(128, GROUP, 4))
 
 
@@ -197,22 +227,12 @@ def fit(config: Config, card: Card, shape: Shape) -> Config:
         router=router,
         router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
     )
+    if config.chained:
+        gate_up = replace(config.gate_up, n=max(config.gate_up.n, CHUNK * bool(shape.format)))
+        config = replace(config, gate_up=gate_up, down=replace(config.down, k=gate_up.n))
     while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
         config = _smaller(config, shape)
-
-    def sweep(blocks: int, tile: Tile, columns: int, single: bool) -> int:
-        able = can_sweep(
-            single and not shape.format,
-            config.eight_bit or config.late,
-            step(config, tile, shape, [shape.format]),
-        )
-        return min(blocks, power_of_two(math.ceil(columns / tile.n))) if able else 1
-
-    return replace(
-        config,
-        gate_up_sweep=sweep(config.gate_up_sweep, config.gate_up, shape.width, config.woven),
-        down_sweep=sweep(config.down_sweep, config.down, shape.hidden, True),
-    )
+    return config
 
 
 def _smaller(config: Config, shape: Shape) -> Config:
@@ -228,6 +248,9 @@ def _smaller(config: Config, shape: Shape) -> Config:
         return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
     if config.eight_bit and name != "router" and tile.n > 64:  # its step is fixed
         return replace(config, **{name: replace(tile, n=tile.n // 2)})  # type: ignore[arg-type]
+    if config.chained and name == "down":  # so is this one's
+        require(tile.n > 16, "the card has too little shared memory for a chained item")
+        return replace(config, down=replace(tile, n=tile.n // 2))
     if config.programs > 2 or (config.programs == 2 and (tile.k <= 64 or config.eight_bit)):
         return replace(config, programs=config.programs - 1)
     require(tile.k > 16, "the card has too little shared memory for the smallest tiles")

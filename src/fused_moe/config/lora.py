@@ -15,8 +15,9 @@ def router_parts(spec: Spec, config: Config) -> int:
 
 def shrinks(spec: Spec, config: Config, name: str) -> int:
     """The items of each tile that multiply by a matrix's A."""
-    rank = dict(spec.ranks).get(name)
-    return math.ceil(rank / _shrink_rows(spec, config, name)) if rank else 0
+    rank = dict(spec.ranks).get(name, 0)
+    own = rank and not (config.chained and name == "down")  # a chained item multiplies by that A itself
+    return math.ceil(rank / _shrink_rows(spec, config, name)) if own else 0
 
 
 def shrink_tile(spec: Spec, config: Config, name: str, size: int) -> Tile:

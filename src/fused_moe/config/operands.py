@@ -1,17 +1,19 @@
 """How the kernel reads a call's expert matrices under a config: their K steps, types and views."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_moe.config.config import GROUP, Config, Step, hidden_group, step
-from fused_moe.core.spec import PARAMETERS, Spec, Tensors
+from fused_moe.core.roles import BANKS, PARAMETERS, ROUTED
+from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
 from fused_moe.formats.packed import Format
 
-BANKS = ("", "shared_")  # the prefixes of their matrices
+_CHAINED_RANK = 32
 _EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
 
@@ -22,7 +24,7 @@ def parameters(spec: Spec, tensors: Tensors) -> dict[str, Tensor]:
 
 
 def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
-    """The banks whose activations are quantised, and the type that they get.
+    """The prefixes of the banks whose activations are quantised, and the type that they get.
 
     All of such a bank's matrices have the layer's code, and no scale that changes within a step.
     """
@@ -35,7 +37,7 @@ def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
             return False
         return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
 
-    banks = {bank: {bank + role for role in ("gate", "up", "down")} & spec.names for bank in BANKS}
+    banks = {bank.prefix: spec.names.intersection(bank.matrices) for bank in BANKS}
     return {bank: _EIGHT_BIT[code] for bank, names in banks.items() if names and all(map(suits, names))}
 
 
@@ -45,17 +47,45 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     codes = {name: format.code for name, format in spec.formats.items()}
     eight_bit = eight_bit_banks(spec, config)
     for bank in BANKS:
-        products = (("gate", "up"), config.gate_up, GROUP), (("down",), config.down, hidden_group(config))
-        for roles, tile, group in products:
-            names = [bank + role for role in roles]
+        products = (
+            (bank.matrices[:2], config.gate_up, GROUP),
+            ((bank.down,), config.down, hidden_group(config)),
+        )
+        for names, tile, group in products:
             present = [codes.get(name, "") for name in names if name in spec.names]
-            chosen = Step(group, 1) if bank in eight_bit else step(config, tile, spec.shape, present)
+            chosen = Step(group, 1) if bank.prefix in eight_bit else step(config, tile, spec.shape, present)
             found |= dict.fromkeys(names, chosen)
         # Decoded weights and 8-bit sums need registers of their own at each step.
-        down, wide = bank + "down", config.down.n == 256 and spec.shape.hidden % 256 == 0
-        if wide and down in codes and found[down].split_k == 1:
+        down, n = bank.down, config.down.n
+        wide = n == 256 or (bank.prefix in eight_bit and config.rows * n >= 4096 * config.warps)
+        if wide and spec.shape.hidden % n == 0 and down in codes and found[down].split_k == 1:
             found[down] = found[down]._replace(as_halves=True)
+    if config.chained:
+        found["down"] = Step(config.gate_up.n, 1, scales_sums=config.rows <= 32)
     return found
+
+
+def why_unchained(spec: Spec) -> str | None:
+    """Why this call cannot use `chained`, if it cannot."""
+    rank = dict(spec.ranks).get("down", 0)
+    if spec.reduced & set(ROUTED.matrices):
+        return "the experts have a reduced rank"
+    if rank and ("adapters" in spec.names or rank > _CHAINED_RANK):
+        return f"down has an adapter for each token, or one of a rank above {_CHAINED_RANK}"
+    if "down" in spec.formats and spec.formats["down"].order:
+        return "down's columns are reordered"
+    if spec.shape.format and "down" not in spec.formats:
+        return "down's floats would not fit beside tiles that were made for codes"
+    return None
+
+
+def as_run(spec: Spec, config: Config) -> Config:
+    """`config`, with those changes of `resolve.adapt` that the scratch and the tickets depend on."""
+    if why_unchained(spec):
+        return replace(config, chained=False)
+    if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
+        return replace(config, down=replace(config.down, n=config.down.n // 2))
+    return config
 
 
 def run(format: Format, step: Step) -> int:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fused_moe.config import operands, tables
-from fused_moe.config.config import GROUP, INTERPRETER, Card, Config, Tile, bucket, can_sweep, check
+from fused_moe.config.config import GROUP, INTERPRETER, MAX_POSTED_LOGITS, Card, Config, Tile, bucket, check
 from fused_moe.config.heuristics import fit, heuristic
 from fused_moe.core.spec import Shape, Spec, Tensors
 from fused_moe.formats.packed_orders import CHUNK
@@ -22,7 +22,7 @@ class Resolved(NamedTuple):
 def resolve(spec: Spec, tensors: Tensors, tokens: int, card: Card, forced: Config | None = None) -> Resolved:
     """Layers of one shape share a plan, so a plan calls `choose` once and `adapt` for each layer."""
     chosen, origin = choose(card, spec.shape, tokens, spec.options.batch_invariant, spec.routed, forced)
-    config, reasons = adapt(spec, tensors, chosen)
+    config, reasons = adapt(spec, tensors, tokens, chosen)
     return Resolved(config, origin, chosen, reasons)
 
 
@@ -47,10 +47,10 @@ def choose(
     return pin(config, card, shape) if invariant else config, origin
 
 
-def adapt(spec: Spec, tensors: Tensors, config: Config) -> tuple[Config, dict[str, str]]:
+def adapt(spec: Spec, tensors: Tensors, tokens: int, config: Config) -> tuple[Config, dict[str, str]]:
     """`config` without what these tensors cannot use, and the reason for each change."""
     held, eight_bit = operands.parameters(spec, tensors), operands.eight_bit_banks(spec, config)
-    steps, formats, reasons = operands.steps(spec, config), spec.formats, {}
+    reasons: dict[str, str] = {}
 
     def change(name: str, value: Any, reason: str) -> None:
         nonlocal config
@@ -63,6 +63,13 @@ def adapt(spec: Spec, tensors: Tensors, config: Config) -> tuple[Config, dict[st
     if not eight_bit:
         reason = f"the experts' codes differ, or their scales change within {GROUP} columns"
         change("eight_bit", False, reason)
+    if spec.source != "router" or "router" in dict(spec.ranks):
+        change("fma", False, "the logits do not come from a plain router")
+    elif bucket(tokens) * spec.routed > MAX_POSTED_LOGITS:
+        change("fma", False, f"there are more than {MAX_POSTED_LOGITS} logits")
+    if why := operands.why_unchained(spec):
+        change("chained", False, why)
+    change("down", operands.as_run(spec, config).down, "a chained item also loads the adapter's B")
     if (down := spec.formats.get("down")) and (down.order or down.widths):
         change("direct", False, "down's experts differ in their column order or their width")
     if "down" in spec.reduced:
@@ -71,14 +78,6 @@ def adapt(spec: Spec, tensors: Tensors, config: Config) -> tuple[Config, dict[st
         change("direct", False, "down is transposed, so a strip of it would use part of each sector")
     if not operands.interleave(spec, held, config):
         change("woven", False, _why_apart(spec))
-    for name, roles in (("gate_up_sweep", ("gate", "up")), ("down_sweep", ("down",))):
-        present = held.keys() & roles
-        plain = (len(present) == 1 or config.woven) and present.isdisjoint(formats)
-        late = all(operands.scales_sums(formats.get(role), steps[role]) for role in present)
-        if spec.ranks:
-            change(name, 1, "an adapter waits within each block")
-        elif not can_sweep(plain, "" in eight_bit or late, steps[roles[-1]]):
-            change(name, 1, "a sweep needs one matrix of floats, or steps that scale their sums")
     if not any(operands.suits_tma(held[name]) for name in held.keys() & {"gate", "up", "down"}):
         change("tma", False, "no expert matrix has contiguous rows of 8 bits or more that start on 16 bytes")
     return config, reasons
@@ -108,6 +107,7 @@ def pin(config: Config, card: Card, shape: Shape) -> Config:
         late=False,
         sliced=False,
         direct=False,  # it would skip the rounding of each pair's output
+        chained=False,  # each slice's output is rounded
     )
     # As for a layer so wide that no tile is narrowed again.
     hidden, width, experts = (max(size, _WIDE) for size in (shape.hidden, shape.width, shape.experts))

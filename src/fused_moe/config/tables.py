@@ -25,7 +25,7 @@ CACHE_VARIABLE = "FUSED_MOE_CACHE"
 SHIPPED = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1 << 20
 # Fields that `Config` had in a release and has no more. Reading a table or a journal drops them.
-RETIRED: tuple[str, ...] = ()
+RETIRED = ("gate_up_sweep", "down_sweep")
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -8,7 +8,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_moe.config import lora, operands
-from fused_moe.config.config import GROUP, Config, Step, few_tokens, hidden_group, power_of_two, strip
+from fused_moe.config.config import (
+    GROUP,
+    Config,
+    Step,
+    few_tokens,
+    fma_rows,
+    hidden_group,
+    power_of_two,
+    slices,
+    strip,
+)
 from fused_moe.config.resolve import adapt
 from fused_moe.core.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
 from fused_moe.formats.packed import GRIDS, PLANES, Packed
@@ -16,7 +26,6 @@ from fused_moe.kernels import bundles
 from fused_moe.kernels.quant import tables
 from fused_moe.runtime.scratch import SPANS
 
-usable = adapt
 _MATRICES = ("gate", "up", "down")
 _NO_STEP = Step(0, 1)
 
@@ -47,7 +56,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
 
 
 def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, chunked: bool) -> Static:
-    config = adapt(spec, tensors, chosen)[0]
+    config = adapt(spec, tensors, tokens, chosen)[0]
     weights = _Weights(spec, tensors, config)
     tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
     return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)
@@ -111,8 +120,8 @@ class _Weights:
             scale_group=hidden_group(config) * (prefix in self.eight_bit),
             interleaved=interleaved is not None,
             gate_to_up=interleaved.gate_to_up if interleaved else 0,
-            gate_up_sweep=1 if prefix else config.gate_up_sweep,
-            down_sweep=1 if prefix else config.down_sweep,
+            chained=config.chained and not prefix,
+            slices=1 if prefix else slices(config, spec.shape),
             up_shrinks=lora.shrinks(spec, config, prefix + "up"),
             down_shrinks=lora.shrinks(spec, config, prefix + "down"),
             low_columns=lora.low_columns(spec, prefix, prefix in self.eight_bit)[1],
@@ -199,6 +208,7 @@ def _tiling(spec: Spec, config: Config, tokens: int, chunked: bool) -> bundles.T
         direct_n=strip(config, spec.shape, tokens),
         router_m=config.router_rows,
         router_split=lora.router_parts(spec, config),
+        fma_n=fma_rows(config, spec.routed, tokens),
         select_m=select_m,
         spans=SPANS,
         group_m=config.group,

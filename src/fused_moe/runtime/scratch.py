@@ -7,8 +7,8 @@ import torch
 
 from fused_moe.checks import require
 from fused_moe.config import lora
-from fused_moe.config.config import GROUP, Config, bucket, hidden_group, power_of_two
-from fused_moe.config.operands import eight_bit_banks
+from fused_moe.config.config import GROUP, Config, bucket, hidden_group, power_of_two, slices
+from fused_moe.config.operands import as_run, eight_bit_banks
 from fused_moe.core.spec import Spec
 from fused_moe.kernels.sync import COUNTERS
 
@@ -36,8 +36,10 @@ class Layout:
 
 
 def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = None) -> Layout:
-    shape, names = spec.shape, spec.names
-    elements = shape.top_k * (shape.width + shape.hidden) + shape.shared_width + shape.hidden
+    shape, names, config = spec.shape, spec.names, as_run(spec, config)
+    elements = (
+        shape.top_k * (shape.width + slices(config, shape) * shape.hidden) + shape.shared_width + shape.hidden
+    )
     limit = wave_limit or min(_WAVE_TOKENS, max(1, _WAVE_BYTES // max(1, elements * spec.dtype.itemsize)))
     waves = 1 if config.few else math.ceil(tokens / limit)
     wave = math.ceil(tokens / waves)
@@ -69,8 +71,8 @@ def layout(spec: Spec, config: Config, tokens: int, wave_limit: int | None = Non
         "tile_sizes": (sorted_, tiles, int32),
         "tile_ready": (sorted_, tiles, int32),
         "tile_pairs": (sorted_, tiles * config.rows, int32),
-        "intermediate": (experts, pairs * shape.width, codes.get("", spec.dtype)),
-        "partial": (experts, pairs * shape.hidden, spec.dtype),
+        "intermediate": (experts and not config.chained, pairs * shape.width, codes.get("", spec.dtype)),
+        "partial": (experts, pairs * slices(config, shape) * shape.hidden, spec.dtype),
         "shared_intermediate": (shared, wave * shape.shared_width, codes.get("shared_", spec.dtype)),
         "shared_partial": (shared, wave * shape.hidden, spec.dtype),
         "x_codes": (bool(codes), wave * shape.hidden, next(iter(codes.values()), spec.dtype)),

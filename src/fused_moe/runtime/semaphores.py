@@ -11,7 +11,7 @@ from fused_moe.kernels.sync import SLOT_WORDS
 from fused_moe.runtime import cuda
 
 _BYTES = 4 * SLOT_WORDS
-_SLAB_BYTES = 960 * _BYTES  # just under the driver's 2 MiB page
+_SLAB_BYTES = (15 << 17) // _BYTES * _BYTES  # just under the driver's 2 MiB page
 _PER_THREAD_STREAM = 2  # CUDA's one handle for every thread's own default stream
 
 _lock = threading.Lock()

@@ -3,13 +3,14 @@
 from triton import cdiv
 
 from fused_moe.config import lora
-from fused_moe.config.config import Config
+from fused_moe.config.config import Config, slices
+from fused_moe.config.operands import as_run
 from fused_moe.core.spec import Spec
 from fused_moe.runtime.scratch import SPANS, Layout
 
 
 def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
-    shape, wave = spec.shape, layout.wave
+    shape, wave, config = spec.shape, layout.wave, as_run(spec, config)
     shared_tiles = cdiv(wave, config.rows)
 
     def products(tiles: int, width: int) -> int:
@@ -20,11 +21,12 @@ def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
     items = {
         "norm": wave,
         "logits": cdiv(wave, config.router_rows) * (router_blocks + 1),
+        "posted logits": 256 * 2 * config.fma,
         "quantize": cdiv(wave, 8) * config.eight_bit,
         "select and assign": 2 * min(wave, SPANS),
         "shrink": shrinks * max(layout.tiles, shared_tiles),
         "experts": products(layout.tiles, shape.width) + products(shared_tiles, shape.shared_width),
         "direct": shape.hidden * config.direct,
-        "combine": wave * cdiv(shape.hidden, 256 * config.warps),
+        "combine": wave * cdiv(shape.hidden * 2 * slices(config, shape), 256 * config.warps),
     }
     return sum(items.values()) * layout.waves

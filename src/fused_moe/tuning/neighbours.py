@@ -45,10 +45,6 @@ def _flip(name: str) -> Change:
     return lambda config: {name: not getattr(config, name)}
 
 
-def _toggle(name: str, value: int) -> Change:
-    return lambda config: {name: 1 if getattr(config, name) > 1 else value}
-
-
 def _scale(name: str, factor: float) -> Change:
     return lambda config: {name: max(1, int(getattr(config, name) * factor))}
 
@@ -100,6 +96,12 @@ def _late(config: Config) -> Changes:
     return {"late": not config.late, "gate_up": replace(config.gate_up, k=GROUP), "down": down}
 
 
+def _chained(config: Config) -> Changes:
+    """Each slice of the width writes a whole partial output, so slices should be wide."""
+    gate_up = Tile(128, 64, 4) if not config.chained else Tile(64, 128, 3)
+    return {"chained": not config.chained, "direct": False, "gate_up": gate_up}
+
+
 # A short budget ends before the moves do, so the likeliest wins come first.
 MOVES = {
     "eight bit": Move(_eight_bit, DECODING),
@@ -107,8 +109,7 @@ MOVES = {
     "late": Move(_late, DECODING, lambda config, _: not (config.sliced or config.eight_bit)),
     "more programs": Move(_tiles(programs=1), DECODING),
     "fewer programs": Move(_tiles(programs=-1), DECODING),
-    "down sweep": Move(_toggle("down_sweep", 4), BANDWIDTH | COMPUTE),
-    "gate_up sweep": Move(_toggle("gate_up_sweep", 2), BANDWIDTH | COMPUTE),
+    "chained": Move(_chained, BANDWIDTH | COMPUTE, lambda config, _: not (config.direct or config.eight_bit)),
     "fma": Move(_flip("fma"), LATENCY, lambda config, _: config.few),
     "prefetch": Move(_flip("prefetch"), LATENCY | BANDWIDTH),
     "direct": Move(_flip("direct"), LATENCY, lambda config, _: config.few),
@@ -137,9 +138,6 @@ MOVES = {
     "fewer stages": Move(_tiles(*_EXPERTS, stages=-1), COMPUTE),
     "short tail": Move(lambda config: {"tail": max(16, config.rows // 4)}, COMPUTE),
     "fewer router rows": Move(_scale("router_rows", 0.5), COMPUTE),
-    "longer down sweep": Move(_scale("down_sweep", 2), LATENCY),
-    "shorter down sweep": Move(_scale("down_sweep", 0.5)),
-    "longer gate_up sweep": Move(_scale("gate_up_sweep", 2)),
     "pdl": Move(_flip("pdl")),
     "more stages": Move(_tiles(*_EXPERTS, stages=1)),
     "finer steps": Move(_tiles(*_EXPERTS, k=0.5, stages=3)),

@@ -216,7 +216,7 @@ def _download(name: str, hub: Mapping[str, Any]) -> Path:
     pinned = {**hub, "revision": commit or hub.get("revision")}  # so that a push cannot mix two versions
     optional: Callable[[str], Any] = lambda file: cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, **pinned
-    )  # noqa: E731
+    )
     for file in ("generation_config.json", "hf_quant_config.json"):
         optional(file)
     ModelFiles(Checkpoint(folder))
