@@ -76,7 +76,7 @@ def placed(**ranks):
         yield
 
 
-def initialized(make, home="qwen3_moe"):
+def initialized(make, home="qwen3_moe", load_format="auto"):
     """What SGLang's loader builds for a model of that module, whose blocks `make` returns."""
     from sglang.srt.model_loader import loader
 
@@ -87,7 +87,7 @@ def initialized(make, home="qwen3_moe"):
     kind = type("Model", (torch.nn.Module,), {"__init__": init, "__module__": f"{SRT}.models.{home}"})
     with mock.patch.object(loader, "get_model_architecture", return_value=(kind, "")):
         return loader._initialize_model(
-            SimpleNamespace(hf_config=None), SimpleNamespace(draft_model_idx=None)
+            SimpleNamespace(hf_config=None), loader.LoadConfig(load_format=load_format)
         )
 
 
@@ -352,6 +352,8 @@ def test_one_line_counts_the_layers_and_strict_refuses_to_leave_one(monkeypatch,
     monkeypatch.setenv("FUSED_MOE_SGLANG", "strict")
     with pytest.raises(RuntimeError, match="Model may reach into SGLang's own expert kernels"):
         initialized(lambda: [granite()], home="ergo")
+    with pytest.raises(RuntimeError, match="its load format is sharded_state"):
+        initialized(lambda: [granite()], load_format="sharded_state")
 
 
 def test_a_changed_hook_stops_a_strict_server(monkeypatch):

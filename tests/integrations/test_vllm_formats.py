@@ -131,6 +131,8 @@ def test_fp8_may_quantise_activations_unless_batches_must_not_matter(monkeypatch
     assert all(spec.options.batch_invariant for spec, _ in seen)
 
 
-def test_codes_that_would_grow_stay_with_vllm():
+def test_codes_that_would_grow_or_be_repacked_twice_stay_with_vllm():
+    with engine(load__load_format="sharded_state"):
+        assert "repacked already" in layer_of("awq").outcome.detail and layer_of("int8", 1).outcome.taken
     with engine():
         assert "not whole 16x64 tiles" in layer_of("gptq", width=96).outcome.detail

@@ -42,10 +42,10 @@ def _awq(n, k):
     return {"qweight": qweight, "scales": scales.T, "qzeros": qzeros}, worth
 
 
-def _words(n, k, symmetric=True, group=GROUP):
-    codes, scales, zeros, worth = _integers(n, k, 4, symmetric, group)
+def _words(n, k, symmetric=True, group=GROUP, bits=4):
+    codes, scales, zeros, worth = _integers(n, k, bits, symmetric, group)
     parts = {
-        "weight_packed": _fields(codes, 4, 1),
+        "weight_packed": _fields(codes, bits, 1),
         "weight_scale": scales,
         "weight_shape": torch.tensor([n, k]),
     }
@@ -132,6 +132,10 @@ FORMATS = {
     "ct int4 channel": (
         lambda: _compressed("W4A16", "pack-quantized", strategy="channel", group_size=None),
         lambda n, k: _words(n, k, group=k),
+    ),
+    "ct int8": (
+        lambda: _compressed("W8A16", "pack-quantized", strategy="group", group_size=GROUP),
+        lambda n, k: _words(n, k, bits=8),
     ),
     "gptq": (lambda: _gptq_config(4), _gptq),
     "gptq 8 bits": (lambda: _gptq_config(8), lambda n, k: _gptq(n, k, 8)),

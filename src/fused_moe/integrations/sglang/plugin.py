@@ -13,6 +13,7 @@ from fused_moe.integrations.serving.host import Outcome
 from fused_moe.integrations.serving.known import require_overrides, require_parameters
 from fused_moe.integrations.sglang import SGLANG
 from fused_moe.integrations.sglang.method import FusedMethod
+from fused_moe.integrations.sglang.settings import LOAD_FORMATS
 
 _LAYER = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE"
 _LOADER = ("self", "param", "loaded_weight", "weight_name", "shard_id")
@@ -35,12 +36,15 @@ def install() -> None:
         HookRegistry.register(target, hook, kind)
 
 
-def _take_layers(model: nn.Module, *_: Any, **__: Any) -> None:
+def _take_layers(model: nn.Module, model_config: Any, load_config: Any, quant_config: Any = None) -> None:
     layers = {
         layer: block for block in model.modules() for layer in block.children() if isinstance(layer, FusedMoE)
     }
-    outcomes = [_take(model, block, layer) for layer, block in layers.items()]
-    SGLANG.report(outcomes)
+    source = getattr(load_config.load_format, "value", load_config.load_format)
+    if source in LOAD_FORMATS:
+        SGLANG.report([_take(model, block, layer) for layer, block in layers.items()])
+    else:
+        SGLANG.report([Outcome(False, f"its load format is {source}")] * len(layers))
 
 
 def _take(model: nn.Module, block: nn.Module, layer: Any) -> Outcome:
@@ -56,5 +60,5 @@ def _take(model: nn.Module, block: nn.Module, layer: Any) -> Outcome:
 def _note_load(
     layer: Any, param: Any, loaded_weight: Any, weight_name: str, shard_id: Any, expert_id: Any = None
 ) -> None:
-    if isinstance(layer.quant_method, FusedMethod):
+    if isinstance(getattr(layer, "quant_method", None), FusedMethod):  # other modules borrow these loaders
         layer.quant_method.reloads.note(param, shard_id, expert_id)

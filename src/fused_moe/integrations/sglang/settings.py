@@ -4,7 +4,7 @@
 BLOCKS = tuple(
     f"sglang.srt.models.{name}."
     for name in (
-        "deepseek_v2", "glm4_moe", "glm4_moe_lite", "gpt_oss", "granitemoe", "llama4", "minimax_m2",
+        "deepseek_v2", "glm4_moe", "glm4_moe_lite", "gpt_oss", "granitemoe", "minimax_m2",
         "mixtral", "nemotron_h", "olmoe", "phimoe", "qwen2_moe", "qwen3_moe",
     )
 )  # fmt: skip
@@ -13,9 +13,14 @@ MODELS = (
     *BLOCKS,
     *(
         f"sglang.srt.models.{name}."
-        for name in ("deepseek_nextn", "mllama4", "qwen3_5", "qwen3_next", "qwen3_vl", "qwen3_vl_moe")
+        for name in ("deepseek_nextn", "qwen3_5", "qwen3_next", "qwen3_vl", "qwen3_vl_moe")
     ),
 )
+# These read a checkpoint. The others bring weights in the order of whichever kernel their source used.
+LOAD_FORMATS = (
+    "auto", "dummy", "fastsafetensors", "instanttensor", "mistral", "npcache", "pt", "runai_streamer",
+    "safetensors",
+)  # fmt: skip
 CONFIG = (
     "num_experts", "num_local_experts", "hidden_size", "intermediate_size_per_partition", "layer_id", "top_k",
     "num_fused_shared_experts", "params_dtype", "routing_method_type", "runner_backend", "activation",

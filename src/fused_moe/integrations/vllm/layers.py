@@ -62,11 +62,18 @@ def check_supported(layer: RoutedExperts, config: VllmConfig) -> None:
     )
 
 
-def read_weights(layer: RoutedExperts) -> Weights:
+def read_weights(layer: RoutedExperts, config: VllmConfig) -> Weights:
     """Call it while the layer has vLLM's own method."""
     moe, stored = layer.moe_config, storage_of(layer.quant_method)
     exact = stored.scheme is not None and envs.VLLM_STRICT_QUANT_SCHEME
     require(not exact, "VLLM_STRICT_QUANT_SCHEME asks for vLLM's own rounding of activations")
+    if stored.scheme is not None and (
+        stored.scheme.encoding != "bytes" or moe.hidden_dim > moe.hidden_dim_unpadded
+    ):
+        source = str(config.load_config.load_format)
+        require(
+            source not in known.PROCESSED, f"--load-format {source} brings weights that are repacked already"
+        )
     width = stored.width(moe.intermediate_size // moe.tp_size)
     interleaved = moe.activation.value == "swigluoai"
     return Weights(layer, stored, Slice(moe.hidden_dim_unpadded, width, moe.is_act_and_mul, interleaved))

@@ -42,7 +42,7 @@ class FusedMethod(FusedMoEMethodBase):
         layer, config = runner.routed_experts, get_current_vllm_config()
         stock, moe = layer.quant_method, layer.moe_config
         layers.check_supported(layer, config)
-        weights = layers.read_weights(layer)
+        weights = layers.read_weights(layer, config)
         layers.check_settings(layer, stock, weights)
         method = mixed_into(stock, FusedMethod)
         method.experts_cls = None  # by which models decide whether to use one of vLLM's kernels directly

@@ -54,6 +54,7 @@ METHOD = (
     "activation_key", "per_act_token_quant", "per_token_activation", "static_input_scales", "use_a16",
     "use_global_sf", "uses_input_scales",
 )  # fmt: skip
+PROCESSED = ("modelexpress", "runai_streamer_sharded", "sharded_state", "tensorizer")  # load formats
 ALL_TO_ALL = (
     "allgather_reducescatter", "alltoall_batched", "deepep_high_throughput", "deepep_low_latency",
     "deepep_v2", "flashinfer_all2allv", "flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided",
