@@ -102,7 +102,7 @@ def test_a_model_is_calibrated_on_token_ids_and_saved_exactly(tmp_path):
     pytest.importorskip("transformers")
     from tests.support.whole_models import logits, same_state, wide_model
 
-    model, ids = wide_model().train(), torch.randint(30, (3, 4, 24))
+    model, ids = wide_model().train().requires_grad_(), torch.randint(30, (3, 4, 24))
     stock = copy.deepcopy(model).eval()
     with pytest.raises(ValueError, match="token ids must be from 0"):
         quantize(model, bits=5, calibration=[ids[0] + 10**6])

@@ -70,8 +70,6 @@ def adapt(spec: Spec, tensors: Tensors, tokens: int, config: Config) -> tuple[Co
     if why := operands.why_unchained(spec):
         change("chained", False, why)
     change("down", operands.as_run(spec, config).down, "a chained item also loads the adapter's B")
-    if (down := spec.formats.get("down")) and (down.order or down.widths):
-        change("direct", False, "down's experts differ in their column order or their width")
     if "down" in spec.reduced:
         change("direct", False, "down has a reduced rank")
     elif "down" in held and held["down"].stride(-1) != 1:
