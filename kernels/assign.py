@@ -221,14 +221,14 @@ def _count_spans(job: Job, chunk: Chunk, own: tl.tensor) -> tl.tuple:
     totals = earlier
     start, end = 0, spans(job, chunk)
     while start < end:
-        loaded = ()
+        first, loaded = tl.arange(0, STEP)[:, None] + start, ()
         for part in tl.static_range(PARTS):
-            span = start + part * STEP + tl.arange(0, STEP)[:, None]
+            span = first + part * STEP
             loaded += (tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0),)
         zero = load_barrier()
         for part in tl.static_range(PARTS):
             counts = loaded[part] + zero
-            earlier += tl.where(start + part * STEP + tl.arange(0, STEP)[:, None] < own, counts, 0)
+            earlier += tl.where(first + part * STEP < own, counts, 0)
             totals += counts
         start += PARTS * STEP
     return tl.sum(earlier, 0), tl.sum(totals, 0)

@@ -131,9 +131,7 @@ def test_the_links_resolve(page):
 
 
 @each_of(PAGES)
-def test_the_paths_exist(page, request):
-    if "`tests/test_compiled.py`" in text_of(page) and page.name == "kernel.md":
-        request.applymarker(pytest.mark.xfail(reason="that file is now in tests/kernels/", strict=True))
+def test_the_paths_exist(page):
     assert [path for path in PATH.findall(text_of(page)) if not any(ROOT.glob(path.rstrip("/")))] == []
 
 

@@ -1,8 +1,5 @@
 """Reads a layer's options and tensors from files, and writes them. None of this needs transformers."""
 
-import importlib
-from typing import Any
-
 from fused_moe.checkpoints import saved
 from fused_moe.checkpoints.gguf import loading as gguf_model
 from fused_moe.checkpoints.gguf.parts import is_gguf
@@ -34,10 +31,3 @@ def read_shape(source: Source) -> Shape:
     if is_gguf(source):
         return gguf_model.read_shape(source)
     return safetensors_model.read_shape(Checkpoint(source))
-
-
-def __getattr__(name: str) -> Any:
-    """Moved: import `load` and `save` from `fused_moe.nn.io`."""
-    if name not in ("load", "save"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("fused_moe.nn.io"), name)

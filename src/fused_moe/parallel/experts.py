@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe import checkpoints
+from fused_moe.nn import io
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
@@ -66,7 +66,7 @@ class ExpertParallel(shards.Shard):
 
         self = cls.__new__(cls)
         self._set_up(
-            lambda: checkpoints.load(source, layer, experts=mine, **keywords), group, placement, index
+            lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index
         )
         return self
 
