@@ -61,17 +61,17 @@ def test_a_graph_outlives_a_swap(tmp_path):
     x, slots = torch.randn(4, 2048).bfloat16(), torch.tensor([1, 1, 1, 1])
     plain = layer(x, adapters=slots)
     assert costs.launches(lambda: layer(x, adapters=slots)) == 1
-    graph, kernels = torch.cuda.CUDAGraph(), len(launch._bound)
+    graph, kernels = torch.cuda.CUDAGraph(), sum(map(len, launch._bound.values()))
     with torch.cuda.graph(graph):
         y = layer(x, adapters=slots)
     layer.load_lora(tmp_path, 1, layer=0)
     graph.replay()
     with fused_moe.backend("torch"):
         assert tiny.error(y, trained(x)) < 0.02 < tiny.error(y, plain)
-    with pytest.raises(ValueError, match="a CUDA graph holds it"):
+    with pytest.raises(ValueError, match="a CUDA graph holds the layer"):
         layer.load_lora(tmp_path, 2, layer=0)
     layer.unload_lora()
     graph.replay()
     assert torch.equal(y, plain)
     assert torch.equal(layer(x, adapters=slots), plain)
-    assert len(launch._bound) == kernels
+    assert sum(map(len, launch._bound.values())) == kernels

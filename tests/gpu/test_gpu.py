@@ -17,6 +17,7 @@ from fused_moe.config.config import bucket
 from fused_moe.runtime import registry
 from fused_moe.tuning import neighbours
 from tests.support import cases, oracle
+from tests.support.graphs import capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]
 
@@ -36,14 +37,6 @@ def make_layer(dtype=torch.bfloat16, **options):
 
 def inputs(tokens, count=1):
     return [torch.randn(tokens, H).bfloat16() for _ in range(count)]
-
-
-def capture(function):
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
-    return graph, result
 
 
 def assert_right(layer, x, y):

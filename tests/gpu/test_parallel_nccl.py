@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from fused_moe import ExpertParallel, MoE, Placement, TensorParallel
-from tests.gpu.test_gpu import capture
 from tests.support import cases
+from tests.support.graphs import capture
 from tests.support.split_layers import assert_same
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]

@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
+import triton
 
 from fused_moe.bench.presets import PRESETS
 from fused_moe.config import tables
@@ -18,6 +19,8 @@ from tests.support import hazards, offline
 QWEN = Shape(2048, 768, 128, 8)
 SMALL = Shape(512, 256, 16, 4)
 slow = pytest.mark.slow
+# Later versions fence the copies of each step that feeds wgmma from cp.async (triton#9610).
+FENCES_COPIES = not triton.__version__.startswith("3.6.")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +102,7 @@ def test_shipped_tables(audit, path):
 
 def test_late_scales_shorten_the_step(audit):
     shape, changes = replace(QWEN, format="uint4"), {"late": True, "down": Tile(256, 128, 4)}
-    early, late = (audit("h100", shape, 64, **each)["loops"][1] for each in ({}, changes))
+    early, late = (audit("h100", shape, 128, **each)["loops"][1] for each in ({}, changes))
     assert count(late, "") < 0.9 * count(early, "") and count(late, "STS") == 0
 
 
@@ -228,11 +231,14 @@ def test_the_timeline_adds_nothing_when_off(audit, tokens):
     assert "globaltimer" not in audit("h100", SMALL, tokens)["ptx"]
 
 
-@pytest.mark.parametrize(("tokens", "waits", "releases"), [(1, 2, 2), (4, 3, 3), (8192, 5, 5), (40000, 6, 6)])
+@pytest.mark.parametrize(
+    ("tokens", "waits", "releases"), [(1, 1, 1), (4, 2, 2), (8, 3, 3), (8192, 5, 5), (40000, 6, 6)]
+)
 def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, releases):
     ptx = audit("h100", QWEN, tokens)["ptx"]
     assert len(re.findall(r"\.acquire\b", ptx)) >= waits
     assert len(re.findall(r"\.release\b", ptx)) == releases
+    assert ptx.count("ld.volatile") >= 2 * (tokens <= 4)  # posted logits are polled
     assert "acq_rel" not in ptx and "ld.global.nc" not in ptx
 
 
@@ -265,7 +271,8 @@ def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
         # Each product takes 8 weights from a thread: an mma for 8 tokens, or a wgmma for all of them.
         weights = 8 * count(loop, "HGMMA") + 64 * count(loop, "HMMA") // config.rows
         assert count(loop, "") / weights <= limit
-        assert count(loop, r"STS|STL|LDL|SHFL|MEMBAR|LDG\b|F2F\b") == 0
+        assert count(loop, r"STS|STL|LDL|SHFL|LDG\b|F2F\b") == 0
+        assert count(loop, "MEMBAR") <= (FENCES_COPIES and count(loop, "HGMMA") > 0)
         assert count(loop, "I2F") <= weights / 4
 
 

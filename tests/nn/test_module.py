@@ -305,3 +305,13 @@ def test_a_part_of_a_layer_weaves_and_a_pruned_layer_is_not_split():
     prune.l1_unstructured(layer, "gate", 0.5)
     with pytest.raises(ValueError, match="pruning"):
         shards.require_known(layer, nn.Module())
+
+
+def test_a_captured_layer_refuses_the_adapter_that_its_graph_would_skip(monkeypatch):
+    layer = MoE(*cases.weights(40, 24, 3), K)
+    with monkeypatch.context() as patch:
+        patch.setattr("fused_moe.nn.layer.is_capturing", lambda x: True)
+        layer(torch.randn(2, 40))
+    with pytest.raises(ValueError, match="a CUDA graph holds the layer"):
+        layer.add_lora(4)
+    assert not layer.spec.ranks and copy.deepcopy(layer).add_lora(4)

@@ -1,6 +1,7 @@
 """`Layer`: what `warmup` and `Recorder` ask of a module that runs a whole MoE layer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,10 @@ class Layer(nn.Module):
     """The base of `MoE`, of split layers and of patched blocks."""
 
     _route_hook: Callable[[Tensor], None] | None = None  # is given the expert ids of each call
-    _graphed = False  # a CUDA graph holds a call, whose replays no later hook will see
+    _graphed = False  # a CUDA graph holds a call, whose replays see no later hook or adapter slot
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_graphed": False})  # no graph holds a copy
 
     def example_calls(self, tokens: int) -> list[Call]:
         """The calls that `forward` makes for so many tokens, which `warmup` compiles."""

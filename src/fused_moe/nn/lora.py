@@ -16,17 +16,17 @@ from fused_moe.core.origin import Origin, matrix_sizes
 from fused_moe.core.roles import ADAPTERS, FACTORS, MATRICES, RANKS
 from fused_moe.core.spec import Spec
 from fused_moe.nn import idle_slots as idle
+from fused_moe.nn.layer import Layer
 
 MAX_SLOTS = 1024
 _ALIGNMENT = 8  # of a stored rank, so that B's rows start on 16 bytes
 
 
-class Adaptable(nn.Module):
+class Adaptable(Layer):
     """The part of `MoE` that manages its adapters."""
 
     origin = Origin()
     _slotted = False  # it has, or has had, slots
-    _captured = False  # a CUDA graph holds the slots' addresses
 
     @property
     def spec(self) -> Spec:
@@ -90,7 +90,7 @@ class Adaptable(nn.Module):
         if slot is not None:
             _require_slot(slot)
         for name in self._adapted():
-            if slot is None and not self._captured:
+            if slot is None and not self._graphed:
                 for key in FACTORS[name]:
                     delattr(self, key)
             else:
@@ -117,10 +117,6 @@ class Adaptable(nn.Module):
         super().__setstate__(state)
         if self._slotted:  # a copy registers no parameter
             idle.protect(self)
-
-    def _note_capture(self, x: Tensor) -> None:
-        if not torch.compiler.is_compiling() and x.is_cuda and torch.cuda.is_current_stream_capturing():
-            self._captured = bool(self._adapted())
 
     def _adapted(self) -> list[str]:
         return [name for name in RANKS if FACTORS[name][0] in self._parameters]
@@ -176,7 +172,7 @@ class Adaptable(nn.Module):
                 )
                 if old is None or old.shape != shape or old.dtype != kind:
                     advice = "call reserve_lora with room for every adapter before capturing"
-                    require(not self._captured, f"{key} must grow, but a CUDA graph holds it; {advice}")
+                    require(not self._graphed, f"{key} must grow, but a CUDA graph holds the layer; {advice}")
                     grown[key] = _enlarged(old, shape, kind, self.tensors["up"].device)
         for key, tensor in grown.items():
             self._slotted = True

@@ -16,7 +16,6 @@ from fused_moe.core.roles import ADAPTERS, EXACT, HELD, MATRICES, PARAMETERS, PL
 from fused_moe.core.spec import FLOATS, Spec, matrix_of
 from fused_moe.formats.packed import Packed
 from fused_moe.nn import attributes, initialization, packing
-from fused_moe.nn.layer import Layer
 from fused_moe.nn.lora import Adaptable, Origin
 from fused_moe.runtime.explain import explain
 
@@ -52,7 +51,7 @@ class Norm:
     offset: float = 0.0
 
 
-class MoE(Adaptable, Layer):
+class MoE(Adaptable):
     """A Mixture-of-Experts layer that runs in one launch. It shares the tensors that it is given.
 
     router [E, H], or None when every call brings logits or ids; gate and up [E, I, H]; down [E, H, I].
@@ -307,8 +306,6 @@ class MoE(Adaptable, Layer):
         tensors = {"x": x, **self._parameters, **self._buffers, packing.NAME: None}
         if self._computes:
             tensors = attributes.with_computed(self, tensors)
-        if self._slotted:
-            self._note_capture(x)
         routed = logits is not None or ids is not None or weights is not None
         if not (routed or outputs) and valid is None and adapters is None and protect is None:
             return self._run_routed(self._options, tensors)[0]

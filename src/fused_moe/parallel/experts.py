@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe.nn import io
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
 from fused_moe.core.call import Call, example_inputs, inputs_of
 from fused_moe.core.options import Options, options_with
 from fused_moe.core.roles import Stage
+from fused_moe.nn import io
 from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
@@ -65,9 +65,7 @@ class ExpertParallel(shards.Shard):
             return _placement(placement, index, count, group).ranks[dist.get_rank(group)]
 
         self = cls.__new__(cls)
-        self._set_up(
-            lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index
-        )
+        self._set_up(lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index)
         return self
 
     def _set_up(
