@@ -8,6 +8,7 @@ from fused_moe.integrations.transformers.pretrained import from_pretrained
 from fused_moe.integrations.transformers.quantization import dequantize, quantize
 from fused_moe.integrations.transformers.registration import register as _register_with_transformers
 from fused_moe.nn.balance import GlobalBalance, balance_loss
+from fused_moe.nn.block import Block
 from fused_moe.nn.flops import register as _register_with_flop_counter
 from fused_moe.nn.io import load, save, save_lora
 from fused_moe.nn.moe import Biases, MoE, Norm, Shared
@@ -21,6 +22,7 @@ from fused_moe.runtime.warming import warmup
 __all__ = [
     "Activation",
     "Biases",
+    "Block",
     "ExpertParallel",
     "GlobalBalance",
     "Grid",

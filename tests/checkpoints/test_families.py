@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import json
 from unittest import mock
 
@@ -12,7 +13,7 @@ from fused_moe import load
 from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.integrations.transformers.patch import patch
-from tests.support.family_blocks import TYPES, feed_forward, tokens
+from tests.support.family_blocks import SOME_TYPES, TYPES, feed_forward, tokens
 from tests.support.tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -31,7 +32,7 @@ from tests.support.tiny_models import (
 DISTINCT = [
     "mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "olmoe",
     "granitemoe", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "gpt_oss", "llama4_text", "dbrx",
-    "nemotron_h", "lfm2_moe", "longcat_flash",
+    "nemotron_h", "lfm2_moe", "longcat_flash", "mistral4",
 ]  # fmt: skip
 VARIANTS = [
     ("qwen2_moe", {"norm_topk_prob": True, "hidden_act": "gelu"}),
@@ -41,10 +42,16 @@ VARIANTS = [
     ("deepseek_v3", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
     ("deepseek_v3", {"n_shared_experts": 0}),
     ("granitemoeshared", {"shared_intermediate_size": 0}),
+    ("ernie4_5_moe", {"moe_num_shared_experts": 0}),
+    ("cohere2_moe", {"num_shared_experts": 0, "expert_selection_fn": "sigmoid"}),
     ("longcat_flash", {"zero_expert_num": 0}),
     ("llama4_text", {"num_experts_per_tok": 2}),
     ("dbrx", {"ffn_config": {"ffn_hidden_size": 8, "moe_top_k": 2, "moe_normalize_expert_weights": None}}),
 ]
+OTHER_FORMULAS = {
+    "minimax", "flex_olmo", "longcat_flash", "deepseek_v4", "glm5_next_text", "afmoe", "axk2", "beam",
+    "cohere2_moe", "qwen4_exp_text", "qwen4_moe_text",
+}  # fmt: skip
 CASES = [(name, {}) for name in TYPES] + VARIANTS
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element")
 
@@ -60,14 +67,14 @@ def test_load_equals_the_stock_block(model_type, changes, tmp_path):
         assert read_shape(folder) == layer.spec.shape
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", SOME_TYPES)
 def test_block_equals_the_decoder_layer_without_attention(model_type, tmp_path):
     model = tiny_model(model_type)
     for name, tensor in decoder_layer(model).named_parameters():
         if name.endswith(("o_proj.weight", "o_proj.bias", "out_proj.weight")):
             tensor.zero_()
     model.save_pretrained(tmp_path)
-    if model_type in ("minimax", "flex_olmo", "longcat_flash"):
+    if model_type in OTHER_FORMULAS:
         with pytest.raises(ValueError, match="another formula"):
             load(tmp_path, 1, block=True)
         return
@@ -92,7 +99,7 @@ def test_a_patched_block_is_one_op_with_the_same_results(model_type, changes):
         assert ours.dtype == theirs.dtype and error(ours, theirs) < 1e-5
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", SOME_TYPES)
 def test_a_patched_model_gives_the_same_outputs(model_type):
     stock, ids = tiny_model(model_type), torch.randint(64, (2, 8))
     model = copy.deepcopy(stock)
@@ -157,11 +164,12 @@ def keys_read_by_the_block(model):
 
     stock = type(config).__getattribute__
     with mock.patch.object(type(config), "__getattribute__", watched):
-        type(block_of(model))(config)
+        kind = type(block_of(model))
+        kind(config, *[1] * ("layer_idx" in inspect.signature(kind).parameters))
     return read
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", SOME_TYPES)
 def test_load_obeys_or_refuses_each_key_that_the_stock_block_reads(model_type, tmp_path):
     """A wrong count contradicts the tensors, so this changes the flags, factors and activations."""
     model, x = tiny_model(model_type), tokens()

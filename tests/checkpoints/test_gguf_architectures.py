@@ -7,7 +7,16 @@ from fused_moe import load
 from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from tests.support.gguf_files import decode, encode, write
-from tests.support.tiny_models import EXPERTS, TOP_K, block_of, decoder_layer, error, first, tiny_model
+from tests.support.tiny_models import (
+    EXPERTS,
+    TOP_K,
+    block_of,
+    decoder_layer,
+    error,
+    first,
+    tiny_model,
+    transformers,
+)
 
 # The metadata is what llama.cpp's converter writes for these configs.
 _COUNTS = {"expert_count": EXPERTS, "expert_used_count": TOP_K}
@@ -44,7 +53,27 @@ CASES = [
     ("dbrx", "dbrx", {}, {"attention.layer_norm_epsilon": 1e-5}),
     ("nemotron_h_moe", "nemotron_h", {}, _UNNAMED | _GROUPS),
     ("gpt-oss", "gpt_oss", {}, {}),
+    ("deepseek4", "deepseek_v4", {}, _UNNAMED | {"expert_gating_func": 4, "swiglu_clamp_exp": [1.0, 3.0]}),
+    ("kimi-linear", "kimi_linear", _UNGROUPED, _SCALE | {"expert_gating_func": 2}),
+    ("minimax-m3", "minimax_m3_vl_text", {"swiglu_limit": 7.0}, _UNNAMED | {"expert_gating_func": 2}),
+    ("mistral4", "mistral4", {}, _UNNAMED | _GROUPS),
+    (
+        "step35",
+        "step3p5",
+        {},
+        _UNNAMED | dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), (0.0, 3.0)),
+    ),
+    ("mimo2", "mimo_v2_flash", _UNGROUPED | {"routed_scaling_factor": None}, {}),
+    ("ernie4_5-moe", "ernie4_5_moe", {}, {}),
+    ("hunyuan-moe", "hunyuan_v1_moe", {}, {}),
+    ("hy_v3", "hy_v3", {}, _UNNAMED),
+    ("afmoe", "afmoe", {}, _UNNAMED | {"expert_gating_func": 2}),
+    ("bailingmoe3", "bailing_hybrid", {}, _V3),
+    ("deepseek2-ocr", "deepseek_ocr2_text", {}, _SCALE),
+    ("laguna", "laguna", {}, _UNNAMED),
+    ("mellum", "mellum", {}, {}),
 ]
+INSTALLED = [case for case in CASES if case[1] in transformers.CONFIG_MAPPING]
 NORMS = {
     **dict.fromkeys(("qwen3next", "qwen35moe", "glm4moe", "gpt-oss"), "post_attention_norm"),
     "dbrx": "attn_output_norm",
@@ -62,11 +91,16 @@ def converted(architecture, model, kind="F32"):
     )
     names = {"router": "ffn_gate_inp.weight", "router_bias": "ffn_gate_inp.bias"}
     names |= {"select_bias": "exp_probs_b.bias", "shared_router": "ffn_gate_inp_shexp.weight"}
+    if architecture == "hy_v3":
+        names["select_bias"] = "exp_probs_b"
     for role in ("gate", "up", "down"):
         names |= {role: f"ffn_{role}_exps.weight", f"{role}_bias": f"ffn_{role}_exps.bias"}
         names |= {f"shared_{role}": f"ffn_{role}_shexp.weight"}
     tensors = {names[role]: view.squeeze(0) for role, view in views.items()}
-    tensors[NORMS.get(architecture, "ffn_norm") + ".weight"] = outside[family.norm.name] + family.norm.offset
+    if architecture == "ernie4_5-moe":
+        tensors["exp_probs_b.bias"] = stored["select_bias"]
+    if norm := family.norm:
+        tensors[NORMS.get(architecture, "ffn_norm") + ".weight"] = outside[norm.name] + norm.offset
     encoded = {}
     for name, tensor in tensors.items():
         matrix = name.endswith(("exps.weight", "shexp.weight")) and tensor.ndim > 1
@@ -76,10 +110,11 @@ def converted(architecture, model, kind="F32"):
 
 
 def test_every_architecture_has_a_case():
-    assert {case[0] for case in CASES} == {row.gguf.architecture for row in FAMILIES.values() if row.gguf}
+    tested = {case[0] for case in CASES} | {"gemma4", "kimi-k3"}  # those in test_blocks.py
+    assert tested == {row.gguf.architecture for row in FAMILIES.values() if row.gguf}
 
 
-@pytest.mark.parametrize(("architecture", "model_type", "changes", "metadata"), CASES)
+@pytest.mark.parametrize(("architecture", "model_type", "changes", "metadata"), INSTALLED)
 def test_a_file_equals_the_stock_layer(architecture, model_type, changes, metadata, tmp_path):
     model, seen = tiny_model(model_type, **changes), []
     metadata = _COUNTS | metadata
@@ -95,6 +130,8 @@ def test_a_file_equals_the_stock_layer(architecture, model_type, changes, metada
     layer = load(path, 1)
     assert error(layer(x), expected) < 1e-5
     assert read_shape(path) == layer.spec.shape
+    if FAMILIES[model_type].norm is None:
+        return
 
     for name, tensor in decoder.named_parameters():
         if name.endswith(("o_proj.weight", "o_proj.bias", "out_proj.weight")):

@@ -10,7 +10,7 @@ from fused_moe import load, save
 from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.formats.packed import Packed
-from tests.support.family_blocks import TYPES, feed_forward, tokens
+from tests.support.family_blocks import SOME_TYPES, feed_forward, tokens
 from tests.support.peak_memory import peak_over_layer
 from tests.support.quantized_files import (
     BLOCK,
@@ -39,7 +39,7 @@ def same_results(quantized, plain, **arguments):
 
 
 @pytest.mark.parametrize("original", [True, False])
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", SOME_TYPES)
 def test_fp8_blocks_in_every_family(model_type, original, tmp_path):
     model = tiny_model(model_type)
     fp8, plain = fp8_twins(model, tmp_path, (16, 16), save_original_format=original)

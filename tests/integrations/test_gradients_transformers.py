@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fused_moe
-from fused_moe.checkpoints.families import FAMILIES
+from tests.support.family_blocks import SOME_TYPES
 from tests.support.granite import GRANITE, TEXT
 from tests.support.tiny_models import HIDDEN, block_of, error, first, tiny_model, transformers
 
@@ -33,7 +33,7 @@ def compare_blocks(model, stock, run=lambda block: block, tolerance=1e-4):
     assert_same_gradients(block_of(model), block_of(stock), tolerance)
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name != "kimi_k2"])
+@pytest.mark.parametrize("model_type", SOME_TYPES)
 def test_every_family(model_type):
     model, stock = pair(model_type)
     assert fused_moe.patch(model)

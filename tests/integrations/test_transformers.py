@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch import nn
 
+from fused_moe import Recorder, quantize
 from fused_moe.integrations.transformers.patch import patch, unpatch
 from fused_moe.integrations.transformers.registration import register
 from fused_moe.runtime.dispatch import decode
@@ -196,6 +197,9 @@ class Adapter(nn.Module):
     def weight(self):
         return self.base.weight
 
+    def forward(self, x):
+        return self.base(x) + self.extra
+
 
 def add_adapter(block):
     block.shared_expert.up_proj = Adapter(block.shared_expert.up_proj)
@@ -228,20 +232,84 @@ def clamp_secretly(block):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (add_adapter, "no place for its shared_expert.up_proj.extra"),
-        (add_hook, "gate has a forward hook"),
-        (subclass_router, "its gate is a Mine"),
         (replace_forward, "experts has had its forward replaced"),
-        (mix_activations, "different activations"),
         (quantise, "down must be torch.float32"),
         (clamp_secretly, "activation of Qwen2MoeExperts"),
     ],
 )
-def test_a_changed_block_is_refused_and_nothing_is_patched(stock, change, reason):
+def test_changed_experts_are_refused_and_nothing_is_patched(stock, change, reason):
     change(block_of(stock))
     with pytest.raises(ValueError, match=f"model.layers.1.mlp: .*{reason}"):
         patch(stock)
     assert unpatch(stock) == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (add_adapter, "no place for its shared_expert.up_proj.extra"),
+        (add_hook, "gate has a forward hook"),
+        (subclass_router, "its gate is a Mine"),
+        (mix_activations, "different activations"),
+    ],
+)
+def test_around_any_other_change_the_experts_are_fused(model, stock, change, reason, caplog):
+    change(block_of(model))
+    change(block_of(stock))
+    patched = patch(model)
+    assert patched == 2 and patched.whole == ["model.layers.0.mlp"]
+    assert reason in patched.experts_only["model.layers.1.mlp"]
+    assert "1 of 2 blocks" in caplog.text and reason in caplog.text
+    assert launches(model) == 2 and same(model, stock)
+    assert unpatch(model) == 2 and launches(model) == 0
+
+
+def test_a_refusal_leaves_an_earlier_patch_as_it_was(model):
+    handle = block_of(model).gate.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="batch_invariant needs the router"):
+        patch(model, batch_invariant=True)
+    assert patch(model).experts_only
+    handle.remove()
+    with pytest.raises(ValueError, match="prune_below"):
+        patch(model, prune_below=2)
+    assert launches(model) == 2
+    assert len(patch(model).whole) == 2
+
+
+def test_fused_experts_train_compile_copy_and_are_recorded(compile_whole):
+    stock = tiny_model("phimoe").requires_grad_()
+    patch(model := copy.deepcopy(stock))
+    torch.save(model, buffer := io.BytesIO())
+    buffer.seek(0)
+    model = torch.load(buffer, weights_only=False)
+    assert launches(model) == 2
+    for one in (model, stock):
+        one(IDS, labels=IDS).loss.backward()
+    for ours, theirs in zip(block_of(model).parameters(), block_of(stock).parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    x, experts = torch.randn(1, 4, HIDDEN), block_of(model).experts
+    assert error(compile_whole(block_of(model))(x), block_of(stock)(x)) < 1e-5
+    with Ops() as ops:
+        experts(x[0], torch.tensor([[0, 1]] * 4), torch.rand(4, 2))
+    assert decode(*ops.last_arguments).describe() == experts.example_calls(4)[0].describe()
+    with Recorder(model) as ours, Recorder(stock) as theirs:
+        model(IDS), stock(IDS)
+    assert ours.recording().counts.any() and torch.equal(ours.recording().counts, theirs.recording().counts)
+
+
+def test_a_model_is_never_quantised_in_part():
+    patch(model := tiny_model("deepseek_v4"))
+    with pytest.raises(ValueError, match=r"tid2eid.*only a block that is one launch"):
+        quantize(model, "int8")
+    assert launches(model) == 2
+
+
+def test_peft_adapts_fused_experts():
+    from tests.support.lora_models import wrap
+
+    stock = wrap(tiny_model("phimoe"), target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    patch(model := copy.deepcopy(stock))
+    assert launches(model) == 2 and same(model, stock)
 
 
 @pytest.mark.parametrize(
@@ -270,11 +338,7 @@ def test_patch_obeys_the_live_router_not_the_config(model, stock):
 @pytest.mark.parametrize(
     ("model_type", "changes", "reason"),
     [
-        ("phimoe", {}, "PhimoeSparseMoeBlock is of no family.*set_experts_implementation"),
-        ("jetmoe", {}, "is of no family that patch knows$"),
         ("mixtral", {"hidden_act": "mish"}, "activation of MixtralExperts .Mish"),
-        ("nemotron_h", {"moe_latent_size": 8}, "fc1_latent_proj"),
-        ("deepseek_v2", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),
         (
             "dbrx",
             {"ffn_config": {"ffn_hidden_size": 8, "moe_normalize_expert_weights": 2.0}},
@@ -285,6 +349,25 @@ def test_patch_obeys_the_live_router_not_the_config(model, stock):
 def test_other_arithmetic_is_refused(model_type, changes, reason):
     with pytest.raises(ValueError, match=reason):
         patch(tiny_model(model_type, **changes))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "reason"),
+    [
+        ("gemma4_text", {}, "Gemma4TextDecoderLayer is of no family"),
+        ("deepseek_v4", {}, "gate.tid2eid"),
+        ("nemotron_h", {"moe_latent_size": 8}, "fc1_latent_proj"),
+        ("step3p5", {"swiglu_limits_shared": [0, 1.0]}, "different activations"),
+        ("deepseek_v2", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),
+        ("laguna", {"moe_router_logit_softcapping": 50.0}, "softcapping"),
+        ("cohere2_moe", {"shared_expert_combination_strategy": "average"}, "average"),
+    ],
+)
+def test_a_model_whose_blocks_are_more_than_one_launch(model_type, changes, reason):
+    stock = tiny_model(model_type, **changes)
+    patched = patch(model := copy.deepcopy(stock))
+    assert any(reason in each for each in patched.experts_only.values()), patched.experts_only
+    assert launches(model) == patched and error(model(IDS)[0], stock(IDS)[0]) < 1e-4
 
 
 @pytest.mark.parametrize("target", ["classifier", "experts.gate_up_proj"])

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 import sys
 import textwrap
 
@@ -36,7 +37,7 @@ def wrapped(function):
 
 def on_class(path, name="forward", decorate=wrapped):
     def change(block, monkeypatch):
-        kind = getattr(block, "_stock", type(block)) if not path else type(block.get_submodule(path))
+        kind = getattr(module := block.get_submodule(path), "_stock", type(module))
         monkeypatch.setattr(kind, name, decorate(getattr(kind, name)))
 
     return change
@@ -118,14 +119,29 @@ CHANGES = {
     "parametrization": (QWEN, parametrize, "parametrization"),
     "tensor subclass": (QWEN, subclass_weight, "Rounded"),
 }
+IN_THE_EXPERTS = ["experts' class", "gating", "class's gating", "activation's hook", "implementation"]
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_before_the_patch_is_refused(name, monkeypatch):
+def test_a_change_before_the_patch_is_obeyed_or_refused(name, monkeypatch):
     model_type, change, reason = CHANGES[name]
     change(block := block_of(tiny_model(model_type)), monkeypatch)
-    with pytest.raises(ValueError, match=reason):
-        patch(block)
+    if name in IN_THE_EXPERTS or not hasattr(block.experts, "has_gate"):
+        with pytest.raises(ValueError, match=reason):
+            patch(block)
+        return
+    expected = block(x := tokens())
+    (cause,) = patch(block).experts_only.values()
+    assert re.search(reason, cause) and error(block(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", IN_THE_EXPERTS)
+def test_a_change_to_fused_experts_is_refused(name, monkeypatch):
+    block, (_, change, reason) = block_of(tiny_model("phimoe")), CHANGES[name]
+    patch(block)
+    change(block, monkeypatch)
+    with pytest.raises(ValueError, match=f"(?i){reason}"):
+        block(tokens())
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -208,14 +224,15 @@ def test_a_setting_of_a_later_version_is_refused_unless_it_is_off(read, monkeypa
     block.gate.softcap = 100.0
     with pytest.raises(ValueError, match="has a new softcap"):
         block(x)
-    with pytest.raises(ValueError, match="gate uses softcap"):
-        patch(block)
+    assert "gate uses softcap" in str(patch(block).experts_only)
 
 
 def test_new_arithmetic_of_a_later_version_is_refused(monkeypatch):
     block = block_of(tiny_model(QWEN))
     release(monkeypatch, block.gate, LOGITS, f"{LOGITS} / 2")
-    with pytest.raises(ValueError, match="Qwen2MoeSparseMoeBlock computes something else"):
+    assert "Qwen2MoeSparseMoeBlock computes something else" in str(patch(block).experts_only)
+    release(monkeypatch, tiny_model(QWEN).model.layers[0].mlp.experts, "return final", "return 2 * final")
+    with pytest.raises(ValueError, match="Qwen2MoeExperts computes something else"):
         patch(block)
 
 

@@ -82,6 +82,13 @@ def test_the_patched_block_equals_the_stock_one(model_type, arguments, pretraine
     assert agree(patched(stock), stock)
 
 
+def test_fp8_experts_are_fused_where_the_router_cannot_be(pretrained):
+    stock = pretrained()
+    block_of(stock).gate.register_forward_hook(lambda *_: None)
+    assert patch(model := copy.deepcopy(stock)).experts_only
+    assert agree(model, stock)
+
+
 def test_a_call_is_one_op_on_the_models_own_codes(pretrained):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128}
     stock = pretrained(dtype=torch.bfloat16, block=(128, 128), changes=sizes)

@@ -1,11 +1,27 @@
 """The families that transformers has classes for, and what their stock blocks compute."""
 
+import pytest
 import torch
 
 from fused_moe.checkpoints.families import FAMILIES
-from tests.support.tiny_models import HIDDEN, block_of, decoder_layer, first
+from tests.support.tiny_models import HIDDEN, block_of, decoder_layer, first, transformers
 
-TYPES = [name for name in FAMILIES if name != "kimi_k2"]  # Kimi-K2 has no class of its own
+# Those whose block is one launch. transformers 5.17 has an Aria of another build.
+TYPES = [
+    name
+    for name, family in FAMILIES.items()
+    if name in transformers.CONFIG_MAPPING
+    and family.block
+    and name not in ("kimi_k2", "hy_v4", "hy_v4_vl_text")
+]
+_RECENT = list(FAMILIES)[list(FAMILIES).index("gemma4_text") :]
+# For tests that take long: the table's later rows only repeat mechanisms, so they wait for the slow suite.
+# A talker takes no token ids.
+SOME_TYPES = [
+    pytest.param(name, marks=pytest.mark.slow) if name in _RECENT else name
+    for name in TYPES
+    if "talker" not in name
+]
 
 
 def tokens(count=24):

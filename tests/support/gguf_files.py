@@ -60,6 +60,7 @@ def write(path, architecture, metadata, tensors, **options):
     writer.add_token_list(["a", "bc", "é"])
     writer.add_token_types([1, 1, 3])
     for key, value in metadata.items():
+        value = list(value) if isinstance(value, tuple) else value
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{architecture}.{key}", value, kind)
     for name, (data, kind) in tensors.items():

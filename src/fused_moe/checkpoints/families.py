@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fused_moe.checkpoints.layer import Outside
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.options import Activation, Groups, Options
+from fused_moe.core.roles import OUTSIDE
 from fused_moe.core.spec import MAX_EXPERTS, Shape
 
 # By transformers' names.
@@ -25,6 +27,8 @@ ACTIVATIONS = {
 _CLAMPS = ("swiglu_alpha", "swiglu_limit", "mlp_gate_softcap", "mlp_up_softcap")
 _FP8_ACTIVATION = "hidden_activation"
 _TOP_K = ("num_experts_per_tok", "moe_top_k", "moe_topk")
+_LATENT = "moe_latent_size"
+_SHARED_LIMIT = "swiglu_limit_shared"  # only GGUF files have one
 
 
 def _value(given: Any, read: Callable[[str], Any]) -> Any:
@@ -42,25 +46,37 @@ class Routing:
     grouped: bool = False  # by `n_group` and `topk_group`
     identity_experts: int | str = 0
     weight_on_input: bool = False
+    best: int = 0  # how many scores rank a group, if that does not follow from `score`
+    only: Mapping[str, Any] = field(default_factory=dict)  # keys at whose other values the rule differs
 
     def __call__(self, settings: Settings) -> Options:
         """`load` passes the config, and `patch` the attributes of the live router."""
+        _require_values(settings, self.only)
+        keys = ("n_group", "topk_group")
         return Options(
             settings.count(*_TOP_K),
             score=self.score,
             renormalize=_value(self.renormalize, settings.flag),
             scale=_value(self.scale, settings.number),
             epsilon=self.epsilon,
-            groups=read_groups(settings, self.score, "n_group", "topk_group") if self.grouped else None,
+            groups=read_groups(settings, self.score, *keys, self.best) if self.grouped else None,
             identity_experts=_value(self.identity_experts, settings.count_or_zero),
             weight_on_input=self.weight_on_input,
         )
 
 
-def read_groups(settings: Settings, score: str, count_key: str, keep_key: str) -> Groups | None:
+def _require_values(settings: Settings, values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        found = settings.values.get(key, value)
+        require(found == value, f"{settings.origin} sets {key} to {found!r}; only {value!r} is supported")
+
+
+def read_groups(
+    settings: Settings, score: str, count_key: str, keep_key: str, best: int = 0
+) -> Groups | None:
     """DeepSeek-V2 ranks a group by its best softmax score, and V3 by its best two sigmoid scores."""
     count, keep = settings.count(count_key), settings.count(keep_key)
-    return None if keep == count else Groups(count, keep, best=1 if score == "softmax" else 2)
+    return None if keep == count else Groups(count, keep, best or (1 if score == "softmax" else 2))
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,7 @@ class InputNorm:
     kind: str = "rms"
     offset: float = 0.0
     residual: str | float = 1.0
+    other_name: str = ""  # in the checkpoints of a family that has two
 
 
 @dataclass(frozen=True)
@@ -81,13 +98,16 @@ class Gguf:
     architecture: str
     config: Mapping[str, Any] = field(default_factory=dict)  # what llama.cpp assumes, by transformers' keys
     norm: str = "ffn_norm"  # the tensor of the norm before the block
+    keys: Mapping[str, str] = field(default_factory=dict)  # transformers' key -> that of the metadata
+    names: Mapping[str, str] = field(default_factory=dict)  # role -> tensor, where it is not the usual one
+    dense: bool = False  # an MoE layer has a dense MLP too, which is no part of the block
 
 
 @dataclass(frozen=True)
 class Family:
     """Models whose MoE blocks compute alike and name their tensors alike."""
 
-    block: str  # transformers' class
+    block: str  # transformers' class; empty if `patch` can never make it one launch
     routing: Callable[[Settings], Options]
     memory: Layout  # transformers' parameters
     disk: Layout  # the released checkpoints
@@ -102,6 +122,13 @@ class Family:
     returns: tuple[str, ...] = ("y",)  # what the block's `forward` returns
     flattens: bool = False  # it returns [tokens, H], whatever the input's shape
     declares_transposed: bool = False  # its experts have `is_transposed`, which PEFT reads
+    others: tuple[Layout, ...] = ()  # further spellings on disk
+    spellings: Mapping[str, str] = field(default_factory=dict)  # a key that rows use -> the family's own
+    per_layer: tuple[str, ...] = ()  # keys that may hold a list, with a value for each decoder layer
+    shared_activation: Callable[[Settings], Activation] | None = None  # if it is not the routed experts'
+    outside: Mapping[str, str] = field(
+        default_factory=dict
+    )  # role of `OUTSIDE` -> name, where a layer has it
 
     def like(self, block: str, gguf: Gguf | None = None, **changes: Any) -> "Family":
         """The row of another family, which differs from this one only so."""
@@ -109,7 +136,17 @@ class Family:
 
     def naming(self, prefix: str | None = None, **names: str) -> "Family":
         """With these tensors added or renamed, both in memory and on disk."""
-        return replace(self, memory=self.memory.but(prefix, **names), disk=self.disk.but(prefix, **names))
+        return self._with_layouts(lambda layout: layout.but(prefix, **names))
+
+    def _with_layouts(self, change: Callable[[Layout], Layout]) -> "Family":
+        others = tuple(map(change, self.others))
+        return replace(self, memory=change(self.memory), disk=change(self.disk), others=others)
+
+    def without(self, *roles: str) -> "Family":
+        """With these tensors neither in memory nor on disk."""
+        return self._with_layouts(
+            lambda layout: replace(layout, names={k: v for k, v in layout.names.items() if k not in roles})
+        )
 
     @property
     def router(self) -> str:
@@ -125,27 +162,62 @@ class Family:
         return Shape(hidden, width, experts, top_k, shared_width=shared)
 
     def with_defaults(self, settings: Settings) -> Settings:
-        """`settings`, with transformers' values for the keys that they omit."""
-        return replace(settings, values={"hidden_act": "silu", **self.defaults, **settings.values})
+        """`settings`, with transformers' values for the keys that they omit, under the keys that rows use."""
+        values = {"hidden_act": "silu", **self.defaults, **settings.values}
+        values |= {key: values[own] for key, own in self.spellings.items() if own in values}
+        return replace(settings, values=values)
+
+    def at(self, settings: Settings, layer: int) -> Settings:
+        """`settings`, with one decoder layer's value in place of each list."""
+        values = {key: settings.values.get(key) for key in self.per_layer}
+        lists = {key: each for key, each in values.items() if isinstance(each, list | tuple)}
+        for key, each in lists.items():
+            require(not each or 0 <= layer < len(each), f"{key} in {settings.origin} has no layer {layer}")
+        own = {key: each[layer] if each else None for key, each in lists.items()}
+        return replace(settings, values={**settings.values, **own})
+
+    def latent(self, settings: Settings) -> int:
+        """The hidden size of latent experts, or zero."""
+        return settings.count(_LATENT) if "latent_in" in self.outside and settings.values.get(_LATENT) else 0
+
+    def of_layer(self, settings: Settings, layer: int, block: bool) -> tuple["Family", Outside | None]:
+        """The row with all of one layer's tensors, and the settings of what its launch leaves out."""
+        values, latent = settings.values, self.latent(settings)
+        held = dict.fromkeys(OUTSIDE, True) | dict.fromkeys(("latent_in", "latent_out"), bool(latent))
+        held["latent_norm"] = bool(latent and values.get("latent_moe_use_norm"))
+        if "hash_table" in self.outside:
+            kind = values.get("mlp_layer_types")
+            count = settings.typed("num_hash_layers", int) if "num_hash_layers" in values else _HASHED_LAYERS
+            held["hash_table"] = kind == "hash_moe" if kind else layer < count
+        names = {role: name for role, name in self.outside.items() if held[role]}
+        routed = self._activation(settings)
+        shared = self.shared_activation(settings) if self.shared_activation else routed
+        if not names and shared == routed:
+            return self, None
+        require(not block, f"block=True needs a block that is one launch, and layer {layer} is more")
+        epsilon = settings.number("rms_norm_eps") if names.keys() & {"latent_norm", "router_norm"} else 0.0
+        family = self.without("select_bias") if "hash_table" in names else self
+        return family.naming(**names), Outside(shared, epsilon)
+
+    def _activation(self, settings: Settings) -> Activation:
+        given = self.activation
+        return _activation(settings, given) if isinstance(given, str) else given(settings)
 
     def options(self, settings: Settings, block: bool) -> Options:
         """The options that a config gives, with the input norm and the residual if `block`."""
-        for key, value in {
-            **{key: None for key in _CLAMPS if key not in self.defaults},
-            **self.assumes,
-        }.items():
-            found = settings.values.get(key, value)
-            require(found == value, f"{settings.origin} sets {key} to {found!r}; only {value!r} is supported")
-        given = self.activation
-        activation = _activation(settings, given) if isinstance(given, str) else given(settings)
+        _require_values(
+            settings, {**{key: None for key in _CLAMPS if key not in self.defaults}, **self.assumes}
+        )
+        activation = self._activation(settings)
         if settings.values.get(_FP8_ACTIVATION):
             agreed = _activation(settings, _FP8_ACTIVATION) == activation
             require(agreed, f"{_FP8_ACTIVATION} in {settings.origin} is not the activation of its experts")
         options = replace(self.routing(settings), activation=activation)
         if not block:
             return options
-        if (norm := self.norm) is None:
-            raise ValueError(f"block=True needs x + moe(norm(x)), and {self.block} sits in another formula")
+        if (norm := self.norm) is None or settings.values.get("attn_res_block_size"):  # as Kimi-K3 has
+            name = self.block or "this block"
+            raise ValueError(f"block=True needs x + moe(norm(x)), and {name} sits in another formula")
         epsilon, residual = _value(norm.epsilon, settings.number), _value(norm.residual, settings.number)
         return replace(
             options, norm=norm.kind, norm_epsilon=epsilon, norm_offset=norm.offset, residual=residual
@@ -167,6 +239,50 @@ def _gpt_oss_activation(settings: Settings) -> Activation:
     return Activation(alpha=alpha, limit=limit, up_offset=1.0)
 
 
+def _limit(settings: Settings, key: str) -> float | None:
+    return settings.number(key) if settings.values.get(key) else None
+
+
+def _clamped(settings: Settings, key: str = "swiglu_limit") -> Activation:
+    return replace(_activation(settings, "hidden_act"), limit=_limit(settings, key))
+
+
+def _deepseek_v4_shared_activation(settings: Settings) -> Activation:
+    return _clamped(settings, _SHARED_LIMIT if _SHARED_LIMIT in settings.values else "swiglu_limit")
+
+
+def _clamped_silu(settings: Settings) -> Activation:
+    """Its routed experts ignore `hidden_act`, and its shared one does not."""
+    _require_values(settings, {"hidden_act": "silu"})
+    return _clamped(settings)
+
+
+def _clamped_after(key: str) -> Callable[[Settings], Activation]:
+    def read(settings: Settings) -> Activation:
+        limit = _limit(settings, key)
+        return replace(_activation(settings, "hidden_act"), limit=limit, clamp_after=limit is not None)
+
+    return read
+
+
+def _kimi_activation(settings: Settings) -> Activation:
+    if settings["hidden_act"] != "situ":
+        return _activation(settings, "hidden_act")
+    softcap, up_softcap = (_limit(settings, f"activation_situ_{key}") for key in ("beta", "linear_beta"))
+    return Activation(softcap=softcap or 1.0, up_softcap=up_softcap)
+
+
+def _mimo_routing(settings: Settings) -> Options:
+    """Its released configs have a scale of null."""
+    return replace(_V3_ROUTING, scale=1.0 if settings[_SCALE] is None else _SCALE)(settings)
+
+
+def _cohere_routing(settings: Settings) -> Options:
+    score = settings.choice("expert_selection_fn", ("softmax", "sigmoid"))
+    only = {"shared_expert_combination_strategy": "sum"} if settings["num_shared_experts"] else {}
+    return Routing(score, True if score == "softmax" else _RENORMALIZE, only=only)(settings)
+
+
 def _dbrx_activation(settings: Settings) -> Activation:
     function = settings.within("ffn_act_fn")
     return _activation(function, "name") if "name" in function.values else Activation()
@@ -183,7 +299,7 @@ def _deepseek_v2_routing(settings: Settings) -> Options:
 
 def _linears(module: str, roles: str = "", **names: str) -> dict[str, str]:
     names = names or {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-    return {roles + role: f"{module}.{name}.weight" for role, name in names.items()}
+    return {roles + role: f"{module}.{name}.weight".removeprefix(".") for role, name in names.items()}
 
 
 _RENORMALIZE, _SCALE = "norm_topk_prob", "routed_scaling_factor"
@@ -192,10 +308,18 @@ _POST_ATTENTION = "post_attention_norm"
 _BIAS = "e_score_correction_bias"
 _ROUTER = {"router": "gate.weight"}
 _UNGATED = {"up": "up_proj", "down": "down_proj"}
+_WEIGHTS = {"gate": "w1", "up": "w3", "down": "w2"}
+_SHARED = _linears("shared_experts", "shared_")
+_NUMBERED_SHARED = _linears("shared_experts", "shared_", **_WEIGHTS)
+_V3_ROUTING = Routing("sigmoid", _RENORMALIZE, _SCALE, 1e-20, grouped=True)
+_SCALED_SIGMOID = Routing("sigmoid", scale=_SCALE)
+_GREEDY = {"topk_method": "greedy"}
+_UNGROUPED = {"n_group": 1, "topk_group": 1}
+_HASHED_LAYERS = 3  # DeepSeek-V4's first ones, unless its config says otherwise
 
 _STACKED = Layout("mlp", {**_ROUTER, "gate_up": "experts.gate_up_proj", "down": "experts.down_proj"})
 _SEPARATE = Layout("mlp", _ROUTER | _linears("experts.{}"))
-_NUMBERED = Layout("block_sparse_moe", _ROUTER | _linears("experts.{}", gate="w1", up="w3", down="w2"))
+_NUMBERED = Layout("block_sparse_moe", _ROUTER | _linears("experts.{}", **_WEIGHTS))
 _TRANSPOSED = replace(_STACKED, transposed=("gate_up", "down"))
 _GPT_OSS = replace(_TRANSPOSED, interleaved=True).but(
     router="router.weight", router_bias="router.bias",
@@ -230,16 +354,60 @@ _GRANITE_SHARED = _GRANITE.like(
     beside=_linears("shared_mlp", "shared_", gate_up="input_linear", down="output_linear"),
 )  # fmt: skip
 _DEEPSEEK_V2 = _QWEN3.like(
-    "DeepseekV2Moe", Gguf("deepseek2", {"topk_method": "greedy"}), routing=_deepseek_v2_routing,
+    "DeepseekV2Moe", Gguf("deepseek2", _GREEDY), routing=_deepseek_v2_routing,
     shared_width=("n_shared_experts", "moe_intermediate_size"),
     assumes={"scoring_func": "softmax", _RENORMALIZE: False},  # only DeepSeek's own code obeys these
-).naming(**_linears("shared_experts", "shared_"))  # fmt: skip
+).naming(**_SHARED)  # fmt: skip
 _DEEPSEEK_V3 = _DEEPSEEK_V2.like(
-    "DeepseekV3MoE", Gguf("deepseek2"), routing=Routing("sigmoid", _RENORMALIZE, _SCALE, 1e-20, grouped=True),
+    "DeepseekV3MoE", Gguf("deepseek2"), routing=_V3_ROUTING,
     assumes={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 ).naming(select_bias=f"gate.{_BIAS}")  # fmt: skip
-_GLM = _DEEPSEEK_V3.like(
-    "Glm4MoeMoE", Gguf("glm4moe", norm=_POST_ATTENTION), defaults={"n_group": 1, "topk_group": 1}
+_GLM = _DEEPSEEK_V3.like("Glm4MoeMoE", Gguf("glm4moe", norm=_POST_ATTENTION), defaults=_UNGROUPED)
+_GLM5 = _GLM.like(
+    "Glm5NextTextMoE", activation=_clamped_silu, norm=None, defaults=_UNGROUPED | {"swiglu_limit": 10.0}
+)
+_HY4 = _GLM5.like(
+    "HYV4MoE", shared_activation=lambda _: Activation(),
+    others=(_GLM.memory.but(shared_gate="shared_experts.linear_gate.weight"),),  # as `save_pretrained` has it
+)  # fmt: skip
+_MISTRAL4 = _DEEPSEEK_V2.like(
+    "Mistral4MoE", Gguf("mistral4"),
+    routing=Routing("softmax", _RENORMALIZE, _SCALE, 1e-20, grouped=True, best=2),
+    defaults=_UNGROUPED | _RENORMALIZED | {_SCALE: 1.0}, assumes={},
+)  # fmt: skip
+_KIMI_KEYS = {
+    _RENORMALIZE: "moe_renormalize", "n_group": "num_expert_group", "n_shared_experts": "num_shared_experts",
+    "num_experts_per_tok": "num_experts_per_token", _LATENT: "routed_expert_hidden_size",
+}  # fmt: skip
+_STEP_LIMITS = {
+    "swiglu_limits": "expert_swiglu_limit_list",
+    "swiglu_limits_shared": "share_expert_swiglu_limit_list",
+}
+_STEP_ACTIVATIONS: dict[str, Any] = {
+    "activation": _clamped_after("swiglu_limits"),
+    "shared_activation": _clamped_after("swiglu_limits_shared"),
+    "per_layer": tuple(_STEP_LIMITS),
+}
+_STEP_KEYS = {"swiglu_limits": "swiglu_clamp_exp", "swiglu_limits_shared": "swiglu_clamp_shexp"}
+_KIMI = _GLM.like(
+    "KimiLinearMoE", Gguf("kimi-linear", _RENORMALIZED),
+    disk=_NUMBERED.but(select_bias=f"gate.{_BIAS}", **_SHARED), activation=_kimi_activation,
+    spellings=_KIMI_KEYS, assumes={"moe_router_activation_func": "sigmoid"},
+    outside=_linears(
+        "", latent_in="routed_expert_down_proj", latent_norm="routed_expert_norm",
+        latent_out="routed_expert_up_proj",
+    ),
+)  # fmt: skip
+_KIMI_K3 = Gguf(
+    "kimi-k3", {"hidden_act": "situ"},
+    keys={f"activation_situ_{key}": f"activation.situ_{key}" for key in ("beta", "linear_beta")},
+    names=_linears(
+        "", latent_in="ffn_routed_down", latent_norm="ffn_routed_norm", latent_out="ffn_routed_up"
+    ),
+)  # fmt: skip
+_UNGATED_SHARED = _QWEN2.without("shared_router")
+_GEMMA = Layout(
+    "", {**_STACKED.names, "router": "router.proj.weight", "expert_scale": "router.per_expert_scale"}
 )
 
 # By the `model_type` of config.json, or of its `text_config`.
@@ -300,12 +468,16 @@ FAMILIES = {
         defaults={"moe_normalize_expert_weights": 1.0},
     ),
     "nemotron_h": Family(
-        "NemotronHMoE", _DEEPSEEK_V3.routing,
+        "NemotronHMoE", _V3_ROUTING,
         Layout("mixer", {**_ROUTER, "up": "experts.up_proj", "down": "experts.down_proj"}),
         Layout("mixer", _ROUTER | _linears("experts.{}", **_UNGATED)),
-        Gguf("nemotron_h_moe", {"mlp_hidden_act": "relu2"}, "attn_norm"),
+        Gguf(
+            "nemotron_h_moe", {"mlp_hidden_act": "relu2"}, "attn_norm",
+            names=_linears("", latent_in="ffn_latent_down", latent_out="ffn_latent_up"),
+        ),
         shared_width=("moe_shared_expert_intermediate_size",), activation="mlp_hidden_act",
-        norm=InputNorm("norm.weight", "layer_norm_epsilon"), assumes={"moe_latent_size": None},
+        norm=InputNorm("norm.weight", "layer_norm_epsilon"),
+        outside={"latent_in": "fc1_latent_proj.weight", "latent_out": "fc2_latent_proj.weight"},
     ).naming(select_bias=f"gate.{_BIAS}", **_linears("shared_experts", "shared_", **_UNGATED)),
     "jamba": Family(
         "JambaSparseMoeBlock", Routing(renormalize=False), _STACKED, _SEPARATE, Gguf("jamba"),
@@ -323,17 +495,158 @@ FAMILIES = {
         replace(_STACKED, padded=True), _STACKED, width="expert_ffn_hidden_size", norm=None,
         assumes={"zero_expert_type": "identity", _RENORMALIZE: False, "router_bias": False},
     ).naming(router="router.classifier.weight", select_bias=f"router.{_BIAS}"),
+    "gemma4_text": Family(
+        "", Routing(), _GEMMA, _GEMMA,
+        Gguf(
+            "gemma4", names={"router_norm": "ffn_gate_inp.scale", "expert_scale": "ffn_down_exps.scale"},
+            dense=True,
+        ),
+        activation="hidden_activation", norm=None,
+        spellings={"num_experts_per_tok": "top_k_experts"}, outside={"router_norm": "router.scale"},
+        defaults={"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6},
+    ),
+    # It has one shared expert and renormalises, whatever its config says.
+    "deepseek_v4": _DEEPSEEK_V3.like(
+        "DeepseekV4SparseMoeBlock",
+        Gguf(
+            "deepseek4", keys={"swiglu_limit": "swiglu_clamp_exp", _SHARED_LIMIT: "swiglu_clamp_shexp"},
+            names={"hash_table": "ffn_gate_tid2eid.weight"},
+        ),
+        routing=Routing("sqrt_softplus", True, _SCALE, 1e-20),
+        disk=Layout("ffn", _NUMBERED.names).but(select_bias="gate.bias", **_NUMBERED_SHARED),
+        shared_width=("moe_intermediate_size",), activation=_clamped, norm=None,
+        shared_activation=_deepseek_v4_shared_activation,
+        defaults={"swiglu_limit": 10.0, _SCALE: 1.5},
+        assumes={"scoring_func": "sqrtsoftplus"} | _RENORMALIZED,
+        per_layer=("mlp_layer_types", "swiglu_limit", _SHARED_LIMIT), outside={"hash_table": "gate.tid2eid"},
+    ),
+    "kimi_linear": _KIMI,  # Kimi-K3's `text_config` says so too
+    "kimi_k3": _KIMI.like("", _KIMI_K3),
+    "minimax_m3_vl_text": Family(
+        "MiniMaxM3VLSparseMoeBlock", _SCALED_SIGMOID,
+        _STACKED.but(
+            select_bias=f"gate.{_BIAS}",
+            **_linears("shared_experts", "shared_", gate_up="gate_up_proj", down="down_proj"),
+        ),
+        _NUMBERED.but(select_bias=_BIAS, **_SHARED), Gguf("minimax-m3"), "intermediate_size",
+        ("shared_intermediate_size",), _gpt_oss_activation, InputNorm(offset=1.0),
+        assumes={"scoring_func": "sigmoid"},
+        defaults={"swiglu_alpha": 1.702, "swiglu_limit": 7.0, _SCALE: 2.0},
+    ),
+    "mistral4": _MISTRAL4,
+    "mistral_large4_text": _MISTRAL4.like(
+        "MistralLarge4TextMoE", routing=Routing("softmax", True, _SCALE, 1e-20, grouped=True, best=2),
+        defaults=_UNGROUPED | {_SCALE: 1.0},
+        others=tuple(Layout("", {**_NUMBERED.names, **shared}) for shared in (_SHARED, _NUMBERED_SHARED)),
+        norm=InputNorm(other_name="ffn_norm.weight"),
+    ),
+    "step3p5": _DEEPSEEK_V3.like(
+        "Step3p7SparseMoeBlock", Gguf("step35", keys=_STEP_KEYS), routing=_SCALED_SIGMOID,
+        **_STEP_ACTIVATIONS,
+        disk=Layout("", _linears("moe") | _linears("share_expert", "shared_")).but(
+            router="moe.gate.weight", select_bias="moe.router_bias"
+        ),
+        shared_width=("share_expert_dim",), norm=InputNorm(offset=1.0),
+        spellings={_SCALE: "moe_router_scaling_factor", "share_expert_dim": "share_expert_dims"},
+        defaults={"moe_router_scaling_factor": 1.0, "rms_norm_eps": 1e-5},
+        assumes={"hidden_act": "silu", "moe_router_activation": "sigmoid", "norm_expert_weight": True},
+    ),
+    "mimo_v2_flash": _GLM.like(
+        "MiMoV2FlashMoE", Gguf("mimo2", _RENORMALIZED), routing=_mimo_routing, shared_width=(),
+        defaults=_UNGROUPED | {_SCALE: 1.0}, spellings={"rms_norm_eps": "layernorm_epsilon"},
+    ).without(*_SHARED),
+    # It divides by max(sum, 1e-12), which is the same but for sums near that.
+    "ernie4_5_moe": Family(
+        "Ernie4_5_MoeSparseMoeBlock", Routing(epsilon=1e-12, only={"moe_norm_min": 1e-12}),
+        replace(_STACKED, rowed=("select_bias",)).but(select_bias=f"gate.moe_statics.{_BIAS}", **_SHARED),
+        replace(_SEPARATE, rowed=("select_bias",)).but(select_bias=f"moe_statics.{_BIAS}", **_SHARED),
+        Gguf("ernie4_5-moe"), shared_width=("moe_num_shared_experts", "moe_intermediate_size"),
+        spellings={"num_experts_per_tok": "moe_k"},
+    ),
+    "hunyuan_v1_moe": Family(
+        "HunYuanMoEV1Moe", Routing(), _STACKED, _SEPARATE, Gguf("hunyuan-moe"), "intermediate_size",
+        ("intermediate_size",), per_layer=("num_experts", "moe_topk"), assumes=_RENORMALIZED,
+    ).naming(router="gate.wg.weight", **_linears("shared_mlp", "shared_")),
+    "hy_v3": Family(
+        "HYV3MoE", replace(_SCALED_SIGMOID, epsilon=1e-20), _STACKED.but(select_bias=_BIAS, **_SHARED),
+        _SEPARATE.but(
+            router="router.gate.weight", select_bias="expert_bias", **_linears("shared_mlp", "shared_")
+        ),
+        Gguf("hy_v3", names={"select_bias": "exp_probs_b"}),
+        shared_width=("num_shared_experts", "moe_intermediate_size"),
+        spellings={_SCALE: "router_scaling_factor"}, assumes={"route_norm": True},
+    ),
+    "hy_v4": _HY4,
+    "hy_v4_vl_text": _HY4.like("HYV4VLMoE"),
+    "glm5_next_text": _GLM5,
+    "afmoe": _DEEPSEEK_V3.like(
+        "AfmoeSparseMoeBlock", Gguf("afmoe"), routing=replace(_SCALED_SIGMOID, epsilon=1e-20), norm=None,
+        shared_width=("num_shared_experts", "moe_intermediate_size"), spellings={_SCALE: "route_scale"},
+        assumes={"score_func": "sigmoid", "route_norm": True},
+    ).naming(router="router.gate.weight", select_bias="expert_bias"),
+    "aria_text": Family(
+        "AriaTextMoELayer", Routing(), _TRANSPOSED,
+        _TRANSPOSED.but(gate_up="experts.fc1.weight", down="experts.fc2.weight"), None, "intermediate_size",
+        ("moe_num_shared_experts", "intermediate_size"), assumes={"hidden_act": "silu"},
+        declares_transposed=True,
+    ).naming(router="router.weight", **_SHARED),
+    # Its groups would mask scores with zero, and not with minus infinity.
+    "axk2": _DEEPSEEK_V3.like(
+        "AXK2MoE", routing=replace(_V3_ROUTING, grouped=False, only={"n_group": None}), norm=None
+    ),
+    "bailing_hybrid": _DEEPSEEK_V3.like(
+        "BailingHybridMoE", Gguf("bailingmoe3", keys=_STEP_KEYS),
+        disk=_DEEPSEEK_V3.disk.but(select_bias="gate.expert_bias"),
+        spellings=_KIMI_KEYS | _STEP_LIMITS, **_STEP_ACTIVATIONS,
+    ),
+    "beam": _DEEPSEEK_V3.like("BeamMoE", shared_width=(), norm=None).without(*_SHARED),
+    "cohere2_moe": Family(
+        "Cohere2MoeSparseMoeBlock", _cohere_routing, _STACKED, _SEPARATE, None, "intermediate_size",
+        ("num_shared_experts", "intermediate_size"), norm=None,
+        defaults={"num_shared_experts": 0, "shared_expert_combination_strategy": "average"},
+    ).naming(**_SHARED),
+    "deepseek_ocr2_text": _DEEPSEEK_V2.like("DeepseekOcr2TextMoe", Gguf("deepseek2-ocr", _GREEDY)),
+    "unlimited_ocr_text": _DEEPSEEK_V2.like("UnlimitedOcrTextMoe"),
+    "dots3_note_text": _GLM.like(
+        "Dots3NoteTextMoE", shared_width=("n_shared_experts", "shared_experts_intermediate_size"),
+        spellings={"shared_experts_intermediate_size": "moe_shared_expert_intermediate_size"},
+    ),
+    "flint": _UNGATED_SHARED.like("FlintSparseMoeBlock", routing=Routing("sigmoid", _RENORMALIZE)),
+    "lara_mini": _UNGATED_SHARED.like("LaraMiniSparseMoeBlock"),
+    "granitemoe_swa": _GRANITE_SHARED.like("GraniteMoeSWAMoE"),
+    "laguna": _DEEPSEEK_V3.like(
+        "LagunaSparseMoeBlock", Gguf("laguna"),
+        routing=replace(_SCALED_SIGMOID, only={"moe_router_logit_softcapping": 0.0}),
+        disk=_UNGATED_SHARED.disk.but(select_bias=f"experts.{_BIAS}"),
+        shared_width=("shared_expert_intermediate_size",), spellings={_SCALE: "moe_routed_scaling_factor"},
+        defaults={"moe_routed_scaling_factor": 1.0}, assumes={"moe_apply_router_weight_on_input": False},
+    ),
+    "mellum": _QWEN3.like("MellumSparseMoeBlock", Gguf("mellum", _RENORMALIZED)),
+    "minicpm5_moe": _GLM.like("MiniCPM5MoeMoE"),
+    "qwen3_omni_moe_text": _QWEN3.like("Qwen3OmniMoeThinkerTextSparseMoeBlock"),
+    "qwen3_omni_moe_talker_text": _QWEN2.like("Qwen3OmniMoeTalkerTextSparseMoeBlock"),
+    "qwen4_exp_text": _QWEN2.like("Qwen4ExpTextSparseMoeBlock", norm=None, defaults=_RENORMALIZED),
+    "qwen4_moe_text": _QWEN2.like("Qwen4MoeTextSparseMoeBlock", norm=None, defaults=_RENORMALIZED),
 }  # fmt: skip
+# What released configs call some of them.
+_ALIASES = {
+    **dict.fromkeys(("minimax_m3", "minimax_m3_text", "minimax_m3_vl"), "minimax_m3_vl_text"),
+    "deepseek_ref": "deepseek_v4",
+    "mimo_v2": "mimo_v2_flash",
+    "step3p7": "step3p5",
+}
 
 
 def identify(config: Settings) -> tuple[Family, Settings]:
     """A config's family, and the settings of its language model in one flat table."""
     # DBRX's `ffn_config` has a `model_type` and a `hidden_size` of its own, which transformers ignores.
     ffn = {key: value for key, value in config.section("ffn_config").items() if key != "hidden_size"}
-    settings = replace(config, values={**ffn, **config.values, **config.section("text_config")})
-    model_type = settings["model_type"]
+    text = config.section("text_config") or config.within("thinker_config").section("text_config")
+    settings = replace(config, values={**ffn, **config.values, **text})
+    model_type = _ALIASES.get(str(settings["model_type"]), settings["model_type"])
     require(
         model_type in tuple(FAMILIES),
         f"{config.origin} has model_type {model_type!r}; the known MoE families are {', '.join(FAMILIES)}",
     )
+    settings = replace(settings, values={**settings.values, "model_type": model_type})
     return FAMILIES[model_type], FAMILIES[model_type].with_defaults(settings)

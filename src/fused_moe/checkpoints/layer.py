@@ -11,12 +11,14 @@ from fused_moe.checkpoints.layouts import is_per_expert
 from fused_moe.checkpoints.subset import Subset, Wanted
 from fused_moe.checks import require
 from fused_moe.core import pairing
-from fused_moe.core.options import Options
+from fused_moe.core.options import Activation, Options
 from fused_moe.core.origin import Origin
 from fused_moe.formats.packed import Packed, stack
 
 # A decoder layer of the language model, and so not of a vision tower or a draft head.
-LAYER = re.compile(r"(?:(?:model|language_model|backbone|transformer)\.)*(?:layers|blocks|blk)\.(\d+)\.")
+LAYER = re.compile(
+    r"(?:(?:model|language_model|backbone|transformer|thinker)\.)*(?:layers|blocks|blk)\.(\d+)\."
+)
 
 
 class Request(NamedTuple):
@@ -29,13 +31,21 @@ class Request(NamedTuple):
     experts: Wanted
 
 
+class Outside(NamedTuple):
+    """The settings of a block that is more than one launch. Its tensors have the roles of `OUTSIDE`."""
+
+    shared_activation: Activation
+    epsilon: float  # of its norms
+
+
 class LayerData(NamedTuple):
-    """What a reader returns and a writer takes: the arguments of `MoE.from_tensors`."""
+    """What a reader returns and a writer takes: the arguments of `MoE.from_tensors`, or of a `Block`."""
 
     options: Options
     tensors: Mapping[str, Tensor | Packed]
     dtype: torch.dtype | None
     origin: Origin
+    outside: Outside | None = None
 
 
 class Entry(NamedTuple):

@@ -31,13 +31,16 @@ def stored_names(template: str, experts: int) -> list[str]:
 class Layout:
     """The names and the shapes of a block's tensors. A role is a key of `ROLES` or of `GATE_UP`."""
 
-    prefix: str  # the block's place in a decoder layer
+    prefix: str  # the block's place in a decoder layer; empty if its tensors lie directly in that
     names: Mapping[str, str]  # role -> name in the block; with "{}" where each expert has its own tensor
     transposed: tuple[str, ...] = ()  # roles stored as [E, in, out]
     interleaved: bool = False  # gate at even places and up at odd ones, not in halves
     flat: bool = False  # the expert axis is merged into the next one
     padded: bool = False  # gate and up have an unused matrix for each identity expert
     identities: int = 0  # the router's rows beyond the experts; `views` does not need it
+    rowed: tuple[str, ...] = ()  # vectors stored as [1, n]
+    latent: int = 0  # the routed experts' hidden size, if it is not the model's
+    vocabulary: int = 0  # the rows of a hash table
 
     @property
     def gated(self) -> bool:
@@ -51,12 +54,15 @@ class Layout:
         """With a Linear for each matrix of each expert, as most quantisers leave a model."""
         names = {role: name for role, name in self.names.items() if not is_per_expert(role)}
         held = [name for role in self.names if is_per_expert(role) for name in halves_of(role)]
-        names |= {role: name for role, name in _LINEARS.items() if role in held}
-        return Layout(self.prefix, names, padded=self.padded)
+        owner = self.names["down"].partition(".")[0]  # a layout with no prefix may name the block here
+        start = "" if self.prefix or owner == "experts" else f"{owner}."
+        names |= {role: start + name for role, name in _LINEARS.items() if role in held}
+        return Layout(self.prefix, names, padded=self.padded, rowed=self.rowed)
 
     def in_layer(self, beside: Mapping[str, str]) -> dict[str, str]:
         """Each role's name from the decoder layer on, with those that lie `beside` the block."""
-        return {role: f"{self.prefix}.{name}" for role, name in self.names.items()} | dict(beside)
+        start = self.prefix and f"{self.prefix}."
+        return {role: start + name for role, name in self.names.items()} | dict(beside)
 
     def count(self, role: str, experts: int) -> int:
         """How many matrices are stored for a role."""
@@ -69,6 +75,9 @@ class Layout:
         both = len(halves_of(role))
         sizes = {"E": self.count(role, shape.experts), "R": shape.experts + self.identities, "1": 1}
         sizes |= {"H": shape.hidden, "I": both * shape.width, "S": both * shape.shared_width}
+        sizes |= {"L": self.latent, "V": self.vocabulary, "K": shape.top_k}
+        if self.latent and is_per_expert(role):
+            sizes["H"] = self.latent
         return [sizes[axis] for axis in role_of(role).axes]
 
     def stored_shape(self, role: str, shape: Shape) -> list[int]:
@@ -76,6 +85,8 @@ class Layout:
         dims = self.dims(role, shape)
         if role in self.transposed:
             dims[1:] = dims[2], dims[1]
+        if role in self.rowed:
+            dims.insert(0, 1)
         if self.flat and is_per_expert(role):
             dims[:2] = [dims[0] * dims[1]]
         return dims[1:] if "{}" in self.names[role] else dims
@@ -88,6 +99,8 @@ class Layout:
                 tensor = tensor.unflatten(0, (experts, -1))
             if role in self.transposed:
                 tensor = tensor.mT
+            if role in self.rowed:
+                tensor = tensor[0]
             if role in GATE_UP:
                 gate, up = GATE_UP[role]
                 tensor = tensor[:experts] if self.padded else tensor

@@ -168,6 +168,17 @@ GATE_UP = {
     for suffix in ("", "_bias", "_scales")
     if bank.up + suffix in ROLES
 }
+# What a model's block may hold beside one launch. L is the width of latent experts, and V the vocabulary.
+OUTSIDE = {
+    role.name: role
+    for role in (
+        Role("latent_in", "LH", Stage.TOKEN, Dtype.LIKE_X, rank="l"),
+        Role("latent_norm", "L", Stage.TOKEN),
+        Role("latent_out", "HL", Stage.TOKEN, Dtype.LIKE_X, rank="l"),
+        Role("router_norm", "H", Stage.ROUTING),
+        Role("hash_table", "VK", Stage.ROUTING, Dtype.INTEGER, exact=True),
+    )
+}
 
 
 def halves_of(name: str) -> tuple[str, ...]:
@@ -177,4 +188,4 @@ def halves_of(name: str) -> tuple[str, ...]:
 
 def role_of(name: str) -> Role:
     """As `ROLES[name]`, but a tensor that holds both gate and up has the role of up."""
-    return ROLES[halves_of(name)[-1]]
+    return OUTSIDE.get(name) or ROLES[halves_of(name)[-1]]

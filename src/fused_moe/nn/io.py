@@ -13,6 +13,7 @@ from fused_moe.checks import require, require_choice
 from fused_moe.core.files import Source
 from fused_moe.core.roles import PARAMETERS
 from fused_moe.core.spec import FLOATS
+from fused_moe.nn.block import Block
 from fused_moe.nn.moe import MoE
 
 
@@ -26,8 +27,10 @@ def load(
     revision: str | None = None,
     quantize_activations: bool | None = None,
     experts: Wanted = None,
-) -> MoE:
+) -> MoE | Block:
     """Read one MoE layer from a hub id, a folder of safetensors, a GGUF file, or a file that `save` wrote.
+
+    The result is a `MoE`, or a `Block` around one where the model's block is more than one launch.
 
     layer     the index of the decoder layer in the model
     dtype     the type of the activations and of unquantised weights; by default the checkpoint's
@@ -44,7 +47,9 @@ def load(
     data = read_layer(source, revision, Request(layer, device, dtype, block, experts))
     if quantize_activations is not None:
         data = data._replace(options=replace(data.options, quantize_activations=quantize_activations))
-    return MoE.from_tensors(*data)
+    if data.outside is not None:
+        return Block(data.options, data.tensors, data.dtype, data.outside)
+    return MoE.from_tensors(data.options, data.tensors, data.dtype, data.origin)
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:

@@ -21,6 +21,7 @@ _VERSIONS = (2, 3)
 _MAX_KEY, _MAX_NAME, _MAX_RANK = 65535, 256, 4
 # Far above any model's. An item is a text or an array within an array, and these are walked one by one.
 _MAX_KEYS, _MAX_TENSORS, _MAX_ITEMS = 1 << 16, 1 << 18, 1 << 23
+_MAX_LAYERS = 1024
 _LENGTH = struct.Struct("<Q")
 _SCALARS = {
     GGUFValueType[name]: code
@@ -57,6 +58,8 @@ class _Cursor:
         item, count = self.take("IQ")
         self.items += 0 if item in _SCALARS else count
         _require_at_most(_MAX_ITEMS, self.items, "items in its arrays")
+        if item == GGUFValueType.FLOAT32 and count <= _MAX_LAYERS:  # such as each layer's clamp
+            return self.take(f"{count}f")
         if item in _SCALARS:
             self.take(f"{count * struct.calcsize(_SCALARS[item])}x")
         elif item == GGUFValueType.STRING:  # a vocabulary, so this loop takes most of the time
@@ -65,7 +68,7 @@ class _Cursor:
         else:
             for _ in range(count):
                 self.value(item)
-        return "an array"  # none bears on a layer
+        return "an array"  # no other bears on a layer
 
     def entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, shape, type, and offset among the tensors."""

@@ -3,20 +3,23 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from statistics import median_low
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.families import require_experts
+from fused_moe.checkpoints.families import Gguf, require_experts
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
-from fused_moe.checkpoints.gguf.metadata import identify, read_options
+from fused_moe.checkpoints.gguf.metadata import identify, read_config, read_options
 from fused_moe.checkpoints.gguf.parts import read_model
 from fused_moe.checkpoints.gguf.stored import Stored
 from fused_moe.checkpoints.layer import (
     Entry,
     LayerData,
+    Outside,
     Request,
     assemble,
     find_layer,
@@ -54,49 +57,95 @@ Found = dict[str, tuple[list[Stored], int | None]]
 def read(source: Source, request: Request) -> LayerData:
     """One layer of a GGUF model."""
     layer, device, dtype, block, experts = request
-    options, shape, found = _survey(*read_model(source), layer, block)
+    options, shape, found, outside = _survey(*read_model(source), layer, block)
     dtype = dtype or getattr(torch, shape.dtype)
     entries = {
         name: _entry(name, role, tensors, axis, shape, dtype)
         for role, (tensors, axis) in found.items()
         for name in halves_of(role)
     }
-    return LayerData(options, assemble(entries, choose(experts, shape.experts), device), dtype, Origin(layer))
+    tensors = assemble(entries, choose(experts, shape.experts), device)
+    return LayerData(options, tensors, dtype, Origin(layer), outside)
 
 
 def read_shape(source: Source) -> Shape:
     """The sizes of the first MoE layer, from the headers alone."""
     metadata, stored = read_model(source)
     first = min(moe_layers(stored, _MARKS), default=None)
-    return _survey(metadata, stored, first, block=False)[1]
+    _, shape, found, _ = _survey(metadata, stored, first, block=False)
+    return (
+        replace(shape, hidden=found["latent_in"][0][0].shape[0], shared_width=0)
+        if "latent_in" in found
+        else shape
+    )
 
 
 def _survey(
     metadata: Settings, stored: Mapping[str, Stored], layer: int | None, block: bool
-) -> tuple[Options, Shape, Found]:
+) -> tuple[Options, Shape, Found, Outside | None]:
     """Everything about a layer that the headers say, checked before any weight is read."""
     source = metadata.origin
     prefix = find_layer(source, stored, _MARKS, layer)
     family, gguf, settings = identify(metadata, biased=prefix + _NAMES["select_bias"] in stored)
     experts = settings.count("expert_count")
     require_experts(source, experts, settings.count("expert_used_count"))
-    options = read_options(family, gguf, settings, block)
-    layout = _layout(prefix, stored, family.memory.gated, bool(settings.values.get("expert_shared_count")))
+    shapes = {
+        role: stored[prefix + name].shape for role, name in gguf.names.items() if prefix + name in stored
+    }
+    rows = {role: sizes[0] for role, sizes in shapes.items() if sizes}
+    config = read_config(family, gguf, settings, layer or 0, _shown(rows))
+    options, (family, outside) = (
+        read_options(family, config, settings, block),
+        family.of_layer(config, layer or 0, block),
+    )
+    layout = _layout(
+        prefix, stored, gguf, family.memory.gated, bool(settings.values.get("expert_shared_count"))
+    )
+    layout = replace(
+        layout.but(
+            **{
+                role: prefix + name
+                for role, name in gguf.names.items()
+                if role in family.memory.names and role not in _NAMES
+            }
+        ),
+        latent=rows.get("latent_in", 0),
+        vocabulary=rows.get("hash_table", 0),
+    )
     layout = layout.but(norm_weight=f"{prefix}{gguf.norm}.weight") if block else layout
     names = {role: stored_names(template, experts) for role, template in layout.names.items()}
     needed = dict.fromkeys(name for each in names.values() for name in each)
-    own = re.compile(re.escape(prefix) + r"(ffn_(?!norm\.weight$)|exp_)")
+    apart = "norm|res_score" + "|gate|up|down" * gguf.dense  # no part of the block
+    own = re.compile(re.escape(prefix) + rf"(ffn_(?!({apart})\.weight$)|exp_)")
     require_names(source, needed, {name: None for name in stored if name in needed or own.match(name)})
-    for name in needed:
-        stored[name].check()
     tensors = {role: [stored[name] for name in each] for role, each in names.items()}
-    shape = _measure(tensors, experts, options.top_k)
-    return options, shape, {role: (each, _axis(layout, role, each, shape)) for role, each in tensors.items()}
+    for role, (first, *others) in tensors.items():
+        if role == "hash_table":
+            require(first.kind == "I32", f"{first.name} is {first.kind}, but a hash table is I32")
+            continue
+        for each in (first, *others):
+            each.check()
+        if role in family.memory.rowed and first.shape == (1, experts):
+            tensors[role] = [replace(first, shape=(experts,))]
+    shape = _measure(tensors, experts, options.top_k, layout.latent)
+    found = {role: (each, _axis(layout, role, each, shape)) for role, each in tensors.items()}
+    return options, shape, found, outside
 
 
-def _layout(prefix: str, stored: Mapping[str, Stored], gated: bool, shared: bool) -> Layout:
+def _shown(rows: Mapping[str, int]) -> dict[str, Any]:
+    """The keys of transformers' config that follow from the tensors, given the rows of each by its role."""
+    return {
+        "moe_latent_size": rows.get("latent_in"),
+        "latent_moe_use_norm": "latent_norm" in rows,
+        "mlp_layer_types": "hash_moe" if "hash_table" in rows else "moe",
+    }
+
+
+def _layout(prefix: str, stored: Mapping[str, Stored], gguf: Gguf, gated: bool, shared: bool) -> Layout:
     """The roles that this layer must have. No key announces the optional ones, so their tensors do."""
-    names = dict(_NAMES)
+    names = _NAMES | {
+        role: name for role, name in gguf.names.items() if role in _NAMES and prefix + name in stored
+    }
     if f"{prefix}ffn_down.0.weight" in stored:
         names |= {role: f"ffn_{role}.{{}}.weight" for role in _PROJECTIONS}
     present = [role for role, name in names.items() if prefix + name.format(0) in stored]
@@ -109,7 +158,7 @@ def _layout(prefix: str, stored: Mapping[str, Stored], gated: bool, shared: bool
     return Layout(prefix, {role: prefix + names[role] for role in roles})
 
 
-def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int) -> Shape:
+def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int, latent: int) -> Shape:
     """Sizes come from the tensors, since each architecture keeps its widths under other keys."""
     router = found["router"][0]
     fits = len(router.shape) == 2 and experts in router.shape
@@ -121,7 +170,7 @@ def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int) -> Sha
     dtype = torch.bfloat16 if codes else reduce(torch.promote_types, map(FLOAT_TYPES.__getitem__, kinds))
     # The median, so that one odd tensor gets the blame and the others do not.
     weights = median_low(sizes[role] // len(halves_of(role)) for role in routed)
-    width, shared_width = weights // (experts * hidden), sizes.get("shared_down", 0) // hidden
+    width, shared_width = weights // (experts * (latent or hidden)), sizes.get("shared_down", 0) // hidden
     widest = max(codes, key=lambda code: (BITS[code], code), default="")
     return Shape(hidden, width, experts, top_k, str(dtype).removeprefix("torch."), shared_width, widest)
 
@@ -161,6 +210,8 @@ def _entry(
             return (whole[place] for place in places)
         return iter([whole.view(1, -1) if name == "shared_router" else whole])
 
+    if name == "hash_table":
+        return Entry(first.name, lambda _, device: iter([first.integers(device)]))
     if name not in MATRICES:
         return Entry(first.name, small)
     blocks = BLOCK_TYPES.get(first.kind)

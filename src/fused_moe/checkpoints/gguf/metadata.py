@@ -1,6 +1,8 @@
 """A GGUF model's family and options: the family's row, then whatever the metadata overrides."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from fused_moe.checkpoints.families import FAMILIES, Family, Gguf, read_groups
 from fused_moe.checkpoints.settings import Settings
@@ -39,21 +41,31 @@ def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
     return family, gguf, replace(metadata, values=own)
 
 
-def read_options(family: Family, gguf: Gguf, settings: Settings, block: bool) -> Options:
+def read_config(
+    family: Family, gguf: Gguf, settings: Settings, layer: int, shown: Mapping[str, Any]
+) -> Settings:
+    """A layer's settings under transformers' keys. `shown` has those that only its tensors show."""
+    keys = {"rms_norm_eps": _EPSILONS[0], **gguf.keys}
+    config = {**_NEUTRAL, **family.assumes, **gguf.config, **shown}
+    config |= {key: settings[own] for key, own in keys.items() if own in settings.values}
+    config["num_experts_per_tok"] = settings.count("expert_used_count")
+    return family.at(family.with_defaults(replace(settings, values=config)), layer)
+
+
+def read_options(family: Family, config: Settings, settings: Settings, block: bool) -> Options:
     """The options of a layer, with the input norm and the residual if `block`."""
     if block and family.norm:  # the converter has added the norm's offset to its weight
         epsilon = settings.number(next((key for key in _EPSILONS if key in settings.values), _EPSILONS[0]))
         norm = replace(family.norm, epsilon=epsilon, offset=0.0, residual=_factor(settings, "residual_scale"))
         family = replace(family, norm=norm)
-    config = {**_NEUTRAL, **family.assumes, **gguf.config}
-    config["num_experts_per_tok"] = settings.count("expert_used_count")
-    options = family.options(family.with_defaults(replace(settings, values=config)), block)
+    options = family.options(config, block)
     if function := settings.values.get("expert_gating_func"):
         options = replace(options, score=_SCORES[settings.choice("expert_gating_func", _SCORES)])
     if function == 3 or "expert_weights_norm" in settings.values:
         options = replace(options, renormalize=function == 3 or settings.flag("expert_weights_norm"))
     if settings.values.get(_GROUP_KEYS[0], 1) not in (0, 1):
-        options = replace(options, groups=read_groups(settings, options.score, *_GROUP_KEYS))
+        best = getattr(family.routing, "best", 0)
+        options = replace(options, groups=read_groups(settings, options.score, *_GROUP_KEYS, best))
     return replace(options, scale=_factor(settings, "expert_weights_scale"))
 
 

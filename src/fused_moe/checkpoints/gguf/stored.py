@@ -43,6 +43,10 @@ class Stored:
         whole = self._decode(self._rows(device))
         return (whole.float() if isinstance(whole, Tensor) else whole.dequantize()).view(self.shape)
 
+    def integers(self, device: torch.device) -> Tensor:
+        """The whole of an I32 tensor."""
+        return self._rows(device).view(torch.int32).view(self.shape)
+
     def matrices(
         self, axis: int | None, rows: slice, experts: Sequence[int], device: torch.device
     ) -> Iterator[Tensor | Quantized]:

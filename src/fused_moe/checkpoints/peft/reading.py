@@ -125,8 +125,8 @@ def _may_be(family: Family, spec: Spec) -> bool:
 
 def _by_layer(keys: list[str], families: list[Family], spec: Spec) -> dict[int, dict[str, str]]:
     """By decoder layer: the tensors that belong to its MoE block, and the prefix of each."""
-    parts = {layout.prefix for family in families for layout in (family.memory, family.disk)}
-    parts |= {name.split(".")[0] for family in families for name in family.beside.values()}
+    names = (layout.in_layer(each.beside) for each in families for layout in (each.memory, each.disk))
+    parts = {name.split(".")[0] for each in names for name in each.values()}
     if "norm_weight" in spec.names:
         parts |= {family.norm.name.removesuffix(".weight") for family in families if family.norm}
     starts, layers = tuple(f"{part}." for part in parts), dict[int, dict[str, str]]()

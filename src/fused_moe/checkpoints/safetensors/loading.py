@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_choice
 from fused_moe.core.origin import Origin
+from fused_moe.core.roles import Dtype, role_of
 from fused_moe.core.spec import FLOATS, Shape
 
 # By role, the stored tensors of each expert, or of all at once: {"codes": name} alone unless it is quantised.
@@ -35,20 +37,26 @@ def read_shape(checkpoint: Checkpoint) -> Shape:
     except ValueError:  # weights that `load` refuses still have sizes
         routed = []
     format = "".join(scheme.code + "-a8" * scheme.quantizes_activations for scheme in routed)
-    return replace(family.shape(settings), dtype=_model_dtype(settings), format=format)
+    shape = replace(family.shape(family.at(settings, 0)), dtype=_model_dtype(settings), format=format)
+    latent = family.latent(settings)
+    return replace(shape, hidden=latent, shared_width=0) if latent else shape
 
 
 def read(checkpoint: Checkpoint, request: Request) -> LayerData:
     """One layer of a model in transformers' format."""
     layer, device, dtype, block, experts = request
     family, settings = identify(checkpoint.config())
+    settings = family.at(settings, layer or 0)
     options, shape = family.options(settings, block), family.shape(settings)
+    family, outside = family.of_layer(settings, layer or 0, block)
     subset, schemes = choose(experts, shape.experts), read_schemes(checkpoint, settings)
-    files, layouts = _files_by_tensor(checkpoint), [family.disk, family.memory]
-    marks = [f"{each.prefix}.{each.names[role].format(0)}" for each in layouts for role in ("router", "down")]
+    files, layouts = _files_by_tensor(checkpoint), [family.disk, *family.others, family.memory]
+    marks = [each.in_layer({})[role].format(0) for each in layouts for role in ("router", "down")]
     prefix = find_layer(checkpoint.name, files, marks, layer)
     layouts += [layout.unfused() for layout in layouts]
-    layouts = [replace(layout, identities=options.identity_experts) for layout in layouts]
+    sizes: dict[str, Any] = {"identities": options.identity_experts, "latent": family.latent(settings)}
+    sizes["vocabulary"] = settings.count("vocab_size") if "hash_table" in family.disk.names else 0
+    layouts = [replace(layout, **sizes) for layout in layouts]
     layouts = [_in_full(family, layout, prefix, block, shape, files) for layout in layouts]
     layouts, contents = _by_names(checkpoint.name, layouts, shape, files, quantized=bool(schemes))
     reader = Reader({name: checkpoint.path(files[name]) for name in _names(contents)})
@@ -66,7 +74,7 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
     options = replace(options, quantize_activations=eight_bit)
     stem = prefix.rsplit(".", 2)[0].replace("backbone", "model")  # as transformers renames it
     origin = Origin(layer, settings["model_type"], stem)
-    return LayerData(options, assemble(entries, subset, device), dtype or own, origin)
+    return LayerData(options, assemble(entries, subset, device), dtype or own, origin, outside)
 
 
 def _model_dtype(settings: Settings) -> str:
@@ -98,8 +106,10 @@ def _in_full(
 ) -> Layout:
     """`layout` with the full name of each tensor that this layer needs."""
     names = {role: prefix + name for role, name in layout.in_layer(family.beside).items()}
-    if block and family.norm is not None:
-        names["norm_weight"] = prefix + family.norm.name
+    if block and (norm := family.norm) is not None:
+        names["norm_weight"] = prefix + (
+            norm.other_name if prefix + norm.other_name in present else norm.name
+        )
     if not shape.shared_width:  # transformers stores empty matrices, and others nothing
         names = {role: name for role, name in names.items() if not is_shared(role) or name in present}
     return replace(layout, prefix=f"{prefix}{layout.prefix}.", names=names)
@@ -132,7 +142,8 @@ def _by_names(
     candidates = [(layout, _contents(layout, shape, present, quantized)) for layout in layouts]
     closest, contents = max(candidates, key=lambda pair: sum(name in present for name in _names(pair[1])))
     # The norm and Granite's shared expert lie outside the block.
-    modules = (closest.prefix, *(name.rpartition(".")[0] + "." for name in closest.names.values()))
+    owners = (name.rpartition(".")[0] + "." for name in closest.names.values())
+    modules = (closest.prefix, *(owner.partition("{}")[0] for owner in owners))
     held = dict.fromkeys(name for name in present if name.startswith(modules))
     require_names(source, dict.fromkeys(_names(contents)), held)
     return [layout for layout, each in candidates if each == contents], contents
@@ -157,7 +168,7 @@ def _by_shapes(
         for role in layout.names:
             names = _stored_names(layout, role, shape)
             if contents[role] == [{"codes": name} for name in names]:
-                misfits += _misfits(config, names, layout.stored_shape(role, shape), reader)
+                misfits += _misfits(config, names, role, layout.stored_shape(role, shape), reader)
                 continue
             try:
                 quantized[role] = Matrices(reader, layout, role, shape, contents[role]).scheme_among(schemes)
@@ -169,9 +180,9 @@ def _by_shapes(
     raise ValueError(min(failures, key=len)[0])
 
 
-def _misfits(config: str, names: list[str], expected: list[int], reader: Reader) -> Iterator[str]:
+def _misfits(config: str, names: list[str], role: str, expected: list[int], reader: Reader) -> Iterator[str]:
     for name in names:
-        if reader.dtypes[name] not in FLOATS:
+        if reader.dtypes[name] not in FLOATS and role_of(role).dtype is not Dtype.INTEGER:
             yield f"{name} is {reader.dtypes[name]}, but has no scales"
         elif reader.shapes[name] != expected:
             yield f"{name} is {reader.shapes[name]}, but {config} makes it {expected}"

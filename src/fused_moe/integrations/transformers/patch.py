@@ -1,6 +1,7 @@
 """`patch`: each MoE block of a transformers model becomes one launch, on the model's own parameters."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,38 +15,68 @@ from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checks import require
 from fused_moe.core.call import Call, example_call
 from fused_moe.integrations.transformers.compressed import decompress
+from fused_moe.integrations.transformers.experts import ExpertsPlan, plan_experts
 from fused_moe.integrations.transformers.packed import as_floats, unpack_all, with_packing
 from fused_moe.integrations.transformers.peft import Wrapped, adapter_tensors, unwrapped
-from fused_moe.integrations.transformers.plan import Plan, is_fp8, make_plan
+from fused_moe.integrations.transformers.plan import Plan, make_plan
 from fused_moe.integrations.transformers.sharded import gathered, sharded_part
+from fused_moe.integrations.transformers.snapshot import check_global_hooks, check_implementation
 from fused_moe.nn.layer import Layer
 
-_BY_CLASS = {family.block: family for family in FAMILIES.values()}
-_OTHER_WAY = '; try model.set_experts_implementation("fused_moe"), which fuses the experts alone'
+_BY_CLASS = {family.block: family for family in FAMILIES.values() if family.block}
+_TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts")
+_AGAIN = "call fused_moe.patch(model) again, or unpatch"
+_log = logging.getLogger("fused_moe")
 
 
-def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool = False) -> int:
-    """Make each MoE block one launch, and return how many there are. The keywords are those of `MoE`.
+class Patched(int):
+    """The number of MoE blocks that `patch` changed, and what it did to each."""
 
-    If a block cannot be reproduced, raise a ValueError that says why, and change nothing.
+    whole: list[str]  # the blocks that are now one launch
+    experts_only: dict[str, str]  # those whose own code still runs around their experts' launch, and why
+
+
+def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool = False) -> Patched:
+    """Make each MoE block one launch or, failing that, its routed experts. The keywords are those of `MoE`.
+
+    If neither can be reproduced, raise a ValueError that says why, and change nothing.
     """
     require(isinstance(model, nn.Module), f"patch takes an nn.Module; got {type(model).__name__}")
+    obstacle = "batch_invariant needs the router in the launch" if batch_invariant else ""
+    return _patch(model, obstacle, prune_below=prune_below, batch_invariant=batch_invariant)
+
+
+def patch_whole(model: nn.Module) -> int:
+    """As `patch`, but every block must be one launch. An earlier such patch stays as it is."""
+    fused = _fused_in(model)
+    if fused and all(isinstance(module, FusedBlock) for module in fused):
+        return len(fused)
+    return _patch(model, "only a block that is one launch can hold quantised experts")
+
+
+def _patch(model: nn.Module, obstacle: str, **controls: Any) -> Patched:
+    """`obstacle` says why experts may not be fused alone, if so."""
     decompress(model)
-    plans = {}
-    for name, block in _blocks(model, type(model).__name__):
-        stock = _stock_class(block)
-        try:
-            require(_is_known(stock), f"{stock.__module__}.{stock.__name__} is of no family that patch knows")
-            with unwrapped(block), as_floats(block, _BY_CLASS[stock.__name__], values=False):
-                plans[block] = with_packing(make_plan(block, _BY_CLASS[stock.__name__], stock), block)
-        except ValueError as error:
-            pluggable = any(hasattr(module, "has_gate") and not is_fp8(module) for module in block.modules())
-            raise ValueError(f"cannot patch {name}: {error}{_OTHER_WAY if pluggable else ''}") from error
-    for block, plan in plans.items():
-        options = replace(plan.options, prune_below=prune_below, batch_invariant=batch_invariant)
-        _become(block, _fused_class(_stock_class(block)))
-        vars(block)["_fused_plan"] = replace(plan, options=options)
-    return len(plans)
+    plans = {module: module._fused_plan for module in _fused_in(model)}
+    _restore(list(plans))  # so that each block is judged as it was built
+    try:
+        found = {name: _plan(name, block, obstacle) for name, block in _blocks(model)}
+        plans = {
+            module: replace(plan, options=replace(plan.options, **controls))
+            for module, plan, _ in found.values()
+        }
+    finally:
+        for module, plan in plans.items():
+            mixin = FusedBlock if isinstance(plan, Plan) else FusedExperts
+            _become(module, _fused_class(type(module), mixin))
+            vars(module)["_fused_plan"] = plan
+    result = Patched(len(plans))
+    result.whole = [name for name, (_, _, reason) in found.items() if not reason]
+    result.experts_only = {name: reason for name, (_, _, reason) in found.items() if reason}
+    if partial := result.experts_only:
+        message = "patch fused only the routed experts in %d of %d blocks. The first is %s: %s"
+        _log.warning(message, len(partial), len(found), *next(iter(partial.items())))
+    return result
 
 
 def unpatch(model: nn.Module) -> int:
@@ -54,22 +85,99 @@ def unpatch(model: nn.Module) -> int:
     That code reads floats, so quantised experts are dequantised.
     """
     require(isinstance(model, nn.Module), f"unpatch takes an nn.Module; got {type(model).__name__}")
-    blocks = [module for module in model.modules() if isinstance(module, FusedBlock)]
-    unpack_all(model, blocks)
-    for block in blocks:
-        _become(block, block._stock)
-        del block._fused_plan
-    return len(blocks)
+    modules = _fused_in(model)
+    unpack_all(model, modules)
+    _restore(modules)
+    return len(modules)
 
 
-class FusedBlock(Layer):
-    """Mixed into a block's class. Parameters, names and hooks stay where they were."""
+def _fused_in(model: nn.Module) -> list["Fused"]:
+    return [module for module in model.modules() if isinstance(module, Fused)]
+
+
+def _restore(modules: list["Fused"]) -> None:
+    for module in modules:
+        _become(module, module._stock)
+        del module._fused_plan
+
+
+def _plan(name: str, block: nn.Module, obstacle: str) -> tuple[Any, Plan | ExpertsPlan, str]:
+    """The module to fuse, its plan, and why that module is not the whole block."""
+    stock = type(block)
+    with unwrapped(block):
+        try:
+            known = "is of no family whose whole block is one launch"
+            require(_is_known(stock), f"{stock.__module__}.{stock.__name__} {known}")
+            with as_floats(block, family := _BY_CLASS[stock.__name__], values=False):
+                return block, with_packing(make_plan(block, family, stock), block), ""
+        except ValueError as error:
+            reason = str(error)
+        try:
+            require(not obstacle, obstacle)
+            require("experts" in block._modules, "it has no module named experts")
+            return block.experts, plan_experts(block.experts, _top_k(block)), reason
+        except ValueError as error:
+            raise ValueError(f"cannot patch {name}: {reason}. Nor its experts alone: {error}") from error
+
+
+def _top_k(block: nn.Module) -> int:
+    """What `warmup` and `Recorder` go by. A call goes by the ids that it is given."""
+    owners = (*block.modules(), getattr(block.experts, "config", None))
+    values = (getattr(owner, key, None) for key in _TOP_K for owner in owners)
+    return next((value for value in values if type(value) is int), 1)
+
+
+class Fused(Layer):
+    """Mixed into a module's class. Parameters, names and hooks stay where they were."""
 
     _stock: type[nn.Module]
+    _fused_plan: Any
+
+    def extra_repr(self) -> str:
+        return "fused_moe"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._stock, isinstance(self, FusedBlock)), self.__getstate__()
+
+
+class FusedExperts(Fused):
+    """The routed experts of a block whose own code routes."""
+
+    _fused_plan: ExpertsPlan
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        plan, top_k = self._fused_plan, top_k_index.shape[-1]
+        check_global_hooks()
+        if problem := plan.problem(self, self._stock):
+            raise ValueError(f"{problem}; {_AGAIN}")
+        if hasattr(self, "config"):
+            check_implementation(self)
+        options = plan.options if top_k == plan.options.top_k else replace(plan.options, top_k=top_k)
+        inputs = plan.inputs(self, hidden_states, top_k_index, top_k_weights)
+        return _cast(self._run_routed(options, inputs)[0], hidden_states.dtype)
+
+    def example_calls(self, tokens: int) -> list[Call]:
+        """For `warmup`. Some routers give their weights in fp32, and others in the model's dtype."""
+        plan = self._fused_plan
+        options, tensors, _ = example_call(plan.options, plan.tensors(self), tokens, plan.dtype)
+        x, size = tensors["x"], (tokens, options.top_k)
+        del tensors["logits"]
+        tensors["ids"] = x.new_empty(size, dtype=torch.int64)
+        dtypes = () if x.is_meta else dict.fromkeys((torch.float32, x.dtype))
+        return [Call(options, tensors | {"weights": x.new_empty(size, dtype=dtype)}) for dtype in dtypes]
+
+    def _route_sizes(self) -> tuple[int, int]:
+        return len(self._fused_plan.tensors(self)["down"]), self._fused_plan.options.top_k
+
+
+class FusedBlock(Fused):
+    """A whole block: router, routed experts and shared expert."""
+
     _family: Family
     _fused_plan: Plan
 
-    def forward(self, hidden_states: Tensor) -> Any:
+    def forward(self, hidden_states: Tensor, input_ids: Tensor | None = None) -> Any:
+        """DeepSeek-V4 passes `input_ids` to every block, but only its hashed ones use them."""
         family, plan = self._family, self._fused_plan
         wrapped: Wrapped = []
         try:
@@ -137,9 +245,6 @@ class FusedBlock(Layer):
         router = plan.tensors(self._family, plan.modules(self, []))["router"]
         return len(router) - plan.options.weightless, plan.options.top_k
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._stock,), self.__getstate__()
-
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)  # even a `to` that does nothing costs host time
@@ -159,21 +264,17 @@ def _on_device(modules: list[Any], x: Tensor) -> Iterator[Tensor]:
             module._hf_hook.post_forward(module, x)
 
 
-def _blocks(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Every MoE block, known or not."""
-    stock = _stock_class(module)
+def _blocks(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every MoE block, known or not, under the name that `named_modules` gives it."""
+    stock = type(module)
     parts = {child.lower() for child in module._modules} | {
         type(child).__name__ for child in module.children()
     }
     if _is_known(stock) or any(part == "experts" or part.endswith("Experts") for part in parts):
-        yield name, module
+        yield name or stock.__name__, module
         return
     for child_name, child in module.named_children():
-        yield from _blocks(child, f"{name}.{child_name}")
-
-
-def _stock_class(module: nn.Module) -> type:
-    return module._stock if isinstance(module, FusedBlock) else type(module)
+        yield from _blocks(child, f"{name}.{child_name}" if name else child_name)
 
 
 def _is_known(kind: type) -> bool:
@@ -182,14 +283,13 @@ def _is_known(kind: type) -> bool:
 
 
 @functools.cache
-def _fused_class(stock: type) -> type[FusedBlock]:
+def _fused_class(stock: type, mixin: type[Fused]) -> type[Fused]:
     # The name stays, because transformers and accelerate look modules up by it.
-    members = {"_stock": stock, "_family": _BY_CLASS[stock.__name__], "extra_repr": lambda _: "fused_moe"}
-    return type(stock.__name__, (FusedBlock, stock), members)
+    return type(stock.__name__, (mixin, stock), {"_stock": stock, "_family": _BY_CLASS.get(stock.__name__)})
 
 
-def _blank(stock: type) -> FusedBlock:
-    return object.__new__(_fused_class(stock))
+def _blank(stock: type, whole: bool = True) -> Fused:
+    return object.__new__(_fused_class(stock, FusedBlock if whole else FusedExperts))
 
 
 def _become(block: nn.Module, kind: type[nn.Module]) -> None:

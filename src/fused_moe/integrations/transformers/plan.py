@@ -15,7 +15,14 @@ from fused_moe.core.options import Activation, Options
 from fused_moe.core.roles import halves_of, role_of
 from fused_moe.integrations.fp8 import BlockFp8
 from fused_moe.integrations.transformers.peft import Wrapped, inside
-from fused_moe.integrations.transformers.probe import check_arithmetic, function_of, identify
+from fused_moe.integrations.transformers.probe import (
+    ALPHAS,
+    LIMITS,
+    check_arithmetic,
+    function_of,
+    identify,
+    is_clamped_mlp,
+)
 from fused_moe.integrations.transformers.snapshot import (
     FUNCTIONS,
     Snapshot,
@@ -37,11 +44,20 @@ _ROUTING = {
     "routed_scaling_factor": "routed_scaling_factor",
     "moe_normalize_expert_weights": "moe_normalize_expert_weights",
     "zero_expert_num": "zero_expert_num",
+    "route_scale": "routed_scaling_factor",
+    "router_scaling_factor": "routed_scaling_factor",
+    "norm_min": "moe_norm_min",
+    "router_logit_softcapping": "moe_router_logit_softcapping",
+    "expert_selection_fn": "expert_selection_fn",
+    "num_shared_experts": "num_shared_experts",
+    "shared_expert_combination_strategy": "shared_expert_combination_strategy",
 }
+FP8_SETTINGS = ("block_size", "activation_scheme")
+_SCORE = "score_fn"  # a module of DeepSeek-V4's router, which `check_arithmetic` runs
 # What else a block's code may read, besides its family's tensors and the modules that hold them.
 _KNOWN = (
-    *_ROUTING, "use_expert_bias", "ffn_hidden_size", "block_size", "activation_scheme", "identity_expert",
-    "fc1_latent_proj", "fc2_latent_proj",
+    *_ROUTING, "use_expert_bias", "ffn_hidden_size", *FP8_SETTINGS, "identity_expert", _SCORE,
+    "fc1_latent_proj", "fc2_latent_proj", "enable_moe_fp32_combine",
 )  # fmt: skip
 
 
@@ -128,7 +144,7 @@ def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict
     for name in roles:
         if name.endswith(SCALES):
             require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
-            blocks |= _blocks_of(
+            blocks |= blocks_of(
                 block.get_submodule(name.rpartition(".")[0]), roles[name.removesuffix(SCALES)]
             )
     return blocks
@@ -152,10 +168,12 @@ def _roles(family: Family, block: nn.Module, tensors: dict[str, Tensor]) -> dict
         )
         kind = type(tensor)
         require(kind in (nn.Parameter, Tensor), f"its {name} is a {kind.__name__}: sharded or quantised")
+    # A block with no shared expert has empty matrices for it, or none.
+    sizes = [tensors[name].numel() for name, role in roles.items() if is_shared(role) and name in tensors]
+    if not (sizes and all(sizes)):
+        roles = {name: role for name, role in roles.items() if not is_shared(role)}
     for name in roles:
         require(name in tensors, f"it has no {name}")
-    if any(is_shared(role) and not tensors[name].numel() for name, role in roles.items()):
-        return {name: role for name, role in roles.items() if not is_shared(role)}
     return roles
 
 
@@ -169,9 +187,11 @@ def _places(block: nn.Module, family: Family, stock: type, roles: dict[str, str]
         path, kind = (tuple(name.split(".")), type(module)) if name else ((), stock)
         if path and path[-1] not in FUNCTIONS:  # activations are judged by what they compute
             own = kind in (nn.Linear, nn.Identity) or kind.__module__ == stock.__module__ or is_fp8(module)
+            own = own or (path[-1] == _SCORE and kind.__module__ == "transformers.activations")
             require(own, f"its {name} is a {kind.__name__}, not the model's own class")
         label, records = ".".join((stock.__name__, *path)), path[:1] == (family.router,)
-        snapshot = study(module, label, kind, known, called=not path, records=records)
+        reproduced = {*known, *LIMITS, *ALPHAS} if is_clamped_mlp(module) else known
+        snapshot = study(module, label, kind, reproduced, called=not path, records=records)
         tensors = tuple((role, attribute) for role, holder, attribute in holders if holder == name)
         places.append(Place(path, list(named).index(name.rpartition(".")[0]), snapshot, tensors))
     return tuple(places)
@@ -186,7 +206,11 @@ def _settings(block: nn.Module, family: Family) -> Settings:
 
 
 def _activation(block: nn.Module, family: Family) -> Activation:
-    owners = [module for module in block.modules() if function_of(module) or hasattr(module, "_apply_gate")]
+    owners = [
+        module
+        for module in block.modules()
+        if function_of(module) or hasattr(module, "_apply_gate") or is_clamped_mlp(module)
+    ]
     found = {identify(module, family.memory.gated) for module in owners}
     require(len(found) == 1, "its routed and shared experts have different activations")
     return found.pop()
@@ -199,9 +223,11 @@ def is_fp8(module: nn.Module) -> bool:
     return home and kind.__name__ in ("FP8Experts", "FP8Linear")
 
 
-def _blocks_of(module: Any, role: str) -> dict[str, tuple[int, int]]:
+def blocks_of(module: Any, role: str) -> dict[str, tuple[int, int]]:
     """The block of each matrix in a role's tensor."""
     require(module.block_size, f"{role} has one FP8 scale; only scales in blocks are supported")
+    fp4 = getattr(getattr(module, "down_proj", None), "dtype", None) == torch.int8
+    require(not fp4, f"{role} is torch.int8, as FP4 experts are, and only fused_moe.load can repack those")
     rows, cols = module.block_size
     matrices = halves_of(role)
     require(

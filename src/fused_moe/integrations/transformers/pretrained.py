@@ -21,7 +21,7 @@ from fused_moe.core.spec import FLOATS
 from fused_moe.formats.packed import Packed
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.gguf import GgufFiles
-from fused_moe.integrations.transformers.patch import patch
+from fused_moe.integrations.transformers.patch import patch, patch_whole
 from fused_moe.integrations.transformers.quantization import blocks_of, progress
 from fused_moe.nn.quantization import check_format, decode_into, round_experts
 
@@ -99,7 +99,8 @@ def _load(
         require(keywords.get(key) is None, f"{key} cannot go with packed experts")
     with torch.device("meta"):
         skeleton = _class(config)._from_config(copy.deepcopy(config), dtype=dtype)
-    require(patch(skeleton), f"{type(skeleton).__name__} has no MoE block")  # a refusal comes before the work
+    # A refusal comes before the work.
+    require(patch_whole(skeleton), f"{type(skeleton).__name__} has no MoE block")
     blocks, floats = blocks_of(skeleton), skeleton.state_dict()
     routed = {
         f"{name}.{key}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import ACTIVATIONS, Family
-from fused_moe.checkpoints.layouts import is_shared
+from fused_moe.checkpoints.layouts import Layout, is_shared
 from fused_moe.checks import require
 from fused_moe.core.options import Activation, Options
 from fused_moe.core.spec import Shape
@@ -29,6 +29,11 @@ _TOLERANCE = 1e-2  # torch may be set to multiply fp32 matrices in bf16
 
 def function_of(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     return next((getattr(module, name) for name in FUNCTIONS if hasattr(module, name)), None)
+
+
+def is_clamped_mlp(module: nn.Module) -> bool:
+    """Whether it is a shared expert whose `forward` clamps, so that its `act_fn` is not all there is."""
+    return "down_proj" in module._modules and any(getattr(module, name, None) for name in LIMITS)
 
 
 @contextmanager
@@ -60,6 +65,11 @@ def _theirs(module: nn.Module, pairs: Tensor, gated: bool) -> Tensor | None:
     function, apply_gate = function_of(module), getattr(module, "_apply_gate", None)
     if isinstance(function, nn.Module) and (function.state_dict() or function._modules):
         return None  # it learns, or has parts that may change, so today's values prove nothing
+    if is_clamped_mlp(module):
+        both = torch.eye(2, dtype=pairs.dtype)
+        picks = {"gate_up": both, "gate": both[:1], "up": both[1:], "down": both[:1, :1]}
+        tensors = {f"{name}_proj.weight": pick for name, pick in picks.items()}
+        return _run_small(_miniature(module, type(module), tensors, 1), pairs)
     if gated and apply_gate is not None:
         # As one wide row, so that a wrong order or any mixing of columns shows.
         row = pairs.T if getattr(module, "is_concatenated", True) else pairs
@@ -96,13 +106,7 @@ def check_arithmetic(
     block: nn.Module, stock: type, family: Family, options: Options, experts: int, shared: bool
 ) -> None:
     """Run a block's own code on a few small weights, to see that it computes what its family's row says."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*size: int) -> Tensor:
-        # Exact in bf16, so that both sides choose the same experts.
-        return torch.randn(size, generator=generator, dtype=torch.bfloat16).float()
-
-    layout = replace(family.memory, identities=options.identity_experts)
+    draw, layout = _drawer(), replace(family.memory, identities=options.identity_experts)
     shape = Shape(_HIDDEN, _WIDTH, experts, options.top_k, shared_width=_WIDTH * shared)
     with _plain_torch():
         x = draw(1, _TOKENS, _HIDDEN)
@@ -112,15 +116,38 @@ def check_arithmetic(
         used = {role: tensor for role, tensor in stored.items() if shared or not is_shared(role)}
         ours = run(options, {"x": x, **layout.views(used, experts)})[0]
         small = _miniature(block, stock, {layout.names[role]: each for role, each in stored.items()}, experts)
-        try:
-            theirs = small(x)
-        except (RuntimeError, AttributeError, IndexError, TypeError) as error:
-            raise ValueError(f"the forward of {stock.__name__} fails on small weights: {error}") from error
-        theirs = theirs if len(family.returns) == 1 else theirs[0]
-        same = (
-            theirs.numel() == ours.numel()
-            and theirs.flatten().dist(ours.flatten()) < _TOLERANCE * ours.norm()
-        )
+        theirs = _run_small(small, x)
+        _require_same(stock, theirs if len(family.returns) == 1 else theirs[0], ours)
+
+
+def check_experts(module: nn.Module, layout: Layout, options: Options) -> None:
+    """The same for an experts module, which is given its routes."""
+    draw, experts = _drawer(), len(module.get_parameter("down_proj"))
+    shape = Shape(_HIDDEN, _WIDTH, experts, options.top_k)
+    with _plain_torch():
+        stored = {role: draw(*layout.stored_shape(role, shape)) / 2 for role in layout.names}
+        x, (weights, ids) = draw(_TOKENS, _HIDDEN), draw(_TOKENS, experts).topk(options.top_k)
+        ours = run(options, {"x": x, "ids": ids, "weights": weights, **layout.views(stored, experts)})[0]
+        tensors = {layout.names[role]: each for role, each in stored.items()}
+        small = _miniature(module, type(module), tensors, experts)
+        _require_same(type(module), _run_small(small, x, ids, weights), ours)
+
+
+def _drawer() -> Callable[..., Tensor]:
+    """Its numbers are exact in bf16, so that both sides choose the same experts."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *size: torch.randn(size, generator=generator, dtype=torch.bfloat16).float()
+
+
+def _run_small(small: nn.Module, *inputs: Tensor) -> Any:
+    try:
+        return small(*inputs)
+    except (RuntimeError, AttributeError, IndexError, TypeError) as error:
+        raise ValueError(f"the forward of {type(small).__name__} fails on small weights: {error}") from error
+
+
+def _require_same(stock: type, theirs: Tensor, ours: Tensor) -> None:
+    same = theirs.numel() == ours.numel() and theirs.flatten().dist(ours.flatten()) < _TOLERANCE * ours.norm()
     require(
         same, f"the forward of {stock.__name__} computes something else than fused_moe does for its family"
     )

@@ -10,7 +10,7 @@ from fused_moe.checkpoints.safetensors.model import Experts
 from fused_moe.checks import require
 from fused_moe.core.roles import ROUTED
 from fused_moe.integrations.transformers import packed
-from fused_moe.integrations.transformers.patch import FusedBlock, patch
+from fused_moe.integrations.transformers.patch import FusedBlock, patch_whole
 from fused_moe.nn import quantization as layers
 from fused_moe.nn.moe import MoE
 
@@ -62,7 +62,7 @@ def float_blocks(model: nn.Module) -> dict[str, FusedBlock]:
     _require_model("quantize", model)
     quantized = any(vars(module).get("is_quantized") for module in model.modules())
     require(not quantized, "this model is quantised already; quantise the float one")
-    require(blocks_of(model) or patch(model), f"{type(model).__name__} has no MoE block")
+    require(patch_whole(model), f"{type(model).__name__} has no MoE block")
     for name, block in blocks_of(model).items():
         tensors = tensors_of(block)
         advice = "use fused_moe.from_pretrained(..., quantize=..., device_map=...)"
