@@ -1,9 +1,11 @@
-"""Granite's loss with its experts in each format of `quantize`, as a Markdown table.
+"""Granite's loss with its experts in each format of `quantize`, or at average numbers of bits, as a table.
 
-The text is Python's language reference, as the standard library ships it for `help()`.
+The text is Python's language reference, as the standard library ships it for `help()`. Calibration takes
+other text: the first 512 tokens of the help on each of twelve modules.
 """
 
 import argparse
+import pydoc
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
@@ -16,6 +18,10 @@ import fused_moe
 from fused_moe.formats.rounding import FORMATS
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODULES = (
+    "argparse", "difflib", "doctest", "heapq", "http.server", "logging", "pickle", "statistics", "subprocess",
+    "textwrap", "timeit", "unittest.mock",
+)  # fmt: skip
 
 
 def passages(count: int, length: int) -> Tensor:
@@ -26,9 +32,20 @@ def passages(count: int, length: int) -> Tensor:
     return tokenizer(pieces, truncation=True, max_length=length, return_tensors="pt").input_ids
 
 
-def predictions(model: nn.Module, layers: list[fused_moe.MoE], ids: Tensor) -> Iterator[Tensor]:
+def calibrated(bits: float, device: str) -> nn.Module:
+    texts = [pydoc.render_doc(name, renderer=pydoc.plaintext) for name in MODULES]
+    ids = AutoTokenizer.from_pretrained(GRANITE)(texts, truncation=True, max_length=512, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(GRANITE).to(device)
+    return fused_moe.quantize(model, bits=bits, calibration=ids.input_ids.split(1))
+
+
+def with_layers(model: nn.Module, layers: list[fused_moe.MoE]) -> nn.Module:
     for decoder, layer in zip(model.model.layers, layers, strict=True):
         decoder.block_sparse_moe = layer
+    return model
+
+
+def predictions(model: nn.Module, ids: Tensor) -> Iterator[Tensor]:
     for passage in ids:
         yield model(passage[None], use_cache=False).logits[0, :-1]
 
@@ -41,10 +58,11 @@ def scores(logits: Tensor, original: Tensor, targets: Tensor) -> Tensor:
     return torch.stack((F.nll_loss(ours, targets), divergence, agreement))
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="default: all")
+    parser.add_argument("--formats", nargs="*", choices=FORMATS, default=list(FORMATS), help="default: all")
+    parser.add_argument("--bits", nargs="+", type=float, default=[], help="averages to calibrate for")
     parser.add_argument(
         "--passages", type=int, choices=range(2, 65), default=8, metavar="N", help="of 512 tokens"
     )
@@ -52,18 +70,24 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, ids = AutoModelForCausalLM.from_pretrained(GRANITE), passages(arguments.passages, 512).to(device)
     floats = [fused_moe.load(GRANITE, layer=index, device=device) for index in range(len(model.model.layers))]
-    original = list(predictions(model.to(device), floats, ids))
+    original = list(predictions(with_layers(model.to(device), floats), ids))
+    weights = sum(matrix.numel() for layer in floats for matrix in layer.matrices.values())
 
     print("| Format | Bits a weight | Loss | Change | KL divergence | Same best token |\n|---|" + "---:|" * 5)
-    for format in (None, *arguments.formats):
-        layers = [fused_moe.quantize(layer, format) for layer in floats] if format else floats
-        logits = predictions(model, layers, ids) if format else original
+    for format in (None, *arguments.formats, *arguments.bits):
+        if isinstance(format, float):
+            small = calibrated(format, device)
+        else:
+            small = with_layers(
+                model, [fused_moe.quantize(each, format) if format else each for each in floats]
+            )
+        logits = predictions(small, ids) if format else original
         rows = torch.stack(list(map(scores, logits, original, ids[:, 1:])))
         if format is None:
             baseline = rows[:, 0]
         (loss, divergence, agreement), changes = rows.mean(0), rows[:, 0] - baseline
-        matrices = layers[0].matrices.values()
-        bits = 8 * sum(each.nbytes for each in matrices) / sum(each.shape.numel() for each in matrices)
+        planes = (each for each in small.state_dict().values() if not each.is_floating_point())
+        bits = 8 * sum(each.nbytes for each in planes) / weights if format else 16
         change = f"{changes.mean():+.3f} ± {changes.std() / len(ids) ** 0.5:.3f}"
         cells = f"{bits:.2f} | {loss:.3f} | {change} | {divergence:.4f} | {agreement:.1%}"
         print(f"| `{format or 'bf16'}` | {cells} |", flush=True)
