@@ -58,6 +58,8 @@ SAMPLE = [
     Case("b300", 260, dtype=F16, sizes=RAGGED),
     Case("rtx5090", 4, "nvfp4"),
     Case("rtx5090", 200, extra="waves"),
+    Case("h200", 40, "exl2", F16),
+    Case("a100", 2, "nf4"),
 ]
 
 

@@ -117,6 +117,7 @@ def quantized_match(group, scheme, width):
         ("nvfp4", [64, 64]),
         ("Q4_K", [256, 256]),
         ("Q6_K", [256, 256]),
+        ("2 to 5 bits", [128, 128]),
     ],
 )
 def test_quantized(scheme, widths):
@@ -126,6 +127,10 @@ def test_quantized(scheme, widths):
 def cuts_a_block(group):
     with pytest.raises(ValueError, match=r"cannot slice down for 3 ranks: its width is 512, .* every 256"):
         TensorParallel(quantized("Q4_K", 512), group)
+    layer, x = quantized("exl2", 96), torch.randn(3, 64)
+    with pytest.raises(ValueError, match="cannot slice down, whose columns are reordered"):
+        TensorParallel(layer, group)
+    assert_same(ExpertParallel(layer, group)(x), layer(x))
 
 
 def test_a_slice_may_not_cut_a_block():

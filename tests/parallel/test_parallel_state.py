@@ -231,6 +231,7 @@ def moves_quantized(group, kind, scheme, folder, does):
     [
         (ExpertParallel, "nvfp4", "loads"),
         (ExpertParallel, "shared scales", "refuses"),
+        (ExpertParallel, "2 to 5 bits", "refuses"),
         (TensorParallel, "fp8 block", "loads"),
         (TensorParallel, "int8 channel", "loads"),
         (TensorParallel, "int4 96", "refuses"),  # on three ranks, only the first has gains
