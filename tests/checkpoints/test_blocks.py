@@ -1,6 +1,7 @@
 """Blocks that are more than one launch, and released names that a text model does not save."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from fused_moe.checkpoints import read_shape
 from fused_moe.runtime.dispatch import decode
 from tests.support.family_blocks import tokens
 from tests.support.gguf_files import Type, encode, write
+from tests.support.quantized_files import fp8_twins
 from tests.support.tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -158,6 +160,20 @@ def test_nemotrons_latent_experts_and_their_gradients(tmp_path):
         fused_moe.save(block, tmp_path / "layer.safetensors")
 
 
+def test_quantised_latent_projections(tmp_path):
+    model, x = tiny_model("nemotron_h", moe_latent_size=16), tokens()
+    fp8, plain = fp8_twins(model, tmp_path, (16, 16), re.compile(r"(expert|latent).*weight$"))
+    assert error(load(fp8, 1, quantize_activations=False)(x), load(plain, 1)(x)) < 1e-5
+
+
+def test_a_block_through_the_kernel(tmp_path, kernel):
+    with torch.device("cpu"):
+        model = tiny_model("nemotron_h", moe_latent_size=16)
+        block = saved(model, tmp_path)
+    x = tokens(4)
+    assert error(block.to(x.device)(x), block_of(model).to(x.device)(x)) < 1e-5
+
+
 def test_kimi_k3_against_its_formula(tmp_path):
     """transformers has no class for it, so the oracle follows vLLM's `KimiMoE`."""
 
@@ -241,3 +257,25 @@ def test_the_released_names_of_a_multimodal_model(model_type, whole, name, tmp_p
     layer = saved(model, tmp_path)
     assert name.encode() in (tmp_path / "model.safetensors").read_bytes()
     assert error(layer(x), block_of(model)(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "released"),
+    [("deepseek_v4", "deepseek_ref"), ("mimo_v2_flash", "mimo_v2"), ("minimax_m3_vl_text", "minimax_m3")],
+)
+def test_the_model_type_of_a_released_config(model_type, released, tmp_path):
+    model, x = tiny_model(model_type), tokens()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"model_type": released}))
+    layer = load(tmp_path, 1)
+    assert layer.origin.family == model_type and error(layer(x), block_of(model)(x)) < 1e-5
+
+
+def test_qwen3_omni_gives_its_thinker(tmp_path):
+    model, x = tiny_model("qwen3_omni_moe_text"), tokens()
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": {"text_config": model.config.to_dict()}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {f"thinker.model.{name}": each for name, each in model.state_dict().items()}
+    tensors |= {f"talker.model.{name}": -each for name, each in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert error(load(tmp_path, 1)(x), block_of(model)(x)) < 1e-5

@@ -33,6 +33,8 @@ REFUSED = {
     **dict.fromkeys(("nllb_moe", "switch_transformers", "vitpose_backbone"), "does not stack"),
     "jetmoe": "no module named experts",
 }
+if transformers.__version__.startswith("5.17."):
+    REFUSED["aria"] = "does not stack"
 _HOLDS_EXPERTS = re.compile(rb"self\.experts = |self\.input_linear = \w+Experts\(")
 
 

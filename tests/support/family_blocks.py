@@ -6,13 +6,12 @@ import torch
 from fused_moe.checkpoints.families import FAMILIES
 from tests.support.tiny_models import HIDDEN, block_of, decoder_layer, first, transformers
 
-# Those whose block is one launch. transformers 5.17 has an Aria of another build.
+# Kimi-K2 has no class of its own, Hy4 is two launches, and transformers 5.17 builds Aria of other modules.
+_APART = {"kimi_k2", "hy_v4", "hy_v4_vl_text", *["aria_text"] * transformers.__version__.startswith("5.17.")}
 TYPES = [
     name
     for name, family in FAMILIES.items()
-    if name in transformers.CONFIG_MAPPING
-    and family.block
-    and name not in ("kimi_k2", "hy_v4", "hy_v4_vl_text")
+    if name in transformers.CONFIG_MAPPING and family.block and name not in _APART
 ]
 _RECENT = list(FAMILIES)[list(FAMILIES).index("gemma4_text") :]
 # For tests that take long: the table's later rows only repeat mechanisms, so they wait for the slow suite.

@@ -247,7 +247,7 @@ def _clamped(settings: Settings, key: str = "swiglu_limit") -> Activation:
     return replace(_activation(settings, "hidden_act"), limit=_limit(settings, key))
 
 
-def _deepseek_v4_shared_activation(settings: Settings) -> Activation:
+def _clamped_shared(settings: Settings) -> Activation:
     return _clamped(settings, _SHARED_LIMIT if _SHARED_LIMIT in settings.values else "swiglu_limit")
 
 
@@ -363,11 +363,14 @@ _DEEPSEEK_V3 = _DEEPSEEK_V2.like(
     assumes={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
 ).naming(select_bias=f"gate.{_BIAS}")  # fmt: skip
 _GLM = _DEEPSEEK_V3.like("Glm4MoeMoE", Gguf("glm4moe", norm=_POST_ATTENTION), defaults=_UNGROUPED)
+_LIMIT_KEYS = {"swiglu_limit": "swiglu_clamp_exp", _SHARED_LIMIT: "swiglu_clamp_shexp"}
 _GLM5 = _GLM.like(
-    "Glm5NextTextMoE", activation=_clamped_silu, norm=None, defaults=_UNGROUPED | {"swiglu_limit": 10.0}
-)
+    "Glm5NextTextMoE", Gguf("glm5-next", keys=_LIMIT_KEYS), activation=_clamped_silu, norm=None,
+    shared_activation=_clamped_shared, defaults=_UNGROUPED | {"swiglu_limit": 10.0},
+    per_layer=tuple(_LIMIT_KEYS),
+)  # fmt: skip
 _HY4 = _GLM5.like(
-    "HYV4MoE", shared_activation=lambda _: Activation(),
+    "HYV4MoE", Gguf("hy_v4", keys=_LIMIT_KEYS), shared_activation=lambda _: Activation(),
     others=(_GLM.memory.but(shared_gate="shared_experts.linear_gate.weight"),),  # as `save_pretrained` has it
 )  # fmt: skip
 _MISTRAL4 = _DEEPSEEK_V2.like(
@@ -508,17 +511,14 @@ FAMILIES = {
     # It has one shared expert and renormalises, whatever its config says.
     "deepseek_v4": _DEEPSEEK_V3.like(
         "DeepseekV4SparseMoeBlock",
-        Gguf(
-            "deepseek4", keys={"swiglu_limit": "swiglu_clamp_exp", _SHARED_LIMIT: "swiglu_clamp_shexp"},
-            names={"hash_table": "ffn_gate_tid2eid.weight"},
-        ),
+        Gguf("deepseek4", keys=_LIMIT_KEYS, names={"hash_table": "ffn_gate_tid2eid.weight"}),
         routing=Routing("sqrt_softplus", True, _SCALE, 1e-20),
         disk=Layout("ffn", _NUMBERED.names).but(select_bias="gate.bias", **_NUMBERED_SHARED),
         shared_width=("moe_intermediate_size",), activation=_clamped, norm=None,
-        shared_activation=_deepseek_v4_shared_activation,
+        shared_activation=_clamped_shared,
         defaults={"swiglu_limit": 10.0, _SCALE: 1.5},
         assumes={"scoring_func": "sqrtsoftplus"} | _RENORMALIZED,
-        per_layer=("mlp_layer_types", "swiglu_limit", _SHARED_LIMIT), outside={"hash_table": "gate.tid2eid"},
+        per_layer=("mlp_layer_types", *_LIMIT_KEYS), outside={"hash_table": "gate.tid2eid"},
     ),
     "kimi_linear": _KIMI,  # Kimi-K3's `text_config` says so too
     "kimi_k3": _KIMI.like("", _KIMI_K3),
@@ -599,7 +599,7 @@ FAMILIES = {
         disk=_DEEPSEEK_V3.disk.but(select_bias="gate.expert_bias"),
         spellings=_KIMI_KEYS | _STEP_LIMITS, **_STEP_ACTIVATIONS,
     ),
-    "beam": _DEEPSEEK_V3.like("BeamMoE", shared_width=(), norm=None).without(*_SHARED),
+    "beam": _DEEPSEEK_V3.like("BeamMoE", Gguf("beam"), shared_width=(), norm=None).without(*_SHARED),
     "cohere2_moe": Family(
         "Cohere2MoeSparseMoeBlock", _cohere_routing, _STACKED, _SEPARATE, None, "intermediate_size",
         ("num_shared_experts", "intermediate_size"), norm=None,
@@ -608,10 +608,13 @@ FAMILIES = {
     "deepseek_ocr2_text": _DEEPSEEK_V2.like("DeepseekOcr2TextMoe", Gguf("deepseek2-ocr", _GREEDY)),
     "unlimited_ocr_text": _DEEPSEEK_V2.like("UnlimitedOcrTextMoe"),
     "dots3_note_text": _GLM.like(
-        "Dots3NoteTextMoE", shared_width=("n_shared_experts", "shared_experts_intermediate_size"),
+        "Dots3NoteTextMoE", Gguf("dots3note"),
+        shared_width=("n_shared_experts", "shared_experts_intermediate_size"),
         spellings={"shared_experts_intermediate_size": "moe_shared_expert_intermediate_size"},
     ),
-    "flint": _UNGATED_SHARED.like("FlintSparseMoeBlock", routing=Routing("sigmoid", _RENORMALIZE)),
+    "flint": _UNGATED_SHARED.like(
+        "FlintSparseMoeBlock", Gguf("flint"), routing=Routing("sigmoid", _RENORMALIZE)
+    ),
     "lara_mini": _UNGATED_SHARED.like("LaraMiniSparseMoeBlock"),
     "granitemoe_swa": _GRANITE_SHARED.like("GraniteMoeSWAMoE"),
     "laguna": _DEEPSEEK_V3.like(
@@ -625,7 +628,9 @@ FAMILIES = {
     "minicpm5_moe": _GLM.like("MiniCPM5MoeMoE"),
     "qwen3_omni_moe_text": _QWEN3.like("Qwen3OmniMoeThinkerTextSparseMoeBlock"),
     "qwen3_omni_moe_talker_text": _QWEN2.like("Qwen3OmniMoeTalkerTextSparseMoeBlock"),
-    "qwen4_exp_text": _QWEN2.like("Qwen4ExpTextSparseMoeBlock", norm=None, defaults=_RENORMALIZED),
+    "qwen4_exp_text": _QWEN2.like(
+        "Qwen4ExpTextSparseMoeBlock", Gguf("qwen4exp", _RENORMALIZED), norm=None, defaults=_RENORMALIZED
+    ),
     "qwen4_moe_text": _QWEN2.like("Qwen4MoeTextSparseMoeBlock", norm=None, defaults=_RENORMALIZED),
 }  # fmt: skip
 # What released configs call some of them.

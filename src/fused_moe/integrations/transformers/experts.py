@@ -121,8 +121,7 @@ def plan_experts(module: Any, top_k: int) -> ExpertsPlan:
     plan = _study(module, top_k)
     if problem := plan.problem(module):
         raise ValueError(problem)
-    if hasattr(module, "config"):
-        check_implementation(module)
+    check_implementation(module)
     layout, options = plan.layout, plan.options
     for attribute in layout.names.values():
         held = type(getattr(module, attribute, None))

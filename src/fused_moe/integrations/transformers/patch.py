@@ -24,7 +24,7 @@ from fused_moe.integrations.transformers.snapshot import check_global_hooks, che
 from fused_moe.nn.layer import Layer
 
 _BY_CLASS = {family.block: family for family in FAMILIES.values() if family.block}
-_TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts")
+_TOP_K = ("num_experts_per_tok", "top_k_experts")  # a config's own `top_k` is that of sampling
 _AGAIN = "call fused_moe.patch(model) again, or unpatch"
 _log = logging.getLogger("fused_moe")
 
@@ -122,8 +122,8 @@ def _plan(name: str, block: nn.Module, obstacle: str) -> tuple[Any, Plan | Exper
 
 def _top_k(block: nn.Module) -> int:
     """What `warmup` and `Recorder` go by. A call goes by the ids that it is given."""
-    owners = (*block.modules(), getattr(block.experts, "config", None))
-    values = (getattr(owner, key, None) for key in _TOP_K for owner in owners)
+    values = [getattr(module, "top_k", None) for module in block.modules()]
+    values += [getattr(getattr(block.experts, "config", None), key, None) for key in _TOP_K]
     return next((value for value in values if type(value) is int), 1)
 
 
@@ -150,8 +150,7 @@ class FusedExperts(Fused):
         check_global_hooks()
         if problem := plan.problem(self, self._stock):
             raise ValueError(f"{problem}; {_AGAIN}")
-        if hasattr(self, "config"):
-            check_implementation(self)
+        check_implementation(self)
         options = plan.options if top_k == plan.options.top_k else replace(plan.options, top_k=top_k)
         inputs = plan.inputs(self, hidden_states, top_k_index, top_k_weights)
         return _cast(self._run_routed(options, inputs)[0], hidden_states.dtype)

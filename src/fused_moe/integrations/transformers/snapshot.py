@@ -195,7 +195,7 @@ def check_global_hooks() -> None:
 
 
 def check_implementation(experts: Any) -> None:
-    name = experts.config._experts_implementation
+    name = experts.config._experts_implementation if hasattr(experts, "config") else None
     if name not in _IMPLEMENTATIONS:
         raise ValueError(f"the experts_implementation is {name!r}, whose code one launch would skip")
 
