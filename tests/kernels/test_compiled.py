@@ -218,7 +218,9 @@ def test_a_batch_invariant_kernel_leaves_the_compiler_no_choice_of_rounding(audi
 @pytest.mark.parametrize("tokens", [4, 8192])
 def test_an_unused_option_leaves_nothing_in_the_code(audit, tokens):
     plain, full = audit("h100", SMALL, tokens), audit("h100", SMALL, tokens, "every option")
-    assert plain["code"] == audit("h100", SMALL, tokens, "unused settings")["code"]
+    # Given the same IR, Triton 3.8 may number the registers differently from one compile to the next.
+    unused = audit("h100", SMALL, tokens, "unused settings")
+    assert plain["ttgir"] == unused["ttgir"] and len(plain["code"]) == len(unused["code"])
     for trace in ("norm.py", "lg2.approx|__nv_logf|0f3F317218"):  # the norm's phase; the scores' logarithms
         assert re.search(trace, full["ptx"]) and not re.search(trace, plain["ptx"])
     # x, y, the slot, the router, woven gate/up, down, and the scratch regions of the schedule

@@ -134,5 +134,6 @@ def audit(card, shape, tokens, name="plain", changes=None):
         "pointers": re.findall(
             r"%[\w.]+(?=: !tt.ptr)", re.search(r"tt.func public.*", kernel.asm["ttir"])[0]
         ),
+        "ttgir": re.sub(r"(?m)^#loc.*\n| loc\(.*?\)+", "", kernel.asm["ttgir"]),
         "ptx": kernel.asm["ptx"],
     }
