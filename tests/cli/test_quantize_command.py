@@ -12,7 +12,7 @@ from tests.support.whole_models import logits, quantized, same_state, wide_model
 @pytest.mark.parametrize(("family", "format"), [("mixtral", "int4"), ("gpt_oss", "int6")])
 def test_it_equals_quantize(family, format, tmp_path, capsys):
     model, source, out = wide_model(family), tmp_path / "float", tmp_path / "new/out"
-    model.save_pretrained(source, save_original_format=False)
+    model.save_pretrained(source)
     (source / "tokenizer.json").write_text("{}")
     assert main(["quantize", str(source), "--format", format, "--out", str(out)]) == 0
     assert f"2 MoE layers in {format}" in capsys.readouterr().out
@@ -24,6 +24,14 @@ def test_it_equals_quantize(family, format, tmp_path, capsys):
     for given, target, cause in ((source, out, "not overwriting"), (out, tmp_path / "again", "already")):
         assert main(["quantize", str(given), "--format", format, "--out", str(target)]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_a_source_under_the_names_in_memory(tmp_path):
+    (model := wide_model("mixtral")).save_pretrained(tmp_path / "float", save_original_format=False)
+    assert (
+        main(["quantize", str(tmp_path / "float"), "--format", "int8", "--out", str(tmp_path / "out")]) == 0
+    )
+    assert same_state(fused_moe.from_pretrained(tmp_path / "out"), quantized(model, "int8"))
 
 
 def test_a_failure_leaves_nothing(tmp_path, capsys):

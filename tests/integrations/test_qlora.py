@@ -62,6 +62,14 @@ def test_trainer_resumes_and_the_adapter_loads_and_merges(tmp_path):
     stock = peft.PeftModel.from_pretrained(stock_twin(base), tmp_path / "whole/checkpoint-4")
     assert error(logits(stock), expected) < 1e-4
     assert error(logits(stock.merge_and_unload()), expected) < 1e-4
+    native = copy.deepcopy(base)
+    native.load_adapter(str(tmp_path / "whole/checkpoint-4"))
+    assert error(logits(native), expected) < 1e-4
+    native.save_pretrained(tmp_path / "native")
+    assert (
+        error(logits(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "native")), expected)
+        < 1e-4
+    )
     for safe in (False, True):
         with pytest.raises(ValueError, match=r"fused_moe\.dequantize"):
             model.merge_and_unload(safe_merge=safe)

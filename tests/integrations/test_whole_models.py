@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fused_moe
+from fused_moe.checkpoints.families import FAMILIES
 from fused_moe.formats.packed import unpack
-from tests.support.tiny_models import Ops, block_of, error, tiny_model, transformers
+from tests.support.tiny_models import Ops, block_of, error, randomized, tiny_config, tiny_model, transformers
 from tests.support.whole_models import IDS, logits, quantized, same_state, wide_model
 
 Stock = transformers.AutoModelForCausalLM
@@ -23,6 +24,11 @@ LAYOUTS = [
     "nemotron_h",
     "longcat_flash",
     "llama4_text",
+]
+EVERY_FAMILY = [
+    pytest.param(name, marks=[] if name in LAYOUTS else pytest.mark.slow)
+    for name in FAMILIES
+    if name in transformers.CONFIG_MAPPING
 ]
 
 
@@ -48,7 +54,7 @@ def test_a_model_is_rounded_in_place_and_unpatches_to_the_same_values(model):
     assert torch.equal(text, ours.generate(IDS, max_new_tokens=3))
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_each_layout_reloads_to_the_same_bits_and_is_never_random(family, tmp_path):
     model = tiny_model(family)
     model.save_pretrained(tmp_path / "float")
@@ -57,11 +63,11 @@ def test_each_layout_reloads_to_the_same_bits_and_is_never_random(family, tmp_pa
     assert same_state(fused_moe.from_pretrained(tmp_path / "float", quantize="int8"), ours)
     ours.save_pretrained(tmp_path / "int8")
     assert same_state(fused_moe.from_pretrained(tmp_path / "int8"), ours)
-    if family in ("mixtral", "deepseek_v3", "nemotron_h"):
-        assert error(logits(Stock.from_pretrained(tmp_path / "int8")), logits(ours)) < 1e-3
+    if any(".experts.0." in name for name in load_file(tmp_path / "float/model.safetensors")):
+        assert error(logits(type(model).from_pretrained(tmp_path / "int8")), logits(ours)) < 1e-3
     else:
         with pytest.raises(ValueError, match=r"fused_moe\.from_pretrained"):
-            Stock.from_pretrained(tmp_path / "int8")
+            type(model).from_pretrained(tmp_path / "int8")
     assert error(logits(ours), logits(fused_moe.dequantize(copy.deepcopy(ours)))) < 1e-3
 
 
@@ -76,7 +82,8 @@ def test_stock_transformers_opens_it_and_patch_takes_that(model, format, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("format", "eight_bit"), [("fp8", True), ("int8", True), ("uint8", False), ("int5", False)]
+    ("format", "eight_bit"),
+    [("fp8", True), ("int8", True), ("uint8", False), ("int5", False), ("nf4", False)],
 )
 def test_other_formats_reload_and_stop_stock_transformers(model, format, eight_bit, tmp_path):
     ours = quantized(model, format, quantize_activations=eight_bit)
@@ -85,7 +92,7 @@ def test_other_formats_reload_and_stop_stock_transformers(model, format, eight_b
     assert same_state(again, ours) and torch.equal(logits(again), logits(ours))
     with pytest.raises(ValueError, match=r"quant_method|fused_moe\.from_pretrained"):
         Stock.from_pretrained(tmp_path)
-    if format != "int5":
+    if format not in ("int5", "nf4"):
         assert fused_moe.load(tmp_path, 1).options.quantize_activations == eight_bit
 
 
@@ -204,3 +211,21 @@ def test_a_refusal_changes_nothing(model):
     assert same_state(broken, before)
     with pytest.raises(ValueError, match="quantised already"):
         fused_moe.quantize(quantized(model), "int8")
+
+
+def test_a_language_model_inside_another(tmp_path):
+    vision = dict(
+        depth=1,
+        hidden_size=16,
+        intermediate_size=16,
+        num_heads=2,
+        out_hidden_size=32,
+        deepstack_visual_indexes=[],
+    )
+    text = tiny_config("qwen3_5_moe_text").to_dict()
+    config = transformers.CONFIG_MAPPING["qwen3_5_moe"](text_config=text, vision_config=vision)
+    model = randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    ours = quantized(model, "int8")
+    ours.save_pretrained(tmp_path)
+    assert same_state(fused_moe.from_pretrained(tmp_path), ours)
+    assert error(logits(type(model).from_pretrained(tmp_path)), logits(ours)) < 1e-3

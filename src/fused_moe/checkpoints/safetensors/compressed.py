@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.layouts import is_per_expert
+from fused_moe.core.spec import EIGHT_BIT
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Format, Packed, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
@@ -34,6 +35,7 @@ class Compression:
     @classmethod
     def of(cls, formats: Collection[Format], eight_bit: bool) -> "Compression | None":
         """None if compressed-tensors has no such scheme."""
+        eight_bit = eight_bit and all(format.code in EIGHT_BIT for format in formats)
         kinds, strategy = {_kind(format, eight_bit) for format in formats}, _strategy(formats)
         if len(kinds) != 1 or (kind := kinds.pop()) is None or strategy is None:
             return None
@@ -44,14 +46,14 @@ class Compression:
             weights["scale_dtype"] = "torch.uint8"
         return cls(format, weights, eight_bit, all(each.k % each.cols == 0 for each in formats))
 
-    def opens_in_transformers(self, family: Family) -> bool:
-        """It decodes experts only while it stacks them, and then without zero points or blocks of scales."""
+    def _suits_transformers(self) -> bool:
+        """It decodes experts without zero points or blocks of scales."""
         strategies = ("tensor", "channel") if self.format == _FP8 else ("channel", "group")
         simple = self.weights["symmetric"] and self.weights["strategy"] in strategies and self.whole_groups
-        return simple and self.format != _BYTES and "{}" in family.disk.names["down"]
+        return simple and self.format != _BYTES
 
-    def config(self, family: Family) -> dict[str, Any]:
-        """The `quantization_config` of config.json."""
+    def config(self, stacks: bool) -> dict[str, Any]:
+        """The `quantization_config`. transformers decodes experts only where it `stacks` them as it loads."""
         inputs = {"num_bits": 8, "type": self.weights["type"], "symmetric": True, "dynamic": True}
         if self.weights["strategy"] == "block":
             inputs |= {"strategy": "group", "group_size": self.weights["block_structure"][1]}
@@ -59,7 +61,7 @@ class Compression:
         return {
             "quant_method": "compressed-tensors",
             "format": self.format,
-            "quantization_status": "compressed" if self.opens_in_transformers(family) else _REFUSAL,
+            "quantization_status": "compressed" if stacks and self._suits_transformers() else _REFUSAL,
             "config_groups": {
                 "group_0": group
                 | {"input_activations": {"strategy": "token"} | inputs if self.eight_bit else None}
@@ -97,10 +99,8 @@ class Compression:
 
 def _kind(format: Format, eight_bit: bool) -> tuple[str, int, bool] | None:
     """Its name for the encoding, the bits, and whether it is symmetric."""
-    plain = Format(
-        format.code, format.n, format.k, format.rows, format.cols, format.scales, format.zero, format.zeros
-    )
-    if format != plain:
+    extras = (format.mins, format.outer_scales, format.widths, format.order, format.sharing("scales") > 1)
+    if any(extras):
         return None
     if format.code == "e2m1":
         return (

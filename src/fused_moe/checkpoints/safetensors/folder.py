@@ -57,7 +57,10 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
             raise ValueError(f"{files.checkpoint.name} has no MoE layer")
         for shard in _others(files):
             write(shard)
-        config = {**files.checkpoint.config().values, "quantization_config": writer.config()}
+        config = {
+            **files.checkpoint.config().values,
+            "quantization_config": writer.config(files.reader.shapes),
+        }
         listing = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
         for name, values in ((CONFIG, config), ("model.safetensors.index.json", listing)):
             (draft / name).write_text(json.dumps(values, indent=2) + "\n")

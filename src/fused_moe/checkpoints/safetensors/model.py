@@ -175,10 +175,12 @@ class ExpertWriter:
         self._layers[str(layer)] = _Layer(matrices, experts.quantize_activations)
         yield from ((f"{prefix}{OWN}.{name}", tensor) for name, tensor in stored.items())
 
-    def config(self) -> dict[str, Any]:
-        """The `quantization_config` of config.json."""
+    def config(self, float_names: Collection[str]) -> dict[str, Any]:
+        """The `quantization_config` of config.json, given the names in a float checkpoint of the model."""
         if self._compression is not None:
-            return self._compression.config(self._family)
+            template = self._family.disk.in_layer({})["down"]
+            stacks = "{}" in template and any(name.endswith(template.format(0)) for name in float_names)
+            return self._compression.config(stacks)
         return unreadable() | {"layers": msgspec.to_builtins(self._layers)}
 
 

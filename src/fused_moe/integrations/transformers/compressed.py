@@ -40,3 +40,4 @@ def _decompress(model: Any) -> None:
                 module.to(model.config.dtype)
     compressor.remove_decompression_hook(model)
     model.hf_quantizer.remove_quantization_config(model)
+    vars(model).pop("_weight_conversions", None)  # they would have `save_pretrained` write packed names

@@ -67,6 +67,8 @@ def from_pretrained(
         )
     for section in (settings, settings.get("text_config") or {}):
         section.pop("quantization_config", None)
+    known = config is not None or settings["model_type"] in transformers.CONFIG_MAPPING
+    require(known, f"this version of transformers has no model_type {settings.get('model_type')!r}")
     kind = type(config) if config is not None else transformers.CONFIG_MAPPING[settings["model_type"]]
     config, keywords = kind.from_dict(settings, return_unused_kwargs=True, **keywords)
     require(not (quantize and files.quantized), f"{name} is quantised already; leave out quantize")

@@ -60,6 +60,7 @@ class PackedQuantizer(HfQuantizer):
         """Make it an unquantised model again."""
         self.remove_quantization_config(model)
         vars(model.config).pop("_is_quantized", None)
+        vars(model).pop("_weight_conversions", None)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """Every tensor under its final name, which leaves transformers nothing to rename."""
@@ -78,7 +79,10 @@ class PackedQuantizer(HfQuantizer):
         writer, places = ExpertWriter(family, layers.values()), prefixes("the model", family, state)
         for index, experts in layers.items():
             state.update(writer.tensors(index, places[index], experts))
-        self.quantization_config.saved = writer.config()
+        # Only its own conversions show whether transformers stores this model's experts one by one.
+        down = f"{next(iter(blocks))}.{family.memory.names['down']}"
+        sample = torch.empty(next(iter(layers.values())).tensors["down"].shape, device="meta")
+        self.quantization_config.saved = writer.config(released_names(model, {down: sample}))
         return state, {}
 
 
