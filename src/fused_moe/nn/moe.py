@@ -128,7 +128,7 @@ class MoE(Adaptable):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> Self:
-        """A new, trainable layer. `width` is an expert's intermediate size; `options` are keywords of `MoE`."""
+        """A new, trainable layer. `width` is an expert's intermediate size; `options` are those of `MoE`."""
         for name, size in (("hidden", hidden), ("width", width), ("experts", experts)):
             require_count(name, size)
         require_choice("dtype", dtype, (None, *FLOATS))

@@ -60,7 +60,7 @@ class StandIn(nn.Parameter):
 
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc, override]
         raise ValueError(
-            "rounding would lose what is added to quantised experts; call fused_moe.dequantize(model) before merging"
+            "rounding would lose what is added to quantised experts; call fused_moe.dequantize(model) first"
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

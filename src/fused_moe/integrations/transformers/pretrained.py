@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -217,9 +217,10 @@ def _download(name: str, hub: Mapping[str, Any]) -> Path:
         return folder
     commit = folder.parts[folder.parts.index("snapshots") + 1] if "snapshots" in folder.parts else None
     pinned = {**hub, "revision": commit or hub.get("revision")}  # so that a push cannot mix two versions
-    optional: Callable[[str], Any] = lambda file: cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, **pinned
-    )
+
+    def optional(file: str) -> Any:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **pinned)
+
     for file in ("generation_config.json", "hf_quant_config.json"):
         optional(file)
     ModelFiles(Checkpoint(folder))

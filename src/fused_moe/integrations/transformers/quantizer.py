@@ -23,7 +23,7 @@ from fused_moe.integrations.transformers.peft import unwrapped
 
 @register_quantization_config(packed.METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    """`outlines` has the family and the packed experts, with no memory, of each block that is to be loaded."""
+    """`outlines` has the family and the packed experts, with no memory, of each block to load."""
 
     def __init__(self, outlines: Mapping[str, tuple[Family, Experts]] | None = None) -> None:
         self.quant_method, self.outlines = packed.METHOD, dict(outlines or {})
