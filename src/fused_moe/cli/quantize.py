@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from fused_moe.checkpoints.gguf.parts import is_gguf
-from fused_moe.checkpoints.safetensors.folder import require_vacant, rewrite
-from fused_moe.checkpoints.safetensors.model import Experts, ModelFiles
+from fused_moe.checkpoints.model import Experts, ModelFiles
+from fused_moe.checkpoints.rewriting import require_vacant, rewrite
 from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checks import require
 from fused_moe.formats.rounding import FORMATS

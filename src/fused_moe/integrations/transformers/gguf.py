@@ -13,7 +13,7 @@ from fused_moe.checkpoints.gguf import loading
 from fused_moe.checkpoints.gguf.parts import read_model
 from fused_moe.checkpoints.gguf.stored import Stored
 from fused_moe.checkpoints.layer import Request
-from fused_moe.checkpoints.safetensors.model import Experts, Lazy
+from fused_moe.checkpoints.model import Experts, Lazy
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.files import Source

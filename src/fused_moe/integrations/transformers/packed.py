@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.layouts import is_matrix, is_per_expert
-from fused_moe.checkpoints.safetensors.model import Experts
+from fused_moe.checkpoints.model import Experts
 from fused_moe.checks import require
 from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.gguf.parts import is_gguf
 from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.checkpoints.safetensors.model import Experts, ModelFiles
+from fused_moe.checkpoints.model import Experts, ModelFiles
 from fused_moe.checkpoints.settings import read_settings
 from fused_moe.checkpoints.sources import CONFIG, Checkpoint
 from fused_moe.checks import require, require_choice
@@ -181,7 +181,9 @@ def _devices(device_map: Any) -> tuple[torch.device, torch.device]:
 
 def _dtype(keywords: dict[str, Any]) -> torch.dtype | None:
     given = keywords.pop("dtype", keywords.pop("torch_dtype", None))
-    dtype = None if given == "auto" else getattr(torch, given, given) if isinstance(given, str) else given
+    dtype: Any = (
+        None if given == "auto" else getattr(torch, given, given) if isinstance(given, str) else given
+    )
     require_choice("dtype", dtype, (None, *FLOATS))
     return dtype
 
@@ -192,11 +194,7 @@ def _class(config: Any) -> Any:
 
     for name in config.architectures or ():
         found = getattr(transformers, name, None)
-        if (
-            isinstance(found, type)
-            and issubclass(found, transformers.PreTrainedModel)
-            and found.config_class is type(config)
-        ):
+        if getattr(found, "config_class", None) is type(config) and hasattr(found, "_from_config"):
             return found
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]

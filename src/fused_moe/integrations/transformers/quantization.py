@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.safetensors.model import Experts
+from fused_moe.checkpoints.model import Experts
 from fused_moe.checks import require
 from fused_moe.core.call import Call
 from fused_moe.core.roles import ROLES, ROUTED

@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.layer import LAYER
 from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.checkpoints.safetensors.model import Experts, ExpertWriter, prefixes, unreadable
+from fused_moe.checkpoints.model import Experts, ExpertWriter, prefixes, unreadable
 from fused_moe.checks import require
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.peft import unwrapped

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fused_moe.checkpoints.safetensors.model import Experts, ExpertWriter, ModelFiles
+from fused_moe.checkpoints.model import Experts, ExpertWriter, ModelFiles
 from fused_moe.checkpoints.sources import CONFIG
 from fused_moe.checks import require
 from fused_moe.core.files import Source, _staging, local_path, writing
