@@ -158,6 +158,9 @@ INPUTS = {role.name: role.axes for role in _INPUTS if role.axes}  # those with a
 ADAPTERS = {role.name: role.axes for role in _FACTORS}
 PARAMETERS = {role.name: role.axes for role in _PARAMETERS} | ADAPTERS
 OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
+# Outputs for the backward pass alone: gate's product, if there is a gate, then up's. P and Q are their widths.
+SAVED = {"products": "KP", "shared_products": "Q"}
+OUTPUTS |= SAVED
 
 HELD = tuple(name for name, role in ROLES.items() if role.stage is not Stage.INPUT)  # by a layer
 EXACT = tuple(name for name, role in ROLES.items() if role.exact)

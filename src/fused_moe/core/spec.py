@@ -105,6 +105,8 @@ class Spec:
 
     def output_types(self, lead: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         sizes = {"H": self.shape.hidden, "I": self.shape.width, "K": self.shape.top_k, "R": self.routed}
+        for axis, bank, width in zip("PQ", BANKS, (self.shape.width, self.shape.shared_width), strict=True):
+            sizes[axis] = width * (1 + (bank.gate in self.names))
         dtypes = {"logits": torch.float32, "ids": torch.int32, "weights": torch.float32}
         return [
             ((*lead, *(sizes[axis] for axis in OUTPUTS[name])), dtypes.get(name, self.dtype))
@@ -176,7 +178,8 @@ def _source(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> str
     available = ["ids", "weights"] + ["logits"] * (sources[0] != "ids")
     if "up" in tensors:
         available += ["y", "activations", "dropped"] + ["normed"] * (options.norm is not None)
-    for name in outputs:
+    saved = [bank.prefix + "products" for bank in BANKS if bank.up in tensors]
+    for name in (name for name in outputs if name not in saved):
         require_choice("each output of this call", name, available)
     require(len(set(outputs)) == len(outputs), f"outputs may name each result once; got {list(outputs)}")
     require("y" in outputs or "up" not in tensors, "the outputs of a call with experts must include y")

@@ -68,17 +68,17 @@ def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
 
 
 def routed_experts(
-    spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
+    spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, outputs: Tensors
 ) -> Tensor:
-    """The weighted sum of each token's experts, in fp32. It fills `activations`, if given."""
+    """The weighted sum of each token's experts, in fp32. It fills any activations and products in `outputs`."""
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for batch in batches(ids, weights, _BATCH_ROWS):
         tokens = batch.slots // ids.shape[1]
         if "adapters" in tensors:
             batch = batch._replace(adapters=tensors["adapters"][tokens])
-        activated = _gate_up(spec, x.index_select(0, tokens), batch, tensors)
-        if activations is not None:
-            activations.flatten(0, 1)[batch.slots] = activated.to(x.dtype)
+        activated = _gate_up(spec, x.index_select(0, tokens), batch, tensors, outputs.get("products"))
+        if "activations" in outputs:
+            outputs["activations"].flatten(0, 1)[batch.slots] = activated.to(x.dtype)
         add_rows(y, tokens, _down(spec, activated, batch, tensors))
     return y
 
@@ -91,7 +91,7 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
         total.index_put_((places,), rows, accumulate=True)
 
 
-def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors, saved: Tensor | None) -> Tensor:
     if "gate" in tensors and not spec.options.formats and (joined := join(tensors["gate"], tensors["up"])):
         matrices, gate_rows, up_rows = joined
         both = grouped_linear(rows, matrices, batch.counts)
@@ -103,11 +103,18 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors) -> Tensor
         }
     for name, product in products.items():
         _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
+        if saved is not None:
+            _half(saved.flatten(0, 1), name, product)[batch.slots] = product.to(saved.dtype)
         if spec.options.weight_on_input:
             product *= batch.weights
         if f"{name}_bias" in tensors:
             product += tensors[f"{name}_bias"][batch.experts]
     return activate(spec.options.activation, products.get("gate"), products["up"])
+
+
+def _half(saved: Tensor, name: str, product: Tensor) -> Tensor:
+    """The columns of the saved products that are gate's or up's."""
+    return saved[:, : product.shape[1]] if name.endswith("gate") else saved[:, -product.shape[1] :]
 
 
 def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
@@ -118,13 +125,15 @@ def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tens
     return out if spec.options.weight_on_input else out.mul_(batch.weights)
 
 
-def shared_expert(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
-    """The shared expert's output in fp32, times its gate if it has one."""
+def shared_expert(spec: Spec, x: Tensor, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
+    """The shared expert's output in fp32, times its gate if it has one. It fills `saved` with its products."""
 
     def times(rows: Tensor, name: str) -> Tensor:
         matrix: Any = matrix_of(spec.options, tensors, name)
         product = grouped_linear(rows, matrix[None], {0: len(rows)})
         _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
+        if saved is not None and name != "shared_down":
+            _half(saved, name, product).copy_(product)
         return product
 
     gate = times(x, "shared_gate") if "shared_gate" in tensors else None

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fused_moe.core.spec import INPUTS, Spec, Tensors, principal
+from fused_moe.core.roles import INPUTS, SAVED
+from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.reference import routing
 from fused_moe.reference.experts import Batch, activate, add_rows, batches, routed_experts, shared_expert  # noqa: F401
 from fused_moe.reference.routing import (  # noqa: F401
@@ -78,13 +79,14 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: routing.Room | None) 
     if room is not None:
         over = room.overflow(ids)
         ids, results["weights"] = ids.masked_fill(over, -1), weights.masked_fill(over, 0)
-    if "activations" in spec.outputs:
-        results["activations"] = x.new_zeros(ids.numel(), spec.shape.width).view(*ids.shape, -1)
-    y = routed_experts(spec, results["normed"], ids, weights, tensors, results.get("activations"))
+    for name, (size, _) in zip(spec.outputs, spec.output_types((len(x),)), strict=True):
+        if name in ("activations", *SAVED):
+            results[name] = x.new_zeros(size)
+    y = routed_experts(spec, results["normed"], ids, weights, tensors, results)
     if spec.identities:
         y += routing.identity_weights(spec, results["ids"], weights) * results["normed"]
     if "shared_up" in tensors:
-        y += shared_expert(spec, results["normed"], tensors)
+        y += shared_expert(spec, results["normed"], tensors, results.get("shared_products"))
     if options.residual is not None:
         y = x.float().add(y, alpha=options.residual)
     return results | {"y": y if padding is None else y.masked_fill_(padding, 0)}

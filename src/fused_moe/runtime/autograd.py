@@ -2,78 +2,94 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_moe.core.spec import FACTORS, INPUTS, Spec
+from fused_moe.core.call import Call
+from fused_moe.core.roles import FACTORS, INPUTS
+from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join
-from fused_moe.reference.backward.layer import gradients
-from fused_moe.reference.backward.projection import BOTH
-from fused_moe.runtime.plans import Recipe, recipe_of
+from fused_moe.reference.backward.experts import BOTH
+from fused_moe.reference.backward.layer import gradients, saved_outputs
+from fused_moe.runtime import dispatch, registry
+from fused_moe.runtime.backward.plans import experts
 
-_library = torch.library.Library("fused_moe", "FRAGMENT")
-# One opaque op, because the pass may read the routes on the host. `outputs` names the seeds.
-_library.define(
-    "layer_backward(Tensor[] tensors, str names, str options, Tensor ids, Tensor[] seeds, str outputs,"
-    " str wanted) -> Tensor[]",
+# One opaque op, because the fallback reads the routes on the host. Each list comes before its tensors' names.
+dispatch.library.define(
+    "layer_backward(Tensor[] tensors, str names, str options, Tensor[] saved, str saved_names, Tensor[] seeds,"
+    " str seed_names, str wanted) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
 
-def differentiable(recipe: Recipe, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Run a call, and keep only its inputs and its routes."""
-    return list(_Layer.apply(recipe, *tensors)[: len(recipe.outputs)])
+def differentiable(call: Call) -> list[Tensor]:
+    """Make a call, and keep what its backward pass needs."""
+    return list(_Layer.apply(call.options, tuple(call.tensors), call.outputs, *call.tensors.values()))
+
+
+def recording(call: Call) -> Call:
+    """The call that the forward pass makes when it records a gradient."""
+    return call._replace(outputs=tuple(dict.fromkeys([*call.outputs, *saved_outputs(call.tensors)])))
+
+
+def wanted_of(tensors: Tensors, names: Collection[str]) -> list[str]:
+    """What the backward pass differentiates, if these of a call's tensors need a gradient.
+
+    Gate and up that were cut from one parameter get the halves of one gradient, for `views.split`.
+    """
+    wanted = [name for name in tensors if name in names and name not in _idle(tensors)]
+    halves = [tensors[name] for name in wanted if name in ("gate", "up")]
+    if len(halves) < 2 or any(type(half) is not Tensor or half.is_leaf for half in halves):
+        return wanted
+    if not join(tensors["gate"], tensors["up"]):
+        return wanted
+    return [BOTH, *(name for name in wanted if name not in ("gate", "up"))]
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> tuple[Tensor, ...]:
-        named = dict(zip(recipe.names, tensors, strict=True))
-        outputs = recipe.outputs if "ids" in (*recipe.outputs, *named) else (*recipe.outputs, "ids")
-        results = recipe.call(tensors, outputs)
-        ids = named["ids"] if "ids" in named else results[outputs.index("ids")]
-        kept = {name: tensor for name, tensor in named.items() if name not in _idle(named)}
-        ctx.save_for_backward(ids, *kept.values())
+    def forward(ctx: Any, options: Any, names: Any, outputs: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call = recording(Call(options, dict(zip(names, tensors, strict=True)), outputs))
+        results = dict(zip(call.outputs, dispatch.run(*call), strict=True))
+        kept = {name: tensor for name, tensor in call.tensors.items() if name not in _idle(call.tensors)}
+        ctx.kept, ctx.saved = list(kept), saved_outputs(names)
+        ctx.save_for_backward(*kept.values(), *(results[name] for name in ctx.saved))
         ctx.set_materialize_grads(False)
-        ctx.recipe, ctx.kept, ctx.outputs = recipe, list(kept), outputs
-        return tuple(results)
+        ctx.options, ctx.names, ctx.outputs, ctx.override = options, names, outputs, registry.OVERRIDE.get()
+        return tuple(results[name] for name in outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("fused_moe has no double backward, so create_graph must be False")
-        (ids, *tensors), names = ctx.saved_tensors, ctx.recipe.names
+        every = ctx.saved_tensors
+        tensors, saved = dict(zip(ctx.kept, every, strict=False)), every[len(ctx.kept) :]
         seeds = {name: seed for name, seed in zip(ctx.outputs, given, strict=True) if seed is not None}
         seeds.pop("ids", None)
-        needs = dict(zip(names, ctx.needs_input_grad[1:], strict=True))
-        wanted = [name for name in ctx.kept if needs[name]]
-        if not seeds or not wanted:
-            return (None,) * (1 + len(names))
-        named = dict(zip(ctx.kept, tensors, strict=True))
-        if joined := _split_by_autograd(named, wanted):
-            wanted = [BOTH, *(name for name in wanted if name not in ("gate", "up"))]
-        call = tensors, " ".join(named), ctx.recipe.options_json, ids, list(seeds.values()), " ".join(seeds)
-        found = dict(zip(wanted, torch.ops.fused_moe.layer_backward(*call, " ".join(wanted)), strict=True))
-        if joined:
+        needs = [name for name, needed in zip(ctx.names, ctx.needs_input_grad[3:], strict=True) if needed]
+        if not seeds or not (wanted := wanted_of(tensors, needs)):
+            return (None,) * (3 + len(ctx.names))
+        # Autograd may run this in another thread, which knows nothing of a forced backend.
+        with registry.override(**ctx.override._asdict()):
+            results = torch.ops.fused_moe.layer_backward(
+                *dispatch.encode(ctx.options, tensors, ())[:3],
+                *(list(saved), " ".join(ctx.saved)),
+                *(list(seeds.values()), " ".join(seeds)),
+                " ".join(wanted),
+            )
+        found = dict(zip(wanted, results, strict=True))
+        if BOTH in found and (joined := join(tensors["gate"], tensors["up"])):
             found |= {"gate": found[BOTH][:, joined[1]], "up": found[BOTH][:, joined[2]]}
-        return None, *map(found.get, names)
+        return None, None, None, *map(found.get, ctx.names)
 
 
-def _split_by_autograd(named: dict[str, Tensor], wanted: list[str]) -> tuple[Tensor, slice, slice] | None:
-    """Gate and up that were cut from one parameter get the halves of one gradient, for `views.split`."""
-    halves = [named[name] for name in wanted if name in ("gate", "up")]
-    if len(halves) < 2 or any(type(half) is not Tensor or half.is_leaf for half in halves):
-        return None
-    return join(named["gate"], named["up"])
-
-
-def _idle(named: dict[str, Tensor]) -> tuple[str, ...]:
+def _idle(names: Collection[str]) -> tuple[str, ...]:
     """What has no gradient and is not needed for one. A training loop may then update it at any time."""
-    router = ("router", "router_bias", *FACTORS["router"]) if "ids" in named or "logits" in named else ()
-    return ("select_bias", *router, *(("expert_scale",) if "ids" in named else ()))
+    router = ("router", "router_bias", *FACTORS["router"]) if "ids" in names or "logits" in names else ()
+    return ("select_bias", *router, *(("expert_scale",) if "ids" in names else ()))
 
 
 @contextlib.contextmanager
@@ -92,18 +108,22 @@ def _real(
     tensors: list[Tensor],
     names: str,
     options: str,
-    ids: Tensor,
+    saved: list[Tensor],
+    saved_names: str,
     seeds: list[Tensor],
-    outputs: str,
+    seed_names: str,
     wanted: str,
 ) -> list[Tensor]:
-    with _plain_autograd(ids.device):
-        named = {name: tensor.detach() for name, tensor in zip(names.split(), tensors, strict=True)}
+    with _plain_autograd(tensors[0].device):
+        named, by_output, by_seed = (
+            {name: tensor.detach() for name, tensor in zip(keys.split(), values, strict=True)}
+            for keys, values in ((names, tensors), (saved_names, saved), (seed_names, seeds))
+        )
         sizes = ((0, each.shape[-1]) if name in INPUTS else each.shape for name, each in named.items())
         spec = _describe(names, options, tuple(sizes), tuple(each.dtype for each in tensors))
         if BOTH in wanted.split() and (joined := join(named["gate"], named["up"])):
             named[BOTH] = joined[0]
-        found = gradients(spec, named, ids, dict(zip(outputs.split(), seeds, strict=True)), wanted.split())
+        found = gradients(spec, named, by_output, by_seed, wanted.split(), experts, registry.OVERRIDE.get().wave)
         return [_own(found[name], named[name], seeds) for name in wanted.split()]
 
 
@@ -111,7 +131,7 @@ def _real(
 def _describe(names: str, options: str, sizes: tuple[tuple[int, ...], ...], dtypes: tuple[Any, ...]) -> Spec:
     """Validating takes as long as ten launches, during which a GPU would idle."""
     stand_ins = [torch.empty(s, dtype=dtype, device="meta") for s, dtype in zip(sizes, dtypes, strict=True)]
-    return recipe_of(names, options, "y" if "up" in names.split() else "ids").describe(stand_ins)[0]
+    return dispatch.decode(stand_ins, names, options, "y" if "up" in names.split() else "ids").describe()
 
 
 def _own(gradient: Tensor, tensor: Tensor, seeds: list[Tensor]) -> Tensor:
@@ -131,5 +151,5 @@ def _fake(tensors: list[Tensor], names: str, *others: Any) -> list[Tensor]:
     return [torch.empty_like(named[name]) for name in others[-1].split()]
 
 
-_library.impl("layer_backward", _real, "CompositeExplicitAutograd")
-torch.library.register_fake("fused_moe::layer_backward", _fake, lib=_library)
+dispatch.library.impl("layer_backward", _real, "CompositeExplicitAutograd")
+torch.library.register_fake("fused_moe::layer_backward", _fake, lib=dispatch.library)

@@ -1,117 +1,144 @@
-"""The backward pass of the routed experts, and of the shared one.
+"""The experts' backward pass in plain torch: the twin of `kernels/backward`.
 
-Gate and up are recomputed. Down is not: the routing weight can as well multiply its input, and then no
-gradient depends on its result.
+Down's result is never needed. The routing weight can as well multiply down's input.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_moe.core.spec import Spec, Tensors
-from fused_moe.reference import layer as reference
-from fused_moe.reference.backward.adapters import by_slot
-from fused_moe.reference.backward.projection import Job, Projection, Stack
-from fused_moe.reference.backward.runs import Runs, Whole, sort_pairs
+from fused_moe.core.roles import BANKS, FACTORS, ROUTED, Bank
+from fused_moe.core.spec import Spec, Tensors, matrix_of
+from fused_moe.core.views import join
+from fused_moe.formats.packed import Packed, unpack
 from fused_moe.reference.backward.tape import Named, Tape
+from fused_moe.reference.experts import Batch, activate, add_rows, batches
+from fused_moe.reference.products import exact_linear, grouped_linear
+from fused_moe.reference.routing import local_ids, slot_mask
+
+BOTH = "gate_up"  # as a wanted name: the tensor that gate and up are views of
+_BATCH_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Feed:
-    """What experts take from the head, and the sums of its gradients.
+def gradients(spec: Spec, tensors: Tensors, wanted: Collection[str]) -> Named:
+    """Of the experts' own tensors, and of x, weights and shared_weights.
 
-    The head is asked as late as possible, so that a GPU has a product to run while the host issues its steps.
+    Beside the layer's tensors, `tensors` has these, each with a row for every token: x, as the experts saw it;
+    ids, with no pair that was dropped; weights; products; d_y, the gradient of the sum of the experts'
+    outputs; and where the call has them, shared_weights, shared_products, d_activations and adapters.
     """
-
-    head: Tape
-    normed: Tensor
-    name: str  # of the weights
-    totals: Named
-
-    def weights(self, runs: Runs) -> Tensor | None:
-        if not self.head.has(self.name):
-            return None
-        return self.head.result(self.name).take(runs.slots).to(self.normed.dtype)[:, None]
-
-    @property
-    def weights_train(self) -> bool:
-        return self.head.needs(self.name)
-
-    def to_weights(self, runs: Runs, gradient: Tensor) -> None:
-        self.totals[self.name] = runs.to_slots(gradient, self.totals.get(self.name))
+    found = {
+        name: torch.zeros_like(tensors[name], dtype=torch.float32 if name == "x" else None) for name in wanted
+    }
+    targets = dict(found)
+    if BOTH in found and (joined := join(tensors["gate"], tensors["up"])):
+        targets |= {"gate": found[BOTH][:, joined[1]], "up": found[BOTH][:, joined[2]]}
+    for bank in (bank for bank in BANKS if bank.up in tensors):
+        ids = local_ids(spec, tensors["ids"], tensors) if bank is ROUTED else tensors["ids"][:, :1] * 0
+        weights = tensors.get(bank.prefix + "weights", torch.ones_like(ids))
+        for batch in batches(ids, weights, _BATCH_ROWS):
+            _Batch(spec, tensors, targets, bank, batch, ids.shape[1]).run()
+    return {name: gradient.to(tensors[name].dtype) for name, gradient in found.items()}
 
 
-def backward(
-    spec: Spec, tensors: Tensors, ids: Tensor, head: Tape, seeds: Named, wanted: Collection[str]
-) -> tuple[Named, Named]:
-    """The gradients of the experts' own tensors, and of what they take from `head`.
+class _Batch:
+    """All the pairs of a few experts. It writes their share of each gradient in `found`."""
 
-    `seeds` holds the gradient of the sum of the experts' outputs as "y", and perhaps that of "activations".
-    """
-    seeds = {name: seed.contiguous() for name, seed in seeds.items()}
-    normed = (tensors["x"] if spec.options.norm is None else head.result("normed")).contiguous()
-    job, totals = Job(spec, tensors, wanted), Named()
-    stacks, feed = job.stacks(), Feed(head, normed, "weights", totals)
-    for runs in sort_pairs(spec, reference.local_ids(spec, ids, tensors), [each.matrices for each in stacks]):
-        _batch(job, runs, stacks, feed, seeds, spec.options.weight_on_input)
-    if "shared_up" in tensors:
-        runs, feed = Whole(len(normed), normed.device), Feed(head, normed, "shared_weights", totals)
-        _batch(job, runs, job.stacks("shared_"), feed, {"y": seeds["y"]}, False)
-    biases = {name: d[..., 0].to(tensors[name].dtype) for name, d in job.found.items() if "_bias" in name}
-    for name, wide in job.adapters.items():
-        job.found |= by_slot(tensors, name, wide, job.found)
-    return job.found | biases, totals
+    def __init__(self, spec: Spec, tensors: Tensors, found: Named, bank: Bank, batch: Batch, choices: int) -> None:
+        self.spec, self.tensors, self.found, self.bank, self.batch = spec, tensors, found, bank, batch
+        self.choices, self.tokens = choices, batch.slots // choices
+        self.on_input = bank is ROUTED and spec.options.weight_on_input
 
+    def run(self) -> None:
+        bank, batch, found = self.bank, self.batch, self.found
+        x, d_y = (self.tensors[name].index_select(0, self.tokens) for name in ("x", "d_y"))
+        firsts = [name for name in (bank.gate, bank.up) if name in self.tensors]
+        inputs = dict(zip(firsts, self._by_pair(bank.prefix + "products").chunk(len(firsts), 1), strict=True))
+        inputs |= {name: self.tensors[name][batch.experts].float() for name in self._biases()}
+        inputs["weights"] = batch.weights.float()
+        tape = Tape(self._between, inputs, inputs)
 
-def _batch(job: Job, runs: Runs, stacks: list[Stack], feed: Feed, seeds: Named, on_input: bool) -> None:
-    """Add one batch's share to the gradients of the job and of the feed."""
+        seeds = {"intermediate": self._linear(bank.down, tape.results["intermediate"].detach(), d_y, True)}
+        if bank is ROUTED and "d_activations" in self.tensors:
+            seeds["activations"] = self._by_pair("d_activations")
+        d = tape.pull(seeds | {"bias": d_y.float()})
 
-    def activate(products: Named) -> Named:
-        named = {name.removeprefix("shared_"): product for name, product in products.items()}
-        return {"hidden": reference.activate(job.spec.options.activation, named.get("gate"), named["up"])}
+        for name in found.keys() & self._biases():
+            for expert, rows in zip(batch.counts, self._runs(d[name]), strict=True):
+                found[name][expert] = rows.sum(0)
+        if bank.prefix + "weights" in found:
+            found[bank.prefix + "weights"].view(-1)[batch.slots] = d["weights"][:, 0]
+        for name in firsts:
+            d_x = self._linear(name, x, d[name], "x" in found)
+            if "x" in found:
+                add_rows(found["x"], self.tokens, d_x)
 
-    *firsts, down = (Projection(job, runs, stack) for stack in stacks)
-    source, weights = runs.from_tokens(feed.normed), feed.weights(runs) if on_input else None
-    rows = source if weights is None else source * weights
-    tape = Tape(activate, {name: each for first in firsts for name, each in first.forward(rows).items()})
-    d_products = tape.pull({"hidden": _down(down, tape.result("hidden"), feed, seeds, on_input)})
+    def _biases(self) -> list[str]:
+        return [f"{name}_bias" for name in self.bank.matrices if f"{name}_bias" in self.tensors]
 
-    d_firsts = [first.gather(d_products) for first in firsts]
-    for first, gradient in zip(firsts, d_firsts, strict=True):
-        first.to_parameters(gradient, rows)
-    if weights is None:
-        del source, rows  # as large as all the pairs
-    to_normed, to_weights = feed.head.needs("normed"), on_input and feed.weights_train
-    if not to_normed and not to_weights:
-        return
-    d_rows = firsts.pop().to_rows(d_firsts.pop())
-    if firsts:
-        d_rows += firsts.pop().to_rows(d_firsts.pop())
-    if to_weights:
-        feed.to_weights(runs, _dots(d_rows, source))
-    if to_normed:
-        d_rows = d_rows if weights is None else d_rows.mul_(weights)
-        feed.totals["normed"] = runs.to_tokens(d_rows, feed.totals.get("normed"))
+    def _by_pair(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return tensor.reshape(len(tensor) * self.choices, -1).index_select(0, self.batch.slots).float()
 
+    def _runs(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(list(self.batch.counts.values()))
 
-def _down(down: Projection, hidden: Tensor, feed: Feed, seeds: Named, on_input: bool) -> Tensor:
-    """The gradient of the activations."""
-    runs = down.runs
-    d_out = runs.from_tokens(seeds["y"])
-    d_hidden = down.to_rows(d_out)
-    weights = None if on_input else feed.weights(runs)
-    down.to_parameters(d_out, hidden if weights is None else hidden * weights, weights)
-    if weights is not None:
-        if feed.weights_train:
-            d_weights, bias = _dots(d_hidden, hidden), down.bias(down.stack.name)
-            feed.to_weights(runs, d_weights if bias is None else d_weights + _dots(d_out, bias))
-        d_hidden *= weights
-    if "activations" in seeds:
-        d_hidden += seeds["activations"].flatten(0, 1).index_select(0, runs.slots)
-    return d_hidden
+    def _between(self, inputs: Named) -> Named:
+        """All that an expert does beside its matrices."""
+        weights = inputs["weights"]
 
+        def before(name: str) -> Any:
+            if name not in inputs:
+                return None
+            product = inputs[name] * weights if self.on_input else inputs[name]
+            return product + inputs[f"{name}_bias"] if f"{name}_bias" in inputs else product
 
-def _dots(left: Tensor, right: Tensor) -> Tensor:
-    return (left * right).sum(-1, dtype=torch.float32)
+        activations = activate(self.spec.options.activation, before(self.bank.gate), before(self.bank.up))
+        results = {"intermediate": activations} | ({"bias": inputs["down_bias"]} if "down_bias" in inputs else {})
+        weighted = results if self.on_input else {name: each * weights for name, each in results.items()}
+        return weighted | {"activations": activations}
+
+    def _linear(self, name: str, rows: Tensor, d_product: Tensor, to_rows: bool) -> Tensor:
+        """Write the gradients of a matrix and its factors. Returns that of `rows`, or zero unless `to_rows`."""
+        counts, d_rows = self.batch.counts, d_product.new_zeros((), dtype=torch.float32)
+        if name not in self.spec.reduced:
+            self._outer(name, d_product, rows)
+            if to_rows:
+                d_rows = self._times(d_product, self._stack(matrix_of(self.spec.options, self.tensors, name)))
+        if FACTORS[name][0] not in self.tensors:
+            return d_rows
+        a_name, b_name, scales_name = FACTORS[name]
+        a, b, scales = self._stack(self.tensors[a_name]), self._stack(self.tensors[b_name]), self.tensors[scales_name]
+        mask = slot_mask(self.tensors["adapters"][self.tokens] if "adapters" in self.tensors else None, scales)
+        for slot in mask.any(0).nonzero().flatten().tolist():
+            # Another slot's rows are left out, not multiplied by zero, in case they are not finite.
+            own, d_own = (each.where(mask[:, slot, None], 0) for each in (rows, d_product))
+            d_low = (self._times(d_own, b[:, slot]) * scales[slot]).where(mask[:, slot, None], 0)
+            self._outer(a_name, d_low, own, slot)
+            if b_name in self.found:
+                self._outer(b_name, d_own, grouped_linear(own, a[:, slot], counts) * scales[slot], slot)
+            if to_rows:
+                d_rows = d_rows + self._times(d_low, a[:, slot]).where(mask[:, slot, None], 0)
+        return d_rows
+
+    def _stack(self, matrices: Any) -> Any:
+        """The shared expert is a stack of one."""
+        return matrices if self.bank is ROUTED else matrices[None]
+
+    def _times(self, rows: Tensor, matrices: Tensor | Packed) -> Tensor:
+        """Each row [N] times its expert's matrix [N, K], as fp32."""
+        if isinstance(matrices, Tensor):
+            return grouped_linear(rows, matrices.mT, self.batch.counts)
+        runs = zip(self.batch.counts, self._runs(rows), strict=True)
+        return torch.cat([exact_linear(run, unpack(matrices[expert]).dequantize().T) for expert, run in runs])
+
+    def _outer(self, name: str, left: Tensor, right: Tensor, slot: int | None = None) -> None:
+        """Each expert's `left.T @ right` is the gradient of `name`, or of one of its slots."""
+        if name not in self.found:
+            return
+        stack = self._stack(self.found[name])
+        runs = (self._runs(each.to(stack.dtype)) for each in (left, right))
+        for expert, one, other in zip(self.batch.counts, *runs, strict=True):
+            torch.mm(one.T, other, out=stack[expert] if slot is None else stack[expert, slot])

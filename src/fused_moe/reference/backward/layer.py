@@ -1,57 +1,74 @@
-"""The gradients of one call, from its inputs and the routes that its forward pass chose."""
+"""The gradients of one call, from its inputs and what its forward pass saved.
 
-import dataclasses
-from collections.abc import Collection
+They flow back through the experts, the routing weights, the router and the norm. The experts' part is a
+backend's. The others are a few small torch ops, none of which waits for the device.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from fused_moe.core.options import CONTROLS, Options
-from fused_moe.core.spec import ADAPTERS, FACTORS, INPUTS, OUTPUTS, PLANE_NAMES, Spec, Tensors, principal
-from fused_moe.reference import layer as reference
-from fused_moe.reference.backward import experts
+from fused_moe.core.options import GRADIENT, options_with
+from fused_moe.core.roles import FACTORS, INPUTS, OUTPUTS, ROLES, ROUTERS, SAVED, role_of
+from fused_moe.core.spec import Spec, Tensors, principal
+from fused_moe.reference import routing
 from fused_moe.reference.backward.tape import Named, Tape
-from fused_moe.reference.controls import Room, identity_weights, prune, room_for, weighed
 
-# What this pass accounts for. Spelled out, so that whatever the forward pass learns next is refused here.
-_HEAD = (
-    "x", "logits", "weights", "router", "router_bias", "expert_scale", "shared_router", "norm_weight",
-    "norm_bias", *FACTORS["router"], *FACTORS["shared_router"],
-)  # fmt: skip
-_TENSORS = {
-    *_HEAD, "ids", "valid", "protect", "select_bias", "expert_map", "gate_bias", "up_bias", "down_bias",
-    "adapters", *ADAPTERS, *(name for planes in PLANE_NAMES.values() for name in planes.values()),
-}  # fmt: skip
-_OPTIONS = {
-    "top_k", "score", "renormalize", "epsilon", "scale", "groups", "activation", "weight_on_input", "norm",
-    "norm_epsilon", "norm_offset", "residual", "formats", "quantize_activations", *CONTROLS,
-    "identities_elsewhere",
-}  # fmt: skip
-_OUTPUTS = {"y", "logits", "weights", "normed", "activations"}
+Experts = Callable[[Spec, Tensors, Collection[str]], Named]  # as `experts.gradients`
 
-_WAVE_ELEMENTS = 1 << 29  # of T * k * (H + I); longer inputs go in waves, whose gradients are added
+_NORM = ("x", "norm_weight", "norm_bias")
+_ROUTER = ("router", "router_bias", *FACTORS["router"])
+_SHARED_ROUTER = ("shared_router", *FACTORS["shared_router"])
+_OF_EXPERTS = {name for name, role in ROLES.items() if role.bank and (role.matrix or name) not in ROUTERS}
+_ELEMENTS = (1 << 31) - 1  # of a chunk's largest tensor, which the kernel indexes in 32 bits
 
 
-def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: Collection[str]) -> Named:
-    """The gradient of each wanted tensor, given `seeds`, those of some outputs."""
-    _refuse_unknown(spec, seeds)
-    if scales := [name for name in wanted if name.endswith("_lora_scale")]:
-        raise NotImplementedError(f"{scales[0]} is a constant, and has no gradient")
-    first, shape = principal(tensors), spec.shape
-    tokens = first.shape[:-1].numel()
+def saved_outputs(names: Collection[str]) -> list[str]:
+    """The outputs that the backward pass reads, for a call with these tensors."""
+    routed = "router" in names and not {"ids", "logits"} & set(names)
+    present = {
+        "ids": True,
+        "logits": routed,
+        "weights": "up" in names,
+        "normed": "norm_weight" in names,
+        "products": "up" in names,
+        "shared_products": "shared_up" in names,
+    }
+    return [name for name, needed in present.items() if needed]
+
+
+def gradients(
+    spec: Spec,
+    tensors: Tensors,
+    saved: Tensors,
+    seeds: Tensors,
+    wanted: Collection[str],
+    experts: Experts,
+    chunk: int | None = None,
+) -> Named:
+    """The gradient of each wanted tensor, given `seeds`, those of some outputs.
+
+    Inputs of more than `chunk` tokens go in parts, whose gradients are added.
+    """
+    _refuse_unknown(spec, seeds, wanted)
+    tokens, shape = principal(tensors).shape[:-1].numel(), spec.shape
+    widest = max(shape.top_k * max(shape.hidden, 2 * shape.width), 2 * shape.shared_width, spec.routed)
+    chunk = chunk or max(1, _ELEMENTS // widest)
     inputs = {name: _by_token(tensors[name], 1) for name in INPUTS if name in tensors}
-    seeds = {name: _by_token(seed, len(OUTPUTS[name])) for name, seed in seeds.items()}
-    ids = _by_token(ids, 1)
-    elements = shape.top_k * (shape.hidden + shape.width) + shape.shared_width + spec.routed
-    wave = max(1, _WAVE_ELEMENTS // elements)
-    room = room_for(spec, tensors, spec.shape.experts)
+    saved, seeds = ({name: _by_token(each[name], len(OUTPUTS[name])) for name in each} for each in (saved, seeds))
+    room = routing.room_for(spec, tensors, shape.experts)
     totals: Named = {}
     pieces: dict[str, list[Tensor]] = {name: [] for name in inputs if name in wanted}
-    for start in range(0, tokens, wave):
-        span = slice(start, start + wave)
-        part = {**tensors, **{name: tensor[span] for name, tensor in inputs.items()}}
-        part_seeds = {name: seed[span] for name, seed in seeds.items()}
-        found = _wave(spec, part, ids[span], part_seeds, wanted, start, room)
+    for start in range(0, tokens, chunk):
+        part, part_saved, part_seeds = (
+            {name: tensor[start : start + chunk] if chunk < tokens else tensor for name, tensor in each.items()}
+            for each in (inputs, saved, seeds)
+        )
+        part = {**tensors, **part}
+        if "valid" in tensors:
+            _clear_padding(part, part_saved, part_seeds, start)
+        found = _chunk(spec, part, part_saved, part_seeds, wanted, experts, room)
         for name, piece in pieces.items():
             piece.append(found.pop(name) if name in found else torch.zeros_like(part[name]))
         while found:
@@ -65,72 +82,138 @@ def gradients(spec: Spec, tensors: Tensors, ids: Tensor, seeds: Named, wanted: C
     return {name: totals[name] if name in totals else torch.zeros_like(tensors[name]) for name in wanted}
 
 
+def of_experts(spec: Spec, wanted: Collection[str]) -> list[str]:
+    """What the experts must differentiate, for these gradients of the call."""
+    reaches = {
+        "x": _NORM,
+        "weights": {
+            "ids": ("weights",),
+            "logits": ("logits", "expert_scale"),
+            "router": ("expert_scale", *_ROUTER, *_NORM),
+        }[spec.source],
+        "shared_weights": (*_SHARED_ROUTER, *_NORM) if "shared_router" in spec.names else (),
+    }
+    own = [name for name in wanted if role_of(name).name in _OF_EXPERTS]
+    return own + [name for name, sources in reaches.items() if any(each in wanted for each in sources)]
+
+
 def _by_token(tensor: Tensor, axes: int) -> Tensor:
+    if tensor.ndim == axes + 1:
+        return tensor
     return tensor.reshape(tensor.shape[:-axes].numel(), *tensor.shape[-axes:])
 
 
-def _refuse_unknown(spec: Spec, seeds: Named) -> None:
-    others = {field.name for field in dataclasses.fields(Options)} - _OPTIONS
-    unknown = [name for name in others if getattr(spec.options, name) != getattr(Options(1), name)]
-    if unknown := [*unknown, *(spec.names - _TENSORS), *(seeds.keys() - _OUTPUTS)]:
+def _refuse_unknown(spec: Spec, seeds: Tensors, wanted: Collection[str]) -> None:
+    unknown = [name for name in spec.options.in_use() if name not in options_with(GRADIENT)]
+    if unknown := [*unknown, *(name for name in seeds if name in SAVED)]:
         raise NotImplementedError(f"fused_moe has no backward pass for a call with {', '.join(unknown)}")
+    if scales := [name for name in wanted if role_of(name).part == "scale"]:
+        raise NotImplementedError(f"{scales[0]} is a constant, and has no gradient")
 
 
-def _wave(
+def _clear_padding(tensors: Named, saved: Named, seeds: Named, start: int) -> None:
+    """Padding may hold NaN, which a zero gradient would not cancel. Its logits and its norm still exist."""
+    padding = unused = routing.is_padding(saved["ids"], tensors["valid"], start)
+    for name in seeds.keys() & {"logits", "normed"}:
+        unused = unused & (seeds[name] == 0).all(-1, keepdim=True)
+    for named, names, mask in (
+        (tensors, {"x", "logits"}, unused),
+        (saved, {"normed", "logits"}, unused),
+        (saved, {"shared_products"}, padding),
+        (seeds, {"y"}, padding),
+    ):
+        named |= {name: named[name].masked_fill(mask, 0) for name in names & named.keys()}
+
+
+def _chunk(
     spec: Spec,
     tensors: Named,
-    ids: Tensor,
+    saved: Named,
     seeds: Named,
     wanted: Collection[str],
-    start: int,
-    room: Room | None,
+    experts: Experts,
+    room: routing.Room | None,
 ) -> Named:
-    ids = reference.given_ids(spec, ids.long()) if spec.source == "ids" else ids.long()
-    if spec.source == "ids" and spec.options.prune_below:
-        ids = prune(spec, ids, tensors["weights"].float(), tensors.get("protect"))
-    if "valid" in tensors:
-        padding = reference.is_padding(ids, tensors["valid"], start)
-        ids = ids.masked_fill(padding, -1)
-        tensors, seeds = _without_padding(tensors, seeds, padding)
-    kept = (
-        ids if room is None else ids.masked_fill(room.overflow(reference.local_ids(spec, ids, tensors)), -1)
-    )
-    head = Tape(lambda inputs: _head(spec, inputs, ids, kept), tensors, [n for n in _HEAD if n in wanted])
-    d_head = dict(seeds)
+    ids = kept = saved["ids"]
+    if room is not None:
+        kept = ids.masked_fill(room.overflow(routing.local_ids(spec, ids, tensors)), -1)
+    values = tensors | {name: saved[name] for name in ("logits", "normed") if name in saved}
+    values.setdefault("normed", principal(tensors))
+    # `d` has the gradients of what one step hands to the next.
+    d = {name: seeds[name] for name in ("logits", "normed", "weights") if name in seeds}
     found: Named = {}
     if "y" in seeds or "activations" in seeds:
         d_sum = seeds["y"] if "y" in seeds else torch.zeros_like(tensors["x"])
-        d_sum = d_sum if spec.options.residual is None else d_sum * spec.options.residual
-        found, d_inputs = experts.backward(spec, tensors, kept, head, seeds | {"y": d_sum}, wanted)
-        d_head |= {name: d.add_(d_head[name]) if name in d_head else d for name, d in d_inputs.items()}
-        d_head["identities"] = d_sum
-    if spec.options.residual is not None and "y" in seeds:
-        d_head["x"] = seeds["y"]
-    return found | head.pull(d_head)
+        d["identities"] = d_sum if spec.options.residual in (None, 1) else d_sum * spec.options.residual
+        if asked := of_experts(spec, wanted):
+            given = {name: saved[name] for name in ("weights", *SAVED) if name in saved}
+            given |= {"x": values["normed"], "ids": kept, "d_y": d["identities"]}
+            if "activations" in seeds:
+                given["d_activations"] = seeds["activations"]
+            if "shared_router" in tensors:
+                given["shared_weights"] = _shared_weights(values)
+            found = experts(spec, tensors | given, asked)
+            handed = {"normed": "x", "weights": "weights", "shared_weights": "shared_weights"}
+            _add(d, {name: found.pop(key) for name, key in handed.items() if key in found})
+
+    to_normed = ["normed"] if any(name in wanted for name in _NORM) else []
+    to_logits = ["logits"] if any(name in wanted for name in ("logits", *_ROUTER)) or to_normed else []
+    if d.keys() & {"weights", "shared_weights"} or (spec.identities and "identities" in d):
+        leaves = [*to_normed, *to_logits, *(n for n in ("weights", "expert_scale", *_SHARED_ROUTER) if n in wanted)]
+        more = Tape(lambda inputs: _weights(spec, inputs, ids.long(), kept), values, leaves).pull(d)
+        _add(d, {name: more.pop(name) for name in ("normed", "logits") if name in more})
+        found |= more
+    if "logits" in d and spec.source == "router":
+        found |= _router(spec, values, d, [*to_normed, *(name for name in _ROUTER if name in wanted)])
+    elif "logits" in d and "logits" in wanted:
+        found["logits"] = d["logits"].to(tensors["logits"].dtype)
+    if to_normed and "normed" in d and spec.options.norm is None:
+        found["x"] = d["normed"]
+    elif to_normed and "normed" in d:
+        leaves = [name for name in _NORM if name in wanted]
+        found |= Tape(lambda inputs: {"normed": routing.normalize(spec, inputs)}, tensors, leaves).pull(d)
+    if spec.options.residual is not None and "y" in seeds and "x" in wanted:
+        _add(found, {"x": seeds["y"]})
+    return found
 
 
-def _without_padding(tensors: Named, seeds: Named, padding: Tensor) -> tuple[Named, Named]:
-    """Padding may hold NaN, which a zero gradient would not cancel. Its logits and its norm still exist."""
-    unused = padding
-    for name in seeds.keys() & {"logits", "normed"}:
-        unused = unused & (seeds[name] == 0).all(-1, keepdim=True)
-    zeroed = {name: tensors[name].masked_fill(unused, 0) for name in ("x", "logits") if name in tensors}
-    return tensors | zeroed, seeds | ({"y": seeds["y"].masked_fill(padding, 0)} if "y" in seeds else {})
+def _add(totals: Named, more: Mapping[str, Tensor]) -> None:
+    totals |= {name: totals[name] + each if name in totals else each for name, each in more.items()}
 
 
-def _head(spec: Spec, tensors: Named, ids: Tensor, kept: Tensor) -> Named:
-    """All that needs no expert's matrices, with the routes fixed. `kept` is `ids` less the dropped pairs."""
-    x = principal(tensors)
-    normed = x if spec.options.norm is None else reference.normalize(spec, tensors)
-    results = {"x": x, "normed": normed}
+def _shared_weights(values: Tensors) -> Tensor:
+    return routing.router_product(values["normed"], values, "shared_router").sigmoid()
+
+
+def _weights(spec: Spec, values: Named, ids: Tensor, kept: Tensor) -> Named:
+    """What multiplies each expert, with the routes fixed. `kept` is `ids` less the dropped pairs."""
     if spec.source == "ids":
-        weights = tensors["weights"].float()
+        weights = values["weights"].float()
     else:
-        results["logits"] = reference.logits_of(spec, normed, tensors)
-        weights = reference.weigh(spec, results["logits"], ids, tensors)
-    results["weights"] = weights.where(weighed(spec, kept), 0) if spec.has_holes else weights
-    if spec.identities and "up" in tensors:
-        results["identities"] = (identity_weights(spec, ids, weights) * normed).to(normed.dtype)
-    if "shared_router" in tensors:
-        results["shared_weights"] = reference.router_product(normed, tensors, "shared_router").sigmoid()
+        weights = routing.weigh(spec, values["logits"].float(), ids, values)
+    results = {"weights": weights.where(routing.weighed(spec, kept), 0) if spec.has_holes else weights}
+    if spec.identities and "up" in values:
+        normed = values["normed"]
+        results["identities"] = (routing.identity_weights(spec, ids, weights) * normed).to(normed.dtype)
+    if "shared_router" in values:
+        results["shared_weights"] = _shared_weights(values)
     return results
+
+
+def _router(spec: Spec, values: Named, d: Named, wanted: list[str]) -> Named:
+    """The gradients of the router's tensors. It adds to that of its input, in `d`."""
+    x, router = values["normed"], values["router"]
+    if router.dtype != x.dtype or x.dtype == torch.float32 or FACTORS["router"][0] in values:
+        tape = Tape(lambda inputs: {"logits": routing.logits_of(spec, inputs["normed"], inputs)}, values, wanted)
+        found = tape.pull(d)
+    else:  # in fp32, off the tensor cores, these products would take a tenth of a long step
+        d_logits, found = d["logits"].to(x.dtype), {}
+        if "router" in wanted:
+            found["router"] = d_logits.T @ x
+        if "router_bias" in wanted:
+            found["router_bias"] = d["logits"].sum(0).to(values["router_bias"].dtype)
+        if "normed" in wanted:
+            d["normed"] = torch.addmm(d["normed"], d_logits, router) if "normed" in d else d_logits @ router
+    if "normed" in found:
+        _add(d, {"normed": found.pop("normed")})
+    return found

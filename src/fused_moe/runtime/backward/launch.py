@@ -1,0 +1,125 @@
+"""Plans for the backward kernel: allocate the gradients and the scratch, and launch it once."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fused_moe.config.config import register_limit
+from fused_moe.core.spec import Tensors
+from fused_moe.kernels import sync
+from fused_moe.kernels.backward.layer import moe_backward
+from fused_moe.runtime import cuda, launch, registry, slots
+from fused_moe.runtime.backward import arguments
+from fused_moe.runtime.backward.arguments import Memory, Request
+from fused_moe.runtime.launcher import Launcher, flatten, launcher_of, specialization
+
+_ROUTING = ("weights", "shared_weights")
+_APART = 1 << 44  # bytes from one stand-in to the next, which is more than any tensor has
+
+
+class Launch:
+    """What backward passes of one layout, token count and config have in common."""
+
+    def __init__(self, request: Request, tensors: Tensors) -> None:
+        self.request, self.device = request, tensors["x"].device
+        self.grid = registry.OVERRIDE.get().grid or request.card.sms * request.config.programs
+        self.results = arguments.results(request, tensors)
+        # The arguments are made once, from stand-ins whose addresses tell which tensor each is a view of.
+        space = torch.empty(_APART * (len(tensors) + len(self.results) + 3), dtype=torch.uint8, device="meta")
+        blocks = iter(space.split(_APART)[1:])
+        given, found = (
+            {name: _stand_in(next(blocks), tensor) for name, tensor in each.items()}
+            for each in (tensors, self.results)
+        )
+        memory, semaphores = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SLOT_WORDS]
+        self.outline = arguments.build(request, given, found, memory, semaphores)
+        self.scratch_bytes = memory.used
+
+    def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
+        found = {name: torch.empty_like(each, device=self.device) for name, each in self.results.items()}
+        if "weights" in found and self.request.spec.has_holes:  # empty pairs write nothing
+            found["weights"].zero_()
+        self.run(tensors, found, torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device))
+        return found | {name: found[name].sum(-1) for name in _ROUTING if name in found}
+
+    def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
+        """Launch the kernel."""
+        raise NotImplementedError
+
+    def compile(self, _: object = None) -> Any:
+        """The kernel for the current device, from Triton's cache if it is there."""
+        config = self.request.config
+        return moe_backward.warmup(
+            *self.outline,
+            grid=(1,),
+            num_warps=config.warps,
+            maxnreg=register_limit(config.forward()),
+            num_stages=1,  # each K loop names its own
+            enable_fp_fusion=True,
+            launch_pdl=config.pdl,
+        )
+
+
+def _stand_in(block: Tensor, tensor: Tensor) -> Tensor:
+    """A tensor's layout and alignment, at the start of a block."""
+    start = block[tensor.data_ptr() % 16 :][: _APART // 2].view(tensor.dtype)
+    return start.as_strided(tensor.shape, tensor.stride())
+
+
+class Interpreted(Launch):
+    """Runs the kernel in Triton's interpreter."""
+
+    def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
+        memory.fill_(255)  # NaN or -1, so that a read of unwritten scratch shows
+        launch.interpret(
+            moe_backward,
+            self.grid,
+            lambda semaphores: arguments.build(self.request, tensors, found, Memory(memory), semaphores),
+        )
+
+
+class Compiled(Launch):
+    """Launches with integer addresses, which it writes into a copy of the stand-ins' flat arguments."""
+
+    def __init__(self, request: Request, tensors: Tensors) -> None:
+        super().__init__(request, tensors)
+        self.index: Any = cuda.index_of(self.device)
+        self.values = flatten(self.outline)
+        addresses = (each.base.address if isinstance(each, TensorDescriptor) else each for each in self.values)
+        self.pointers = [(place, *divmod(each, _APART)) for place, each in enumerate(addresses) if each >= _APART]
+        self.private = len(flatten(self.outline[: moe_backward.arg_names.index("private")]))
+        self.launcher: Launcher | None = None
+
+    def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
+        with launch.on_device(self.index):
+            run, handles = self.launcher or self.load()
+            stream, values = cuda.current_stream(self.index), list(self.values)
+            semaphores, values[self.private] = slots.slot_for(self.index, stream)
+            starts = [0, *(each.data_ptr() for each in (*tensors.values(), *found.values(), memory)), semaphores]
+            for place, block, offset in self.pointers:
+                values[place] = _moved(values[place], starts[block] // 16 * 16 + offset)
+            run(self.grid, 1, 1, stream, *handles, *values)
+
+    def load(self, _: object = None) -> Launcher:
+        """Compile the kernel, and load it onto the current device."""
+        with launch.compile_lock:
+            self.launcher = launcher_of(self.compile(), self.outline)
+        return self.launcher
+
+    def kernel_key(self, _: object = None) -> tuple[object, ...]:
+        """Equal for two plans only if they run the same kernel on the same GPU."""
+        return self.index, self.request.config, specialization(self.outline[:4] + self.outline[6:])
+
+
+def _moved(value: Any, address: int) -> Any:
+    if isinstance(value, TensorDescriptor):
+        return dataclasses.replace(value, base=value.base._replace(address=address))
+    return address
+
+
+def plan(request: Request, tensors: Tensors) -> Launch:
+    """The plan for tensors of these layouts."""
+    return (Interpreted if registry.interpreting() else Compiled)(request, tensors)
