@@ -30,7 +30,7 @@ def _quick_interpreter():
     patch, patched = interpreter._patch_lang, set()
 
     def patch_once(function):
-        if function.__name__ == "moe_layer":
+        if function.__name__ in ("moe_layer", "moe_backward"):
             patched.clear()
         if function.__module__ not in patched:
             patched.add(function.__module__)

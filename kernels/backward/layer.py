@@ -58,12 +58,9 @@ def _run(
     job: Job, private: tl.tensor, tokens: tl.tensor, routed: Bank, shared: Bank, early: Several, late: Several
 ) -> None:
     ticket, counters = sync.enter(job, private)
-    live = tokens
-    if job.inputs.padded:
-        live = tl.minimum(tl.maximum(tl.load(job.inputs.valid.ptr), 0), tokens).to(tl.int32)
     cursor = (ticket, tl.zeros_like(ticket))
     sync.leave(
-        job, _phases(job, Chunk(0, tokens, live, counters, None, live), cursor, routed, shared, early, late)
+        job, _phases(job, Chunk(0, tokens, tokens, counters, None, tokens), cursor, routed, shared, early, late)
     )
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import fused_moe
-from fused_moe.reference.backward import runs
 from tests.support import adapted, cases
 from tests.support import tiny_models as tiny
 

@@ -12,8 +12,6 @@ import fused_moe
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
 from fused_moe.core.views import split
 from fused_moe.formats.rounding import FORMATS
-from fused_moe.reference.backward import layer as backward
-from fused_moe.reference.backward import runs
 from tests.support import cases, oracle
 from tests.support import tiny_models as tiny
 from tests.support.cases import randn, weights

@@ -241,3 +241,14 @@ def compile_all(calls: list[tuple[Compiled, Tensors]]) -> None:
 
 def plan(spec: Spec, tensors: Tensors, config: Config, card: Card) -> Interpreted | Compiled:
     return (Interpreted if registry.interpreting() else Compiled)(spec, tensors, config, card)
+
+
+compile_lock = _compile_lock  # SHIM
+def on_device(i):
+    cuda.attach_thread(i)
+    return cuda.selected(i)
+
+
+def interpret(kernel, grid, arguments):
+    with numpy.errstate(all="ignore"):
+        kernel[(grid,)](*arguments(torch.zeros(sync.SLOT_WORDS, dtype=torch.int32)))

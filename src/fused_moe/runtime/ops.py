@@ -117,9 +117,7 @@ def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Ten
 
 
 def _differentiable(call: Call) -> list[Tensor]:
-    return differentiable(
-        Recipe(call.options, tuple(call.tensors), call.outputs), list(call.tensors.values())
-    )
+    return differentiable(call)
 
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset

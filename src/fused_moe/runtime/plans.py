@@ -96,3 +96,7 @@ def _run_reference(
     spec: Spec, names: tuple[str, ...], tensors: Sequence[Tensor], _: list[int]
 ) -> list[Tensor]:
     return reference.run(spec, dict(zip(names, tensors, strict=True)))
+
+
+def lookup(key, tensors, make):  # SHIM
+    return make()

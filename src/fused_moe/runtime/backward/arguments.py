@@ -22,7 +22,7 @@ from fused_moe.core.spec import MAX_TOKENS, Spec, Tensors, matrix_of
 from fused_moe.formats.packed import Packed
 from fused_moe.kernels import bundles as forward
 from fused_moe.kernels.backward import bundles
-from fused_moe.reference.backward.projection import BOTH
+from fused_moe.reference.backward.experts import BOTH
 from fused_moe.runtime import arguments, scratch
 from fused_moe.runtime.arguments import fill, matrix_bundle
 
@@ -34,9 +34,7 @@ _TMA = forward.Descriptors._fields
 class Request:
     """What one launch computes.
 
-    Beside the experts' own tensors, it reads these, which have a contiguous row for each token: x, as the
-    experts saw it; ids, with no pair that was dropped; weights; products; d_y; and perhaps shared_weights,
-    shared_products, d_activations and adapters. If gate and up are `joined`, BOTH takes their place.
+    It reads what `reference.backward.experts.gradients` does. If gate and up are `joined`, BOTH is there too.
     """
 
     spec: Spec
@@ -89,7 +87,7 @@ def build(request: Request, tensors: Tensors, found: Tensors, memory: Memory, se
     buffers |= {name: memory.take(torch.int32, spec.shape.experts) for name in ("expert_starts", "expert_sizes")}
     buffers |= {bank.names.prefix + "partial": bank.partial for bank in banks if bank.partial is not None}
     return (
-        arguments.inputs(_only(tensors, "x", "ids", "weights", "adapters", "valid")),
+        arguments.inputs(_only(tensors, "x", "ids", "weights", "adapters")),
         forward.Outputs(**dict.fromkeys(forward.Outputs._fields) | {"y": found.get("x"), "trace": found.get("trace")}),
         forward.Scratch(*map(buffers.get, forward.Scratch._fields)),
         semaphores,
@@ -109,7 +107,7 @@ def _given_routes(spec: Spec) -> Spec:
     """The layer that select, assign and combine see: its routes are given, and it adds nothing to d_x."""
     weightless = {name: getattr(spec.options, name) for name in ("identity_experts", "null_experts")}
     options = Options(spec.shape.top_k, activation=spec.options.activation, identities_elsewhere=True, **weightless)
-    names = spec.names & {"up", "shared_up", "expert_map", "valid"} | {"ids"}
+    names = spec.names & {"up", "shared_up", "expert_map"} | {"ids"}
     return Spec(replace(spec.shape, format=""), spec.routed, options, "ids", names, ("y",))
 
 
