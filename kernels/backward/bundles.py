@@ -62,7 +62,8 @@ class Outer(NamedTuple):
     gradient: Matrix  # [expert, left's column, right's column]
     adapter: Adapter  # of a factor, which has a gradient for each slot
     tile: Tile  # n columns of `right`, and k pairs in a step
-    m: tl.constexpr  # columns of `left`
+    m: tl.constexpr  # columns of `left` in a block
+    columns: tl.constexpr  # of `right`
     blocks: tl.constexpr  # of m by n, in an expert's gradient
     sweep: tl.constexpr  # blocks in an item
     choices: tl.constexpr  # of each token

@@ -40,7 +40,7 @@ def through_down_bias(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Ro
     terms, _ = multiply(
         (rows.starts(bank.d_y, task.pairs), 1),
         task.live,
-        Block(task.expert, 0, bank.bias_tile.n, 1, job.layer.hidden),
+        Block(task.expert, 0, bank.bias_tile.n, tl.constexpr(1), job.layer.hidden),
         bank.bias_tile,
         bank.down_bias,
     )

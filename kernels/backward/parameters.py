@@ -52,9 +52,8 @@ def gradient(job: Job, chunk: Chunk, item: Item, outer: Outer, counter: tl.tenso
 @triton.jit
 def _columns(outer: Outer, block: tl.tensor) -> tl.tuple:
     """Blocks walk the narrower operand first, so that it stays in L2 and the wider is read once."""
-    RIGHT: tl.constexpr = 1 if outer.right is None else outer.right.columns
-    if RIGHT <= outer.left.columns:
-        left, right = block // triton.cdiv(RIGHT, outer.tile.n), block % triton.cdiv(RIGHT, outer.tile.n)
+    if outer.columns <= outer.left.columns:
+        left, right = block // triton.cdiv(outer.columns, outer.tile.n), block % triton.cdiv(outer.columns, outer.tile.n)
     else:
         DOWN: tl.constexpr = triton.cdiv(outer.left.columns, outer.m)
         left, right = block % DOWN, block // DOWN
@@ -91,7 +90,6 @@ def _step(
 def _store(
     outer: Outer, expert: tl.tensor, slot: tl.tensor, left: tl.tensor, right: tl.tensor, sums: tl.tensor
 ) -> None:
-    COLUMNS: tl.constexpr = 1 if outer.right is None else outer.right.columns
     start = outer.gradient.ptr + (
         expert.to(tl.int64) * outer.gradient.expert + slot.to(tl.int64) * outer.slot
     )
@@ -99,7 +97,7 @@ def _store(
         left.to(tl.int64)[:, None] * outer.gradient.row + right.to(tl.int64)[None, :] * outer.gradient.col
     )
     values = narrow(sums, start.dtype.element_ty)
-    if outer.left.columns % outer.m == 0 and COLUMNS % outer.tile.n == 0:
+    if outer.left.columns % outer.m == 0 and outer.columns % outer.tile.n == 0:
         tl.store(start + offsets, values)
     else:
-        tl.store(start + offsets, values, (left < outer.left.columns)[:, None] & (right < COLUMNS)[None, :])
+        tl.store(start + offsets, values, (left < outer.left.columns)[:, None] & (right < outer.columns)[None, :])

@@ -319,6 +319,7 @@ class _Bank:
             adapter=self._adapter(adapted, False, 16) if adapted else None,
             tile=fill(bundles.Tile, tile),
             m=rows,
+            columns=gradient.shape[-1],
             blocks=blocks,
             sweep=tiles.sweep(self.config, self.request.card, blocks, gradient.shape[:-2].numel()),
             choices=self.choices,
