@@ -34,9 +34,8 @@ def gradient(job: Job, chunk: Chunk, item: Item, outer: Outer, counter: tl.tenso
     # Triton shares the stages out among the loads that depend on each other: pairs, slots, then rows.
     LOADS: tl.constexpr = 1 + (outer.experts != 0) + (outer.adapter is not None and job.inputs.adapters is not None)
     sums = tl.zeros((outer.m, outer.tile.n), tl.float32)
-    for index in tl.range(
-        tl.minimum(outer.sweep, outer.blocks - first) * steps, num_stages=1 + LOADS * (outer.tile.stages - 1)
-    ):
+    blocks = tl.minimum(first + outer.sweep, outer.blocks) - first
+    for index in tl.range(blocks * steps, num_stages=1 + LOADS * (outer.tile.stages - 1)):
         # Carried from step to step, these two would keep Triton from loading ahead.
         block, step = first + index // steps, index % steps
         left, right = _columns(outer, block)

@@ -1,0 +1,62 @@
+"""The experts' gradients on both backends, against float64 autograd."""
+
+import pytest
+import torch
+
+import fused_moe
+from fused_moe import Activation
+from fused_moe.core.options import ACTIVATIONS
+from fused_moe.runtime import registry
+from tests.support import cases, schemes
+from tests.support import exact_gradients as exact
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=() if seed < 8 else slow) for seed in range(120)])
+def test_random_layers_calls_and_configs(backend, seed):
+    problem, config = exact.drawn(seed)
+    with registry.override(backward=config):
+        problem.forward().check()
+
+
+@pytest.mark.parametrize("function", ACTIVATIONS)
+@pytest.mark.parametrize("after", [False, True])
+def test_every_activation_with_its_clamps(kernel, function, after):
+    activation = Activation(function, limit=0.6, up_offset=0.5, clamp_after=after)
+    layer = fused_moe.MoE(*cases.weights(16, 16, 2), 1, activation=activation)
+    exact.Problem(layer, torch.randn(8, 16), frozen=["router", "down", "x"]).forward().check()
+
+
+def quantised():
+    quick = {("int4 128", 0), ("fp8 block", 1), ("Q4_K", 2), ("nvfp4", 0), ("int8 channel", 0)}
+    for scheme in schemes.SCHEMES:
+        for place, dtype in enumerate((torch.bfloat16, torch.float16, torch.float32)):
+            yield pytest.param(scheme, dtype, marks=() if (scheme, place) in quick else slow)
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), list(quantised()))
+def test_quantised_experts_with_adapters(backend, scheme, dtype):
+    exact.plain(dtype, 5, (136, 72, 2, 1), scheme, rank=3).forward().check()
+
+
+def test_a_long_input_goes_in_chunks(backend):
+    problem = exact.everything(tokens=30, groups=None, capacity_factor=0.7)
+    with registry.override(wave=16):
+        problem.forward().check()
+
+
+def test_one_expert_gets_every_pair(kernel):
+    layer, ids = fused_moe.MoE(*cases.weights(16, 16, 3), 2), torch.ones(70, 2, dtype=torch.int64)
+    with registry.override(backward=exact.SMALL):
+        exact.Problem(layer, torch.randn(70, 16), ids=ids, weights=torch.rand(70, 2)).forward().check()
+
+
+def test_nan_in_one_adapters_tokens_stays_out_of_the_other(backend):
+    problem = exact.everything(tokens=9, rank=4, shared=None)
+    clean = problem.forward().gradients()
+    problem.call["x"].data[1] = torch.nan  # of slot 1
+    found = problem.forward().gradients()
+    for name in (f"{matrix}_lora_{part}" for matrix in ("gate", "up", "down") for part in "ab"):
+        torch.testing.assert_close(found[name][:, 0], clean[name][:, 0], msg=name)
+    torch.testing.assert_close(found["x"][2:], clean["x"][2:])
