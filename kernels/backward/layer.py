@@ -60,7 +60,8 @@ def _run(
     ticket, counters = sync.enter(job, private)
     cursor = (ticket, tl.zeros_like(ticket))
     sync.leave(
-        job, _phases(job, Chunk(0, tokens, tokens, counters, None, tokens), cursor, routed, shared, early, late)
+        job,
+        _phases(job, Chunk(0, tokens, tokens, counters, None, tokens), cursor, routed, shared, early, late),
     )
 
 

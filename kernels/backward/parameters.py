@@ -32,7 +32,9 @@ def gradient(job: Job, chunk: Chunk, item: Item, outer: Outer, counter: tl.tenso
         start, size = 0, chunk.live
     steps = tl.maximum(tl.cdiv(size, outer.tile.k), 1)
     # Triton shares the stages out among the loads that depend on each other: pairs, slots, then rows.
-    LOADS: tl.constexpr = 1 + (outer.experts != 0) + (outer.adapter is not None and job.inputs.adapters is not None)
+    LOADS: tl.constexpr = (
+        1 + (outer.experts != 0) + (outer.adapter is not None and job.inputs.adapters is not None)
+    )
     sums = tl.zeros((outer.m, outer.tile.n), tl.float32)
     blocks = tl.minimum(first + outer.sweep, outer.blocks) - first
     for index in tl.range(blocks * steps, num_stages=1 + LOADS * (outer.tile.stages - 1)):
@@ -52,7 +54,10 @@ def gradient(job: Job, chunk: Chunk, item: Item, outer: Outer, counter: tl.tenso
 def _columns(outer: Outer, block: tl.tensor) -> tl.tuple:
     """Blocks walk the narrower operand first, so that it stays in L2 and the wider is read once."""
     if outer.columns <= outer.left.columns:
-        left, right = block // triton.cdiv(outer.columns, outer.tile.n), block % triton.cdiv(outer.columns, outer.tile.n)
+        left, right = (
+            block // triton.cdiv(outer.columns, outer.tile.n),
+            block % triton.cdiv(outer.columns, outer.tile.n),
+        )
     else:
         DOWN: tl.constexpr = triton.cdiv(outer.left.columns, outer.m)
         left, right = block % DOWN, block // DOWN
@@ -99,4 +104,6 @@ def _store(
     if outer.left.columns % outer.m == 0 and outer.columns % outer.tile.n == 0:
         tl.store(start + offsets, values)
     else:
-        tl.store(start + offsets, values, (left < outer.left.columns)[:, None] & (right < outer.columns)[None, :])
+        tl.store(
+            start + offsets, values, (left < outer.left.columns)[:, None] & (right < outer.columns)[None, :]
+        )

@@ -19,7 +19,11 @@ from fused_moe.formats.packed import unpack
 from tests.support import adapted, cases, schemes
 
 SMALL = BackwardConfig(32, *[Tile(16, 16, 2)] * 3, 16, sweep=2, tail=16, group=2)
-_SCORES = {"softmax": lambda z: z.softmax(-1), "sigmoid": torch.sigmoid, "sqrt_softplus": lambda z: F.softplus(z).sqrt()}
+_SCORES = {
+    "softmax": lambda z: z.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda z: F.softplus(z).sqrt(),
+}
 _FUNCTIONS = {
     "silu": lambda g, alpha: g * torch.sigmoid(alpha * g),
     "gelu": lambda g, _: F.gelu(g),
@@ -79,11 +83,15 @@ def exact(options, t, ids, dropped, dtype):
     else:
         logits = t["logits"] if "logits" in t else linear("router", h, everyone) + t.get("router_bias", 0)
         chosen = ids if options.prune_renormalize else torch.where(ids < -1, -2 - ids, ids)
-        weights = _SCORES[options.score](logits).gather(1, chosen.clamp(min=0)) * ((chosen >= 0) & (chosen < nulls))
+        weights = _SCORES[options.score](logits).gather(1, chosen.clamp(min=0)) * (
+            (chosen >= 0) & (chosen < nulls)
+        )
         if options.renormalize:
             total = weights.sum(-1, keepdim=True) + options.epsilon
             weights = weights / total.where(total > 0, 1)
-        weights = weights * options.scale * (t["expert_scale"][ids.clamp(min=0)] if "expert_scale" in t else 1)
+        weights = (
+            weights * options.scale * (t["expert_scale"][ids.clamp(min=0)] if "expert_scale" in t else 1)
+        )
     weights = weights * ((ids >= 0) & (ids < nulls) & ~dropped)
 
     y = h * (weights * (ids >= real)).sum(-1, keepdim=True)
@@ -116,12 +124,15 @@ class Problem:
     def forward(self):
         """Runs the forward pass, on the current backend."""
         names = ["y", *self.outputs]
-        *ends, ids, weights = self.layer(**self.call, outputs=[*(n for n in self.outputs if n != "weights"), "ids", "weights"])
+        *ends, ids, weights = self.layer(
+            **self.call, outputs=[*(n for n in self.outputs if n != "weights"), "ids", "weights"]
+        )
         self.ends = dict(zip([n for n in names if n != "weights"], ends, strict=True))
         self.ends |= {"weights": weights} if "weights" in names else {}
         generator = torch.Generator("cpu").manual_seed(0)
         self.seeds = {
-            name: torch.randn(end.shape, generator=generator, device="cpu").to(end) for name, end in self.ends.items()
+            name: torch.randn(end.shape, generator=generator, device="cpu").to(end)
+            for name, end in self.ends.items()
         }
         capacity = self.layer.options.capacity_factor is not None
         self.ids, self.dropped = ids.long().cpu(), (weights == 0).cpu() & capacity
@@ -132,11 +143,16 @@ class Problem:
         return self._pull(self.ends, self.leaves)
 
     def expected(self):
-        matrices = {n: m if isinstance(m, torch.Tensor) else unpack(m).dequantize() for n, m in self.layer.matrices.items()}
+        matrices = {
+            n: m if isinstance(m, torch.Tensor) else unpack(m).dequantize()
+            for n, m in self.layer.matrices.items()
+        }
         given = self.layer.tensors | matrices | self.call
         with torch.device("cpu"):
             wide = {
-                name: t.detach().cpu().double().requires_grad_(name in self.leaves) if t.is_floating_point() else t.cpu()
+                name: t.detach().cpu().double().requires_grad_(name in self.leaves)
+                if t.is_floating_point()
+                else t.cpu()
                 for name, t in given.items()
             }
             results = exact(self.layer.options, wide, self.ids, self.dropped, self.call["x"].dtype)
@@ -153,7 +169,9 @@ class Problem:
         tolerance, errors = 2 * cases.TOLERANCE[self.call["x"].dtype], {}
         for name, expected in self.expected().items():
             assert found[name].dtype == self.leaves[name].dtype, name
-            actual, expected = (each.cpu().double().reshape(len(each), -1) for each in (found[name], expected))
+            actual, expected = (
+                each.cpu().double().reshape(len(each), -1) for each in (found[name], expected)
+            )
             norms = expected.norm(dim=1)
             scales = norms.clamp(min=max(float(norms.square().mean().sqrt()), 0.05))
             errors[name] = float(((actual - expected).norm(dim=1) / scales).nan_to_num(torch.inf).max())
@@ -175,12 +193,16 @@ def stored(layout, gate, up, down):
     return *split(both, interleaved), down
 
 
-def everything(dtype=torch.float32, tokens=20, sizes=(32, 24, 4, 2), rank=0, scheme="", layout="halves", **changes):
+def everything(
+    dtype=torch.float32, tokens=20, sizes=(32, 24, 4, 2), rank=0, scheme="", layout="halves", **changes
+):
     """A layer with every option but the routing controls, a token of padding, and adapters in two slots."""
     hidden, width, experts, top_k = sizes
     router, *matrices = cases.weights(hidden, width, experts, dtype)
     matrices = [schemes.random(scheme, *m.shape) for m in matrices] if scheme else stored(layout, *matrices)
-    options = cases.every_option(hidden, width, experts, dtype) | {"activation": Activation("silu", 1.702, up_offset=1.0)}
+    options = cases.every_option(hidden, width, experts, dtype) | {
+        "activation": Activation("silu", 1.702, up_offset=1.0)
+    }
     layer = fused_moe.MoE(router, *matrices, top_k, **options | changes)
     call = {"valid": torch.tensor(tokens - 1)} if tokens > 1 else {}
     if rank:
@@ -204,7 +226,10 @@ def drawn(seed):
     torch.manual_seed(seed)
     dtype = [torch.float32, torch.float32, torch.bfloat16, torch.float16][seed % 4]
     hidden, width, experts = draw.randint(8, 70), draw.randint(8, 70), draw.choice([4, 6, 10])
-    tokens, top_k = draw.choice([1, draw.randint(2, 9), draw.randint(30, 70)]), draw.randint(1, min(3, experts // 2))
+    tokens, top_k = (
+        draw.choice([1, draw.randint(2, 9), draw.randint(30, 70)]),
+        draw.randint(1, min(3, experts // 2)),
+    )
     controls = {name: value for name, value in cases.EVERY_CONTROL.items() if half() and seed % 3 == 0}
     weightless = cases.weightless(controls)
     options = cases.every_option(hidden, width, experts, dtype, weightless)
@@ -213,7 +238,9 @@ def drawn(seed):
     smooth = dtype != torch.float32
     function = draw.choice([name for name in ACTIVATIONS if not (smooth and name == "relu")])
     limit = None if smooth or half() else 0.8
-    options["activation"] = Activation(function, 1.7 if function == "silu" else 1, limit, draw.choice([0, 1]), half())
+    options["activation"] = Activation(
+        function, 1.7 if function == "silu" else 1, limit, draw.choice([0, 1]), half()
+    )
     options["score"] = draw.choice(SCORES)
 
     router, *matrices = cases.weights(hidden, width, experts, dtype, weightless)
@@ -228,7 +255,9 @@ def drawn(seed):
     if (kind := draw.choice(["", "", "adapters", "adapters", "reduced"])) == "adapters":
         targets = [name for name in adapted.EVERY if "gate" not in name and half()]
         targets += [name.replace("up", "gate") for name in targets if "up" in name]
-        layer = adapted.with_factors(layer, draw.randint(1, 40), draw.randint(1, 3), targets, draw.choice([None, torch.float32]))
+        layer = adapted.with_factors(
+            layer, draw.randint(1, 40), draw.randint(1, 3), targets, draw.choice([None, torch.float32])
+        )
         call |= {"adapters": torch.randint(-1, 3, (tokens,))} if half() and targets else {}
     elif kind:
         layer = fused_moe.reduce_rank(layer, 3)[0]
@@ -239,6 +268,14 @@ def drawn(seed):
 
     tiles = [Tile(draw.choice([16, 32, 64, 128]), draw.choice([16, 32, 64]), 2) for _ in range(3)]
     rows = draw.choice([32, 64, 128])
-    choices = {"sweep": [1, 2, 4], "tail": [0, rows // 2], "warps": [4, 8], "group": [1, 4], "ahead": [False, True]}
-    config = BackwardConfig(rows, *tiles, draw.choice([16, 64]), **{name: draw.choice(each) for name, each in choices.items()})
+    choices = {
+        "sweep": [1, 2, 4],
+        "tail": [0, rows // 2],
+        "warps": [4, 8],
+        "group": [1, 4],
+        "ahead": [False, True],
+    }
+    config = BackwardConfig(
+        rows, *tiles, draw.choice([16, 64]), **{name: draw.choice(each) for name, each in choices.items()}
+    )
     return Problem(layer, torch.randn(tokens, hidden).to(dtype), outputs, frozen, **call), config

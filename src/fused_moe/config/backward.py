@@ -116,7 +116,9 @@ def check(config: BackwardConfig, card: Card, shape: Shape) -> None:
     for name in ("tma", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
     needed = max(shared_bytes(config, shape, name) for name in TILES)
-    require(needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}")
+    require(
+        needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}"
+    )
 
 
 def narrow_tile(config: BackwardConfig, shape: Shape, rank: int, inner: int, size: int) -> Tile:

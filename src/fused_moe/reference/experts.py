@@ -49,7 +49,15 @@ class Batch(NamedTuple):
     slots: Tensor  # each row's place among the token-expert assignments
     experts: Tensor
     weights: Tensor
-    adapters: Tensor | None = None  # each row's adapter slot
+
+
+class _Rows(NamedTuple):
+    """What the products need to know of their rows."""
+
+    counts: dict[int, int]
+    experts: Tensor
+    weights: Tensor
+    adapters: Tensor | None  # each row's adapter slot
 
 
 def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
@@ -72,16 +80,26 @@ def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
 def routed_experts(
     spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, outputs: Tensors
 ) -> Tensor:
-    """The weighted sum of each token's experts, in fp32. It fills any activations and products in `outputs`."""
+    """The weighted sum of each token's experts, in fp32. It fills the activations and products in `outputs`."""
+    activations, products = outputs.get("activations"), outputs.get("products")
+    # One token with distinct experts needs no sort, gather or scatter.
+    chosen = ids.tolist()[0] if x.shape[0] == 1 and activations is None and products is None else []
+    if chosen and min(chosen) >= 0 and len(counts := dict.fromkeys(chosen, 1)) == len(chosen):
+        rows = _Rows(counts, ids[0], weights.T, tensors.get("adapters"))
+        activated = _gate_up(spec, x.expand(len(chosen), -1), rows, tensors)
+        return _down(spec, activated, rows, tensors).sum(0, keepdim=True)
     y = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for batch in batches(ids, weights, _BATCH_ROWS):
         tokens = batch.slots // ids.shape[1]
-        if "adapters" in tensors:
-            batch = batch._replace(adapters=tensors["adapters"][tokens])
-        activated = _gate_up(spec, x.index_select(0, tokens), batch, tensors, outputs.get("products"))
-        if "activations" in outputs:
-            outputs["activations"].flatten(0, 1)[batch.slots] = activated.to(x.dtype)
-        add_rows(y, tokens, _down(spec, activated, batch, tensors))
+        adapters = tensors["adapters"][tokens] if "adapters" in tensors else None
+        rows = _Rows(batch.counts, batch.experts, batch.weights, adapters)
+        saved = None if products is None else x.new_empty(len(tokens), products.shape[-1])
+        activated = _gate_up(spec, x.index_select(0, tokens), rows, tensors, saved)
+        if products is not None and saved is not None:
+            products.flatten(0, 1).index_copy_(0, batch.slots, saved)
+        if activations is not None:
+            activations.flatten(0, 1)[batch.slots] = activated.to(x.dtype)
+        add_rows(y, tokens, _down(spec, activated, rows, tensors))
     return y
 
 
@@ -93,7 +111,7 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
         total.index_put_((places,), rows, accumulate=True)
 
 
-def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors, saved: Tensor | None) -> Tensor:
+def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
     gate, up = ROUTED.gate, ROUTED.up
     if gate in tensors and not spec.options.formats and (joined := join(tensors[gate], tensors[up])):
         matrices, gate_rows, up_rows = joined
@@ -106,8 +124,7 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors, saved: Te
         }
     for name, product in products.items():
         _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
-        if saved is not None:
-            _half(saved.flatten(0, 1), name, product)[batch.slots] = product.to(saved.dtype)
+        _save(saved, name, product)
         if spec.options.weight_on_input:
             product *= batch.weights
         if (bias := tensors.get(_BIASES[name])) is not None:
@@ -115,12 +132,15 @@ def _gate_up(spec: Spec, rows: Tensor, batch: Batch, tensors: Tensors, saved: Te
     return activate(spec.options.activation, products.get(gate), products[up])
 
 
-def _half(saved: Tensor, name: str, product: Tensor) -> Tensor:
-    """The columns of the saved products that are gate's or up's."""
-    return saved[:, : product.shape[1]] if name in (ROUTED.gate, SHARED.gate) else saved[:, -product.shape[1] :]
+def _save(saved: Tensor | None, name: str, product: Tensor) -> None:
+    """Copy gate's product to the first columns of `saved`, and up's to the last."""
+    if saved is not None and name in (ROUTED.gate, SHARED.gate):
+        saved[:, : product.shape[1]] = product
+    elif saved is not None and name in (ROUTED.up, SHARED.up):
+        saved[:, -product.shape[1] :] = product
 
 
-def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tensor:
+def _down(spec: Spec, activated: Tensor, batch: _Rows, tensors: Tensors) -> Tensor:
     out = grouped_linear(activated, matrix_of(spec.options, tensors, ROUTED.down), batch.counts)
     _adapt(out, activated, tensors, ROUTED.down, batch.counts, batch.adapters)
     if (bias := tensors.get(_BIASES[ROUTED.down])) is not None:
@@ -129,14 +149,13 @@ def _down(spec: Spec, activated: Tensor, batch: Batch, tensors: Tensors) -> Tens
 
 
 def shared_expert(spec: Spec, x: Tensor, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
-    """The shared expert's output in fp32, times its gate if it has one. It fills `saved` with its products."""
+    """The shared expert's output in fp32, times its gate if it has one. Its products go to `saved`."""
 
     def times(rows: Tensor, name: str) -> Tensor:
         matrix: Any = matrix_of(spec.options, tensors, name)
         product = grouped_linear(rows, matrix[None], {0: len(rows)})
         _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
-        if saved is not None and name != SHARED.down:
-            _half(saved, name, product).copy_(product)
+        _save(saved, name, product)
         return product
 
     gate = times(x, SHARED.gate) if SHARED.gate in tensors else None

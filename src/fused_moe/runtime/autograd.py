@@ -123,7 +123,9 @@ def _real(
         spec = _describe(names, options, tuple(sizes), tuple(each.dtype for each in tensors))
         if BOTH in wanted.split() and (joined := join(named["gate"], named["up"])):
             named[BOTH] = joined[0]
-        found = gradients(spec, named, by_output, by_seed, wanted.split(), experts, registry.OVERRIDE.get().wave)
+        found = gradients(
+            spec, named, by_output, by_seed, wanted.split(), experts, registry.OVERRIDE.get().wave
+        )
         return [_own(found[name], named[name], seeds) for name in wanted.split()]
 
 

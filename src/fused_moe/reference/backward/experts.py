@@ -46,7 +46,9 @@ def gradients(spec: Spec, tensors: Tensors, wanted: Collection[str]) -> Named:
 class _Batch:
     """All the pairs of a few experts. It writes their share of each gradient in `found`."""
 
-    def __init__(self, spec: Spec, tensors: Tensors, found: Named, bank: Bank, batch: Batch, choices: int) -> None:
+    def __init__(
+        self, spec: Spec, tensors: Tensors, found: Named, bank: Bank, batch: Batch, choices: int
+    ) -> None:
         self.spec, self.tensors, self.found, self.bank, self.batch = spec, tensors, found, bank, batch
         self.choices, self.tokens = choices, batch.slots // choices
         self.on_input = bank is ROUTED and spec.options.weight_on_input
@@ -96,7 +98,9 @@ class _Batch:
             return product + inputs[f"{name}_bias"] if f"{name}_bias" in inputs else product
 
         activations = activate(self.spec.options.activation, before(self.bank.gate), before(self.bank.up))
-        results = {"intermediate": activations} | ({"bias": inputs["down_bias"]} if "down_bias" in inputs else {})
+        results = {"intermediate": activations} | (
+            {"bias": inputs["down_bias"]} if "down_bias" in inputs else {}
+        )
         weighted = results if self.on_input else {name: each * weights for name, each in results.items()}
         return weighted | {"activations": activations}
 
@@ -110,8 +114,14 @@ class _Batch:
         if FACTORS[name][0] not in self.tensors:
             return d_rows
         a_name, b_name, scales_name = FACTORS[name]
-        a, b, scales = self._stack(self.tensors[a_name]), self._stack(self.tensors[b_name]), self.tensors[scales_name]
-        mask = slot_mask(self.tensors["adapters"][self.tokens] if "adapters" in self.tensors else None, scales)
+        a, b, scales = (
+            self._stack(self.tensors[a_name]),
+            self._stack(self.tensors[b_name]),
+            self.tensors[scales_name],
+        )
+        mask = slot_mask(
+            self.tensors["adapters"][self.tokens] if "adapters" in self.tensors else None, scales
+        )
         for slot in mask.any(0).nonzero().flatten().tolist():
             # Another slot's rows are left out, not multiplied by zero, in case they are not finite.
             own, d_own = (each.where(mask[:, slot, None], 0) for each in (rows, d_product))

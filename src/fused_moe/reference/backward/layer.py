@@ -56,13 +56,18 @@ def gradients(
     widest = max(shape.top_k * max(shape.hidden, 2 * shape.width), 2 * shape.shared_width, spec.routed)
     chunk = chunk or max(1, _ELEMENTS // widest)
     inputs = {name: _by_token(tensors[name], 1) for name in INPUTS if name in tensors}
-    saved, seeds = ({name: _by_token(each[name], len(OUTPUTS[name])) for name in each} for each in (saved, seeds))
+    saved, seeds = (
+        {name: _by_token(each[name], len(OUTPUTS[name])) for name in each} for each in (saved, seeds)
+    )
     room = routing.room_for(spec, tensors, shape.experts)
     totals: Named = {}
     pieces: dict[str, list[Tensor]] = {name: [] for name in inputs if name in wanted}
     for start in range(0, tokens, chunk):
         part, part_saved, part_seeds = (
-            {name: tensor[start : start + chunk] if chunk < tokens else tensor for name, tensor in each.items()}
+            {
+                name: tensor[start : start + chunk] if chunk < tokens else tensor
+                for name, tensor in each.items()
+            }
             for each in (inputs, saved, seeds)
         )
         part = {**tensors, **part}
@@ -159,7 +164,11 @@ def _chunk(
     to_normed = ["normed"] if any(name in wanted for name in _NORM) else []
     to_logits = ["logits"] if any(name in wanted for name in ("logits", *_ROUTER)) or to_normed else []
     if d.keys() & {"weights", "shared_weights"} or (spec.identities and "identities" in d):
-        leaves = [*to_normed, *to_logits, *(n for n in ("weights", "expert_scale", *_SHARED_ROUTER) if n in wanted)]
+        leaves = [
+            *to_normed,
+            *to_logits,
+            *(n for n in ("weights", "expert_scale", *_SHARED_ROUTER) if n in wanted),
+        ]
         more = Tape(lambda inputs: _weights(spec, inputs, ids.long(), kept), values, leaves).pull(d)
         _add(d, {name: more.pop(name) for name in ("normed", "logits") if name in more})
         found |= more
@@ -204,7 +213,9 @@ def _router(spec: Spec, values: Named, d: Named, wanted: list[str]) -> Named:
     """The gradients of the router's tensors. It adds to that of its input, in `d`."""
     x, router = values["normed"], values["router"]
     if router.dtype != x.dtype or x.dtype == torch.float32 or FACTORS["router"][0] in values:
-        tape = Tape(lambda inputs: {"logits": routing.logits_of(spec, inputs["normed"], inputs)}, values, wanted)
+        tape = Tape(
+            lambda inputs: {"logits": routing.logits_of(spec, inputs["normed"], inputs)}, values, wanted
+        )
         found = tape.pull(d)
     else:  # in fp32, off the tensor cores, these products would take a tenth of a long step
         d_logits, found = d["logits"].to(x.dtype), {}

@@ -72,7 +72,9 @@ def results(request: Request, tensors: Tensors) -> dict[str, Tensor]:
     return found
 
 
-def build(request: Request, tensors: Tensors, found: Tensors, memory: Memory, semaphores: Tensor) -> tuple[Any, ...]:
+def build(
+    request: Request, tensors: Tensors, found: Tensors, memory: Memory, semaphores: Tensor
+) -> tuple[Any, ...]:
     """The kernel's arguments. Each tensor among them is a view of a given one."""
     spec, config, tokens = request.spec, request.config.forward(), len(tensors["x"])
     routes = _given_routes(spec)
@@ -84,11 +86,15 @@ def build(request: Request, tensors: Tensors, found: Tensors, memory: Memory, se
         for name, region in regions.items()
         if not name.endswith(("intermediate", "partial"))
     }
-    buffers |= {name: memory.take(torch.int32, spec.shape.experts) for name in ("expert_starts", "expert_sizes")}
+    buffers |= {
+        name: memory.take(torch.int32, spec.shape.experts) for name in ("expert_starts", "expert_sizes")
+    }
     buffers |= {bank.names.prefix + "partial": bank.partial for bank in banks if bank.partial is not None}
     return (
         arguments.inputs(_only(tensors, "x", "ids", "weights", "adapters")),
-        forward.Outputs(**dict.fromkeys(forward.Outputs._fields) | {"y": found.get("x"), "trace": found.get("trace")}),
+        forward.Outputs(
+            **dict.fromkeys(forward.Outputs._fields) | {"y": found.get("x"), "trace": found.get("trace")}
+        ),
         forward.Scratch(*map(buffers.get, forward.Scratch._fields)),
         semaphores,
         0,  # the semaphores are not private
@@ -106,7 +112,9 @@ def build(request: Request, tensors: Tensors, found: Tensors, memory: Memory, se
 def _given_routes(spec: Spec) -> Spec:
     """The layer that select, assign and combine see: its routes are given, and it adds nothing to d_x."""
     weightless = {name: getattr(spec.options, name) for name in ("identity_experts", "null_experts")}
-    options = Options(spec.shape.top_k, activation=spec.options.activation, identities_elsewhere=True, **weightless)
+    options = Options(
+        spec.shape.top_k, activation=spec.options.activation, identities_elsewhere=True, **weightless
+    )
     names = spec.names & {"up", "shared_up", "expert_map"} | {"ids"}
     return Spec(replace(spec.shape, format=""), spec.routed, options, "ids", names, ("y",))
 
@@ -141,7 +149,13 @@ class _Bank:
     def __init__(
         self, request: Request, tensors: Tensors, found: Tensors, memory: Memory, names: roles.Bank
     ) -> None:
-        self.request, self.tensors, self.found, self.memory, self.names = request, tensors, found, memory, names
+        self.request, self.tensors, self.found, self.memory, self.names = (
+            request,
+            tensors,
+            found,
+            memory,
+            names,
+        )
         self.spec, self.config, self.routed = request.spec, request.config, names is roles.ROUTED
         self.partial: Tensor | None = None
         self.descriptors: dict[str, TensorDescriptor] = {}
@@ -164,7 +178,9 @@ class _Bank:
         x, d_y = _rows(tensors["x"], self.choices), _rows(tensors["d_y"], self.choices)
         on_input = self.routed and spec.options.weight_on_input
         firsts = [name for name in (names.gate, names.up) if name in spec.names]
-        products = dict(zip(firsts, tensors[prefix + "products"].view(self.pairs, -1).split(width, 1), strict=True))
+        products = dict(
+            zip(firsts, tensors[prefix + "products"].view(self.pairs, -1).split(width, 1), strict=True)
+        )
 
         # The partial sums are written once the intermediate has been read, so they take its memory.
         keeps = not found.keys().isdisjoint((names.down, *FACTORS[names.down]))
@@ -229,7 +245,13 @@ class _Bank:
         return self.memory.take(self.spec.dtype, self.pairs, columns)
 
     def _pullback(
-        self, tile: Tile, columns: int, d_outputs: dict[str, Any], source: Any, needed: bool, whole: Any = None
+        self,
+        tile: Tile,
+        columns: int,
+        d_outputs: dict[str, Any],
+        source: Any,
+        needed: bool,
+        whole: Any = None,
     ) -> bundles.Pullback:
         """For the matrices that multiply `source`, given the gradient of each one's product.
 
@@ -239,7 +261,9 @@ class _Bank:
         terms, shrinks, outers = [], [], self.early if is_down else self.late
         for name, d_output in (whole or d_outputs).items():
             if needed and name not in self.spec.reduced:
-                terms.append(self._term(name, matrix_of(self.spec.options, self.tensors, name), d_output, tile))
+                terms.append(
+                    self._term(name, matrix_of(self.spec.options, self.tensors, name), d_output, tile)
+                )
         for name, d_output in (d_outputs | (whole or {})).items():
             if name in self.found:
                 self._outer(outers, d_output, source, self.found[name])
@@ -288,7 +312,9 @@ class _Bank:
             a=self._matrix(a.select(-3, 0))._replace(ptr=a),
             b=self._matrix(b.select(-3, 0), step)._replace(ptr=b),
             scales=matrix_bundle(scales, "A"),
-            tile=fill(bundles.Tile, tiles.narrow_tile(self.config, self.spec.shape, rank, inner, a.element_size())),
+            tile=fill(
+                bundles.Tile, tiles.narrow_tile(self.config, self.spec.shape, rank, inner, a.element_size())
+            ),
             a_slot=a.stride(-3) * (len(scales) > 1),
             b_slot=b.stride(-3) * (len(scales) > 1),
             slots=len(scales),

@@ -11,10 +11,10 @@ from fused_moe.config.config import register_limit
 from fused_moe.core.spec import Tensors
 from fused_moe.kernels import sync
 from fused_moe.kernels.backward.layer import moe_backward
-from fused_moe.runtime import cuda, launch, registry, slots
+from fused_moe.runtime import compat, cuda, launch, registry, semaphores
 from fused_moe.runtime.backward import arguments
 from fused_moe.runtime.backward.arguments import Memory, Request
-from fused_moe.runtime.launcher import Launcher, flatten, launcher_of, specialization
+from fused_moe.runtime.launcher import Launcher, flatten, launcher_of
 
 _ROUTING = ("weights", "shared_weights")
 _APART = 1 << 44  # bytes from one stand-in to the next, which is more than any tensor has
@@ -34,8 +34,8 @@ class Launch:
             {name: _stand_in(next(blocks), tensor) for name, tensor in each.items()}
             for each in (tensors, self.results)
         )
-        memory, semaphores = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SLOT_WORDS]
-        self.outline = arguments.build(request, given, found, memory, semaphores)
+        memory, buffer = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SLOT_WORDS]
+        self.outline = arguments.build(request, given, found, memory, buffer)
         self.scratch_bytes = memory.used
 
     def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
@@ -77,7 +77,7 @@ class Interpreted(Launch):
         launch.interpret(
             moe_backward,
             self.grid,
-            lambda semaphores: arguments.build(self.request, tensors, found, Memory(memory), semaphores),
+            lambda buffer: arguments.build(self.request, tensors, found, Memory(memory), buffer),
         )
 
 
@@ -88,8 +88,12 @@ class Compiled(Launch):
         super().__init__(request, tensors)
         self.index: Any = cuda.index_of(self.device)
         self.values = flatten(self.outline)
-        addresses = (each.base.address if isinstance(each, TensorDescriptor) else each for each in self.values)
-        self.pointers = [(place, *divmod(each, _APART)) for place, each in enumerate(addresses) if each >= _APART]
+        addresses = (
+            each.base.address if isinstance(each, TensorDescriptor) else each for each in self.values
+        )
+        self.pointers = [
+            (place, *divmod(each, _APART)) for place, each in enumerate(addresses) if each >= _APART
+        ]
         self.private = len(flatten(self.outline[: moe_backward.arg_names.index("private")]))
         self.launcher: Launcher | None = None
 
@@ -97,8 +101,8 @@ class Compiled(Launch):
         with launch.on_device(self.index):
             run, handles = self.launcher or self.load()
             stream, values = cuda.current_stream(self.index), list(self.values)
-            semaphores, values[self.private] = slots.slot_for(self.index, stream)
-            starts = [0, *(each.data_ptr() for each in (*tensors.values(), *found.values(), memory)), semaphores]
+            buffer, values[self.private] = semaphores.buffer_for(self.index, stream)
+            starts = [0, *(each.data_ptr() for each in (*tensors.values(), *found.values(), memory)), buffer]
             for place, block, offset in self.pointers:
                 values[place] = _moved(values[place], starts[block] // 16 * 16 + offset)
             run(self.grid, 1, 1, stream, *handles, *values)
@@ -111,7 +115,7 @@ class Compiled(Launch):
 
     def kernel_key(self, _: object = None) -> tuple[object, ...]:
         """Equal for two plans only if they run the same kernel on the same GPU."""
-        return self.index, self.request.config, specialization(self.outline[:4] + self.outline[6:])
+        return self.index, self.request.config, compat.specialization(self.outline[:4] + self.outline[6:])
 
 
 def _moved(value: Any, address: int) -> Any:
