@@ -18,7 +18,8 @@ from . import rows
 from .activations import gated_slopes, slope
 from .bundles import Bank, Pullback, Shrink, Term
 
-PIECE = tl.constexpr(32)  # values of a thread that the activation's epilogue works on at one time
+PIECE = tl.constexpr(16)  # values of a thread that the activation's epilogue works on at one time
+AHEAD = tl.constexpr(3)  # pieces whose loads are in flight meanwhile
 
 
 @triton.jit
@@ -27,9 +28,11 @@ def through_down(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes,
     weights = task.weights
     if bank.weights is not None:
         weights = rows.load_column(bank.weights, task.pairs, task.live)
+    if len(weights.shape) == 1:
+        weights = weights[:, None]
     # Rounding frees half of its registers for the epilogue.
     d_intermediate = narrow(_pull(job, chunk, bank.down, task), bank.up.ptr.dtype.element_ty)
-    d_weights = _through_activation(job, bank, task, weights, d_intermediate, task.row)
+    d_weights = _through_activation(job, bank, task, weights, d_intermediate)
     if bank.d_weights is not None:
         tl.store(rows.starts(bank.d_weights, task.pairs) + task.row // bank.down.tile.n, d_weights, task.live)
 
@@ -115,33 +118,63 @@ def _add_update(
 
 @triton.jit
 def _through_activation(
-    job: Job, bank: Bank, task: Task, weights: tl.tensor, d_intermediate: tl.tensor, first: tl.tensor
+    job: Job, bank: Bank, task: Task, weights: tl.tensor, d_intermediate: tl.tensor
 ) -> tl.tensor:
     """Returns the sum for the routing weights. A whole tile would spill, so it goes in pieces."""
-    M: tl.constexpr = d_intermediate.shape[0]
-    N: tl.constexpr = d_intermediate.shape[1]
-    if M * N > PIECE * job.tiling.threads and N > 32:
-        left, right = tl.split(d_intermediate.reshape(M, 2, N // 2).permute(0, 2, 1))
-        total = _through_activation(job, bank, task, weights, left, first)
-        return total + _through_activation(job, bank, task, weights, right, first + N // 2)
-    else:
-        if len(weights.shape) == 1:
-            weights = weights[:, None]
-        terms = _piece(job, bank, task, weights, widen(d_intermediate), first)
+    pieces = _pieces(d_intermediate, job.tiling.threads)
+    N: tl.constexpr = pieces[0].shape[1]
+    total, saved = tl.zeros(task.pairs.shape, tl.float32), ()
+    for index in tl.static_range(min(AHEAD, len(pieces))):
+        saved += (_load_saved(bank, task, task.row + index * N, N),)
+    for index in tl.static_range(len(pieces)):
+        if index + AHEAD < len(pieces):  # the compiler would not move these loads above the stores
+            saved += (_load_saved(bank, task, task.row + (index + AHEAD) * N, N),)
+        first = task.row + index * N
+        terms = _piece(job, bank, task, weights, widen(pieces[index]), first, *saved[index])
         if bank.width % bank.down.tile.n != 0:
             terms = tl.where(first + tl.arange(0, N)[None, :] < bank.width, terms, 0.0)
-        return tl.sum(terms, 1)
+        total += tl.sum(terms, 1)
+    return total
+
+
+@triton.jit
+def _pieces(tile: tl.tensor, THREADS: tl.constexpr) -> tl.tuple:
+    M: tl.constexpr = tile.shape[0]
+    N: tl.constexpr = tile.shape[1]
+    if M * N > PIECE * THREADS and N > 32:
+        left, right = tl.split(tile.reshape(M, 2, N // 2).permute(0, 2, 1))
+        return _pieces(left, THREADS) + _pieces(right, THREADS)
+    else:
+        return (tile,)
+
+
+@triton.jit
+def _live(bank: Bank, task: Task, first: tl.tensor) -> tl.tensor:
+    """A whole piece may lie past the end."""
+    return task.live if bank.width % bank.down.tile.n == 0 else only_if(task.live, first < bank.width)
+
+
+@triton.jit
+def _load_saved(bank: Bank, task: Task, first: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    columns, live = first + tl.arange(0, N), _live(bank, task, first)
+    up = rows.load(bank.up, task.pairs, live, columns)
+    return up if bank.gate is None else rows.load(bank.gate, task.pairs, live, columns), up
 
 
 @triton.jit
 def _piece(
-    job: Job, bank: Bank, task: Task, weights: tl.tensor, d_intermediate: tl.tensor, first: tl.tensor
+    job: Job,
+    bank: Bank,
+    task: Task,
+    weights: tl.tensor,
+    d_intermediate: tl.tensor,
+    first: tl.tensor,
+    gate_product: tl.tensor,
+    up_product: tl.tensor,
 ) -> tl.tensor:
-    columns, live = first + tl.arange(0, d_intermediate.shape[1]), task.live
-    if bank.width % bank.down.tile.n != 0:  # a whole piece may lie past the end
-        live = only_if(live, first < bank.width)
+    columns, live = first + tl.arange(0, d_intermediate.shape[1]), _live(bank, task, first)
+    gate_product, up_product = widen(gate_product), widen(up_product)
     before, after = (weights, 1.0) if bank.weight_on_input else (1.0, weights)
-    up_product = widen(rows.load(bank.up, task.pairs, live, columns))
     up = add_bias(up_product * before, bank.up_bias, task.expert, columns, bank.width)
     d_activated = d_intermediate * after
     if bank.d_activations is not None:
@@ -152,7 +185,6 @@ def _piece(
         d_up = d_activated * slope(job.layer.activation, up)
         by_input = d_up * up_product
     else:
-        gate_product = widen(rows.load(bank.gate, task.pairs, live, columns))
         gate = add_bias(gate_product * before, bank.gate_bias, task.expert, columns, bank.width)
         intermediate = activate(job.layer.activation, gate, up)
         by_gate, by_up = gated_slopes(job.layer.activation, gate, up)

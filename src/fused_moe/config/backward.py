@@ -10,6 +10,7 @@ from fused_moe.formats.packed_orders import CHUNK
 SIZES = (16, 32, 64, 128, 256)
 SWEEPS = (1, 2, 4, 8, 16)
 TILES = ("down", "gate_up", "outer")
+_LEAST_SHARED = 48 << 10  # for a program, or its steps get too short
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,28 @@ def choose(
 
 
 def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> BackwardConfig:
-    """A config for the bucket `tokens`. The pairs spread over `routed` experts, if more than are held here."""
+    """A config for the bucket `tokens`, from the card's properties alone. `routed` is as in `Spec`."""
     per_expert, hopper = tokens * shape.top_k / max(shape.experts, routed), card.capability >= 90
+    rows = min(64, max(16, power_of_two(int(2 * per_expert))))
     if shape.dtype == "float32":  # on the FMA units, whose operands all sit in registers
         tile = Tile(64, 16, 3)
         config = BackwardConfig(32, tile, tile, tile, 64, programs=2)
-    elif per_expert <= 32:
-        rows, tile = min(64, max(16, power_of_two(int(2 * per_expert)))), Tile(128, 64, 4)
-        config = BackwardConfig(rows, tile, tile, Tile(128, rows, 3), 128, sweep=4, programs=2)
+    elif shape.format and per_expert <= 128:
+        # A step decodes, and then multiplies. Only another program can do the one during the other.
+        tile = Tile(128, 64, 3)
+        config = BackwardConfig(rows, tile, tile, Tile(128, 32, 3), 64, sweep=8, programs=3, group=4)
+    elif shape.format:
+        tile = Tile(128, 64, 4)
+        config = BackwardConfig(128, tile, tile, Tile(128, 32, 4), 128, sweep=8, programs=2, group=4)
+    elif per_expert <= 32:  # bandwidth rules: one program streams while another fetches its item
+        tile = Tile(128, 64, 4)
+        config = BackwardConfig(rows, tile, tile, Tile(128, min(rows, 32), 3), 128, sweep=8, programs=2)
     else:
         tile = Tile(256 if card.capability in (90, 100) else 128, 64, 4)
-        config = BackwardConfig(128, tile, tile, tile, 128, sweep=4, tail=64, warps=8, group=8, tma=hopper)
+        config = BackwardConfig(128, tile, tile, tile, 128, sweep=8, tail=64, warps=8, group=8)
+        config = replace(config, tma=hopper, ahead=shape.width <= 4096)
+    if card.shared // config.programs < _LEAST_SHARED:
+        config = replace(config, programs=card.shared // _LEAST_SHARED)
     return fit(replace(config, pdl=hopper), card, shape)
 
 
@@ -141,5 +153,5 @@ def outer_tile(config: BackwardConfig, left: int, right: int) -> tuple[int, Tile
 
 
 def sweep(config: BackwardConfig, card: Card, blocks: int, gradients: int) -> int:
-    """The blocks in an item, for so many gradients of so many blocks. Each program gets a few items."""
-    return max(1, min(config.sweep, blocks, blocks * gradients // (4 * card.sms * config.programs)))
+    """The blocks in an item, for so many gradients of so many blocks. Each program gets an item."""
+    return max(1, min(config.sweep, blocks, blocks * gradients // (card.sms * config.programs)))
