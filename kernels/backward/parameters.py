@@ -54,10 +54,8 @@ def gradient(job: Job, chunk: Chunk, item: Item, outer: Outer, counter: tl.tenso
 def _columns(outer: Outer, block: tl.tensor) -> tl.tuple:
     """Blocks walk the narrower operand first, so that it stays in L2 and the wider is read once."""
     if outer.columns <= outer.left.columns:
-        left, right = (
-            block // triton.cdiv(outer.columns, outer.tile.n),
-            block % triton.cdiv(outer.columns, outer.tile.n),
-        )
+        ACROSS: tl.constexpr = triton.cdiv(outer.columns, outer.tile.n)
+        left, right = block // ACROSS, block % ACROSS
     else:
         DOWN: tl.constexpr = triton.cdiv(outer.left.columns, outer.m)
         left, right = block % DOWN, block // DOWN

@@ -26,6 +26,7 @@ from fused_moe.reference.backward.experts import BOTH
 from fused_moe.runtime import arguments, scratch
 from fused_moe.runtime.arguments import fill, matrix_bundle
 
+ROUTING_WEIGHTS = ("weights", "shared_weights")
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
 _TMA = forward.Descriptors._fields
 
@@ -62,7 +63,7 @@ def results(request: Request, tensors: Tensors) -> dict[str, Tensor]:
     shape, found = request.spec.shape, {}
     for name in sorted(request.wanted):
         tensor = tensors[name].to("meta")
-        if name in ("weights", "shared_weights"):
+        if name in ROUTING_WEIGHTS:
             routed = name == "weights"
             down, width = ("down", shape.width) if routed else ("shared_down", shape.shared_width)
             terms = cdiv(width, _tile(request, request.config.down, [down]).n)

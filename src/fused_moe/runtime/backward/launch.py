@@ -13,11 +13,11 @@ from fused_moe.kernels import sync
 from fused_moe.kernels.backward.layer import moe_backward
 from fused_moe.runtime import compat, cuda, launch, registry, semaphores
 from fused_moe.runtime.backward import arguments
-from fused_moe.runtime.backward.arguments import Memory, Request
+from fused_moe.runtime.backward.arguments import ROUTING_WEIGHTS, Memory, Request
 from fused_moe.runtime.launcher import Launcher, flatten, launcher_of
 
-_ROUTING = ("weights", "shared_weights")
 _APART = 1 << 44  # bytes from one stand-in to the next, which is more than any tensor has
+_PRIVATE, _TOKENS = map(moe_backward.arg_names.index, ("private", "tokens"))
 
 
 class Launch:
@@ -36,14 +36,18 @@ class Launch:
         )
         memory, buffer = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SLOT_WORDS]
         self.outline = arguments.build(request, given, found, memory, buffer)
-        self.scratch_bytes = memory.used
+        self.scratch = space[: memory.used]
 
     def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
-        found = {name: torch.empty_like(each, device=self.device) for name, each in self.results.items()}
+        found = {name: self.empty(each) for name, each in self.results.items()}
         if "weights" in found and self.request.spec.has_holes:  # empty pairs write nothing
             found["weights"].zero_()
-        self.run(tensors, found, torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device))
-        return found | {name: found[name].sum(-1) for name in _ROUTING if name in found}
+        self.run(tensors, found, self.empty(self.scratch))
+        return found | {name: found[name].sum(-1) for name in ROUTING_WEIGHTS if name in found}
+
+    def empty(self, like: Tensor) -> Tensor:
+        """A tensor of this layout on the device."""
+        return torch.empty_like(like, device=self.device)
 
     def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
         """Launch the kernel."""
@@ -72,13 +76,17 @@ def _stand_in(block: Tensor, tensor: Tensor) -> Tensor:
 class Interpreted(Launch):
     """Runs the kernel in Triton's interpreter."""
 
+    def empty(self, like: Tensor) -> Tensor:
+        """Full of NaN or -1, so that what is left unwritten shows."""
+        tensor = super().empty(like)
+        tensor.untyped_storage().fill_(255)
+        return tensor
+
     def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
-        memory.fill_(255)  # NaN or -1, so that a read of unwritten scratch shows
-        launch.interpret(
-            moe_backward,
-            self.grid,
-            lambda buffer: arguments.build(self.request, tensors, found, Memory(memory), buffer),
-        )
+        def build(buffer: Tensor) -> tuple[Any, ...]:
+            return arguments.build(self.request, tensors, found, Memory(memory), buffer)
+
+        launch.interpret(moe_backward, self.grid, build)
 
 
 class Compiled(Launch):
@@ -87,25 +95,30 @@ class Compiled(Launch):
     def __init__(self, request: Request, tensors: Tensors) -> None:
         super().__init__(request, tensors)
         self.index: Any = cuda.index_of(self.device)
-        self.values = flatten(self.outline)
-        addresses = (
-            each.base.address if isinstance(each, TensorDescriptor) else each for each in self.values
-        )
+        self.values, self.private = flatten(self.outline), len(flatten(self.outline[:_PRIVATE]))
+        addresses = enumerate(map(_address, self.values))
         self.pointers = [
-            (place, *divmod(each, _APART)) for place, each in enumerate(addresses) if each >= _APART
+            (place, *divmod(address, _APART)) for place, address in addresses if address >= _APART
         ]
-        self.private = len(flatten(self.outline[: moe_backward.arg_names.index("private")]))
         self.launcher: Launcher | None = None
 
-    def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
+    def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
         with launch.on_device(self.index):
-            run, handles = self.launcher or self.load()
-            stream, values = cuda.current_stream(self.index), list(self.values)
-            buffer, values[self.private] = semaphores.buffer_for(self.index, stream)
-            starts = [0, *(each.data_ptr() for each in (*tensors.values(), *found.values(), memory)), buffer]
-            for place, block, offset in self.pointers:
-                values[place] = _moved(values[place], starts[block] // 16 * 16 + offset)
-            run(self.grid, 1, 1, stream, *handles, *values)
+            return super().__call__(tensors)
+
+    def empty(self, like: Tensor) -> Tensor:
+        if compat.deterministic():  # that mode fills new memory with NaN, which the tuner relies on
+            return super().empty(like)
+        return cuda.empty_strided(tuple(like.shape), like.stride(), like.dtype)
+
+    def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
+        run, handles = self.launcher or self.load()
+        stream, values = cuda.current_stream(self.index), list(self.values)
+        buffer, values[self.private] = semaphores.buffer_for(self.index, stream)
+        starts = [0, *(each.data_ptr() for each in (*tensors.values(), *found.values(), memory)), buffer]
+        for place, block, offset in self.pointers:
+            values[place] = _moved(values[place], starts[block] // 16 * 16 + offset)
+        run(self.grid, 1, 1, stream, *handles, *values)
 
     def load(self, _: object = None) -> Launcher:
         """Compile the kernel, and load it onto the current device."""
@@ -115,7 +128,12 @@ class Compiled(Launch):
 
     def kernel_key(self, _: object = None) -> tuple[object, ...]:
         """Equal for two plans only if they run the same kernel on the same GPU."""
-        return self.index, self.request.config, compat.specialization(self.outline[:4] + self.outline[6:])
+        compiled_in = self.outline[:_PRIVATE] + self.outline[_TOKENS + 1 :]
+        return self.index, self.request.config, compat.specialization(compiled_in)
+
+
+def _address(value: Any) -> int:
+    return value.base.data_ptr() if isinstance(value, TensorDescriptor) else value
 
 
 def _moved(value: Any, address: int) -> Any:
