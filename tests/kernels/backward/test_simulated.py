@@ -1,16 +1,13 @@
 """Training steps through the real launcher and the compiled PTX of each card, and that card's machine code."""
 
-import re
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from fused_moe.config.config import CARDS as REAL_CARDS
-from fused_moe.config.config import Card
 from fused_moe.runtime import offline, registry
-from fused_moe.runtime.backward import launch
-from tests.gpusim import CARDS, simulated
+from tests.gpusim import simulated
 from tests.support import exact_gradients as exact
 from tests.support import hazards
 from tests.support.offline import k_loops
@@ -85,3 +82,6 @@ def test_a_step_matches_float64_and_its_code_is_sound(case):
         second = problem.gradients()
     assert len(gpu.runs) == 3 and all(torch.equal(first[name], second[name]) for name in first)
     problem.check(first)
+    code = offline.instructions(SimpleNamespace(asm={"cubin": gpu.runs[1].code.files["cubin"].read_bytes()}))
+    assert hazards.clobbers(code) == []
+    assert not [line for loop in k_loops(code) for line in loop if "STL" in line or "LDL" in line]

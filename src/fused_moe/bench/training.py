@@ -1,0 +1,184 @@
+"""`bench --backward`: the time and the peak memory of a layer's forward plus backward pass."""
+
+import copy
+import functools
+import importlib.metadata
+import time
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_moe.bench import timing
+from fused_moe.bench.adapters import with_adapters
+from fused_moe.bench.benchmark import reason
+from fused_moe.bench.weights import random_weights
+from fused_moe.checks import require
+from fused_moe.core.roles import ADAPTERS
+from fused_moe.core.spec import Shape
+from fused_moe.core.views import join
+from fused_moe.nn.moe import MoE
+
+FORMAT = "fused-moe training results"
+VERSION = 1
+OURS, PATCHED = "MoE", "patched"
+PEERS = {"grouped_mm": "transformers", "liger": "liger-kernel"}  # and the package of each
+_TURNS = 3  # the contenders take turns, and each keeps its best, in case a neighbour is busy
+_WRONG = 0.25  # of a gradient's norm. In 16 bits a few tokens' routes differ, which explains much less
+
+
+@dataclass
+class Result:
+    """One contender's step."""
+
+    ms: float
+    peak_mib: float  # what the step allocates, its gradients included
+    error: float  # of the input's gradient against the torch backend's, relative to its norm
+
+
+@dataclass
+class Case:
+    """One layer at one token count."""
+
+    model: str
+    shape: Shape
+    tokens: int
+    forward_ms: float  # of this package, without gradients
+    results: dict[str, Result]
+    failures: dict[str, str]
+
+    @property
+    def teraflops(self) -> float:
+        """Of this package. Each of the three matrices has two products, and a third if it trains."""
+        return self.products * 2 * self.tokens * self.weights / self.results[OURS].ms / 1e9
+
+    @property
+    def weights(self) -> int:
+        return self.shape.hidden * (self.shape.top_k * self.shape.width + self.shape.shared_width)
+
+    products: int = 9
+
+    def line(self) -> str:
+        """The case as a line of the report."""
+        cells = [f"{name} {each.ms:.2f} ms {each.peak_mib:.0f} MiB" for name, each in self.results.items()]
+        if OURS in self.results:
+            cells.append(f"{self.teraflops:.3g} TFLOP/s, {self.results[OURS].ms / self.forward_ms:.2f}x the forward pass")
+        cells += [f"{name} failed: {why}" for name, why in self.failures.items()]
+        return "   ".join([f"{self.model} {self.tokens:6}", *cells])
+
+
+def available(names: Sequence[str], device: torch.device) -> tuple[dict[str, str], dict[str, str]]:
+    """The version of each of these peers that can run here, and the reason for each that cannot."""
+    versions, missing = {}, {}
+    for name in names:
+        try:
+            importlib.metadata.version("transformers")  # every peer runs within its Qwen3 block
+            versions[name] = importlib.metadata.version(PEERS[name])
+        except importlib.metadata.PackageNotFoundError as error:
+            missing[name] = f"{error.name} is not installed"
+    if device.type != "cuda" and versions.pop("liger", None):
+        missing["liger"] = "it needs a GPU"
+    return versions, missing
+
+
+def cases(
+    model: str, shape: Shape, counts: Sequence[int], peers: Sequence[str], device: torch.device, rank: int | None
+) -> Iterator[Case]:
+    """Every float matrix trains or, with a `rank`, only adapters. Peers take plain layers of floats."""
+    layer = random_weights(shape, torch.Generator(device).manual_seed(0)).layer(shape.top_k)
+    plain = not (rank or shape.format or shape.shared_width)
+    blocks = {name: functools.cache(functools.partial(_block, layer, name)) for name in peers if plain}
+    if "grouped_mm" in blocks:
+        blocks[PATCHED] = functools.cache(functools.partial(_block, layer, PATCHED))
+    layer = with_adapters(layer, rank, 1) if rank else layer
+    if rank:
+        tensors = {n: nn.Parameter(t) if n in ADAPTERS and t.ndim > 1 else t for n, t in layer.tensors.items()}
+        layer = MoE.from_tensors(layer.options, tensors, layer.dtype)
+    else:
+        layer.requires_grad_()
+    for tokens in counts:
+        generator = torch.Generator(device).manual_seed(tokens)
+        x, seed = torch.randn(2, 1, tokens, shape.hidden, generator=generator, device=device).to(layer.dtype)
+        results, failures = _race({**blocks, OURS: lambda: layer}, layer, x.clone().requires_grad_(), seed)
+        with torch.no_grad():
+            forward = _milliseconds(functools.partial(layer, x), device)
+        yield Case(model, shape, tokens, forward, results, failures, 6 if rank or shape.format else 9)
+
+
+def _block(layer: MoE, name: str) -> nn.Module:
+    """transformers' Qwen3 block on the layer's own weights, with the experts of a peer or of this package."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
+
+    from fused_moe import patch
+
+    shape, tensors = layer.spec.shape, {key: tensor.detach() for key, tensor in layer.tensors.items()}
+    sizes: dict[str, Any] = {"hidden_size": shape.hidden, "moe_intermediate_size": shape.width}
+    sizes |= {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
+    config = Qwen3MoeConfig(**sizes, norm_topk_prob=True, experts_implementation="grouped_mm")
+    with torch.device("meta"):
+        block: Any = Qwen3MoeSparseMoeBlock(config)
+        if name == "liger":
+            from liger_kernel.transformers.swiglu import LigerExperts
+
+            block.experts = LigerExperts(config)
+    joined = join(tensors["gate"], tensors["up"])
+    assert joined is not None
+    weights = {"gate.weight": tensors["router"], "experts.gate_up_proj": joined[0], "experts.down_proj": tensors["down"]}
+    block.load_state_dict(weights, assign=True)
+    if name == PATCHED:
+        patch(block)
+    return block
+
+
+def _race(
+    makers: dict[str, Callable[[], nn.Module]], layer: MoE, x: Tensor, seed: Tensor
+) -> tuple[dict[str, Result], dict[str, str]]:
+    with backend("torch"):
+        expected = _step(layer, x, seed).float()
+    calls, errors, failures = {}, {}, {}
+    for name, make in makers.items():
+        try:
+            call = functools.partial(_step, make(), x, seed)
+            errors[name] = error = float((call() - expected).norm() / expected.norm())
+            require(error < _WRONG, f"the input's gradient is off by {error:.2g} of its norm")
+            calls[name] = call
+        except Exception as failure:
+            failures[name] = reason(failure)
+    turns = [{name: _milliseconds(call, x.device) for name, call in calls.items()} for _ in range(_TURNS)]
+    results = {
+        name: Result(min(turn[name] for turn in turns), _peak_bytes(call, x.device) / 2**20, errors[name])
+        for name, call in calls.items()
+    }
+    return results, failures
+
+
+def _step(module: nn.Module, x: Tensor, seed: Tensor) -> Tensor:
+    """Returns the gradient of x, and frees the others."""
+    module(x).backward(seed)
+    gradient, x.grad = x.grad, None
+    module.zero_grad()
+    assert gradient is not None
+    return gradient
+
+
+def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda" or torch.get_num_threads() > 1:
+        return timing.eager([call], device).median / 1e3
+    # One thread's own time does not count what else the machine is running.
+    return 1e3 * min(timeit.repeat(call, timer=time.process_time, repeat=3, number=1))
+
+
+def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

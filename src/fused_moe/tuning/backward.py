@@ -1,0 +1,192 @@
+"""`tune --backward`: the backward kernel's moves, and the jobs that compile, check and time its configs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fused_moe.bench import routes, timing
+from fused_moe.bench.pool import watched
+from fused_moe.bench.weights import random_weights
+from fused_moe.bench.workload import WrongOutput
+from fused_moe.config import backward, backward_tables
+from fused_moe.config.backward import TILES, BackwardConfig
+from fused_moe.config.config import Card, Tile
+from fused_moe.core.call import Call
+from fused_moe.core.roles import MATRICES, SAVED
+from fused_moe.core.shapes import plain_call
+from fused_moe.core.spec import Shape
+from fused_moe.reference.backward import experts as reference
+from fused_moe.runtime import registry
+from fused_moe.runtime.backward import plans
+from fused_moe.runtime.backward.examples import Example, example
+from fused_moe.tuning.harness import SECONDS, Harness, Timer, poisoned_allocations
+from fused_moe.tuning.search import Space
+
+if TYPE_CHECKING:
+    from fused_moe.runtime.offline import Resources
+
+_TOLERANCE = 0.03  # of a gradient's norm: a few roundings to 16 bits
+_SAMPLED = 61  # every so many elements of a gradient are compared. It is prime, so they fall in every tile
+
+Change = Callable[[BackwardConfig], dict[str, Any]]
+
+
+def _tiles(*names: str, n: float = 1, k: float = 1, stages: int = 0) -> Change:
+    def change(config: BackwardConfig) -> dict[str, Any]:
+        tiles = {name: getattr(config, name) for name in names}
+        return {name: Tile(int(t.n * n), int(t.k * k), t.stages + stages) for name, t in tiles.items()}
+
+    return change
+
+
+def _scale(name: str, factor: float) -> Change:
+    return lambda config: {name: int(getattr(config, name) * factor)}
+
+
+# A short budget ends before the moves do, so the likeliest wins come first.
+MOVES: dict[str, Change] = {
+    "more programs": lambda config: {"programs": config.programs + 1},
+    "fewer programs": lambda config: {"programs": config.programs - 1},
+    "fewer rows": lambda config: {"rows": config.rows // 2, "tail": 0},
+    "more rows": _scale("rows", 2),
+    "tail": lambda config: {"tail": 0 if config.tail else config.rows // 2},
+    "tma": lambda config: {"tma": not config.tma},
+    "ahead": lambda config: {"ahead": not config.ahead},
+    "shorter sweep": _scale("sweep", 0.5),
+    "longer sweep": _scale("sweep", 2),
+    **{f"narrower {name}": _tiles(name, n=0.5) for name in TILES},
+    **{f"wider {name}": _tiles(name, n=2) for name in TILES},
+    **{f"finer {name}": _tiles(name, k=0.5, stages=2) for name in TILES},
+    **{f"deeper {name}": _tiles(name, k=2, stages=-1) for name in TILES},
+    "fewer outer rows": _scale("outer_rows", 0.5),
+    "more outer rows": _scale("outer_rows", 2),
+    "warps": lambda config: {"warps": 8 if config.warps == 4 else 4},
+    "larger group": _scale("group", 4),
+    "smaller group": _scale("group", 0.25),
+}
+
+
+def serves(config: BackwardConfig, card: Card, shape: Shape, tokens: int) -> bool:
+    """Whether the tuner may give `config` to a bucket."""
+    try:
+        backward.check(config, card, shape)
+    except ValueError:
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=1024)
+def around(config: BackwardConfig, card: Card, shape: Shape, tokens: int) -> tuple[tuple[str, BackwardConfig], ...]:
+    """Each move's name and the legal config that it leads to."""
+    found = []
+    for name, change in MOVES.items():
+        # Quantised matrices are frozen, so their layer never runs the loop of a gradient.
+        if shape.format and ("outer" in name or "sweep" in name or name == "tma"):
+            continue
+        moved = replace(config, **change(config))
+        if serves(replace(moved, programs=1), replace(card, shared=1 << 30), shape, tokens) and moved.programs:
+            found.append((name, backward.fit(moved, card, shape)))
+    return tuple((name, each) for name, each in found if each != config and serves(each, card, shape, tokens))
+
+
+SPACE = Space(backward.heuristic, around, serves, backward_tables)
+
+
+@dataclass(frozen=True)
+class BackwardHarness(Harness):
+    """It times the experts' backward pass of the plain layer, with every gradient that it can have."""
+
+    def build(self, config: Any, tokens: int) -> "Resources | None":
+        if self.device.type != "cuda":
+            return None  # the interpreter compiles nothing
+        from fused_moe.runtime import offline
+
+        kernel = offline.compile_backward(self.card, config, _example(Call(*plain_call(self.shape, 2)), "meta"))
+        return offline.resources(kernel, self.card)
+
+    def prepare(self) -> None:
+        _layer(self.shape, self.device)
+
+    def check(self, tokens: int, config: Any) -> None:
+        given = _inputs(self.shape, self.device, tokens, 0)
+        if self.device.type == "cuda":  # before the timeout starts, in case the disk cache has missed
+            with registry.override(backend="triton", backward=config):
+                given.plan().compile()
+        with self._running(config), poisoned_allocations():
+            found = plans.experts(*given)
+        for name, expected in _expected(self.shape, self.device, tokens).items():
+            error = float((_sample(found[name]) - expected).norm() / expected.norm())
+            if not (error < _TOLERANCE and found[name].isfinite().all()):
+                raise WrongOutput(f"the gradient of {name} is wrong")
+
+    def timer(self, tokens: int, config: Any) -> Timer:
+        self.check(tokens, config)
+        inputs = [_inputs(self.shape, self.device, tokens, turn) for turn in range(2)]
+        calls = [functools.partial(_discarding, each) for each in inputs]
+        with self._running(config):
+            graph = timing.Graph(calls) if self.device.type == "cuda" else None
+
+        def timer(give_up: float) -> float:
+            with self._running(config):
+                if graph is None:  # the interpreter is slow, and its times mean nothing, so one call will do
+                    return timing.eager(calls[:1], self.device, give_up=0).median
+                return graph.time(SECONDS, give_up).median
+
+        timer.inputs = inputs  # type: ignore[attr-defined]  # a graph does not keep what it reads alive
+        return timer
+
+    @contextmanager
+    def _running(self, config: Any) -> Iterator[None]:
+        with watched(self.timeout), registry.override(backend="triton", backward=config), torch.no_grad():
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+
+
+def _discarding(given: Example) -> None:
+    """The gradients are as large as the layer, so a graph's calls take turns with one set."""
+    plans.experts(*given)
+
+
+def _example(call: Call, device: Any) -> Example:
+    """As in a patched model, float gate and up get one gradient."""
+    trained = [] if call.options.formats else [name for name in MATRICES if name in call.tensors]
+    found = example(call, trained, device)
+    if "gate" not in found.wanted:
+        return found
+    return found._replace(wanted=[reference.BOTH, *(n for n in found.wanted if n not in ("gate", "up"))])
+
+
+@functools.cache
+def _layer(shape: Shape, device: torch.device) -> Any:
+    return random_weights(shape, torch.Generator(device).manual_seed(0)).layer(shape.top_k)
+
+
+@functools.lru_cache(maxsize=4)
+def _inputs(shape: Shape, device: torch.device, tokens: int, turn: int) -> Example:
+    """Turns alternate between skewed and uniform routes, so that a winner is good at both."""
+    layer, generator = _layer(shape, device), torch.Generator(device).manual_seed(tokens)
+    x = torch.empty(tokens, shape.hidden, dtype=layer.dtype, device=device)
+    given = _example(Call(layer.options, {"x": x, **layer.tensors}), device)
+    for name in (name for name in ("x", "weights", "d_y", *SAVED) if name in given.tensors):
+        given.tensors[name].normal_(generator=generator)
+    routing = routes.uniform if turn % 2 else routes.skewed
+    given.tensors["ids"].copy_(routing(shape, tokens, torch.Generator("cpu").manual_seed(tokens)))
+    return given
+
+
+@functools.cache
+def _expected(shape: Shape, device: torch.device, tokens: int) -> dict[str, Tensor]:
+    given = _inputs(shape, device, tokens, 0)
+    with torch.no_grad():
+        found = reference.gradients(given.spec, plans.operands(*given)[0], given.wanted)
+    return {name: _sample(gradient) for name, gradient in found.items()}
+
+
+def _sample(gradient: Tensor) -> Tensor:
+    return gradient.flatten()[:: _SAMPLED if gradient.numel() > 1 << 20 else 1].float()
