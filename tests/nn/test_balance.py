@@ -1,6 +1,5 @@
 """The balancing losses, noisy gating, and the scripts that train."""
 
-import json
 import re
 import runpy
 import sys
@@ -182,15 +181,6 @@ def test_the_example(run_script, tmp_path):
     assert none[1] > 1.4 > max(micro[1], whole[1]), "both losses even out the load"
     assert whole[2] > micro[2] and whole[0] < micro[0], "the global one lets experts specialise"
     assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_benchmark(run_script, tmp_path):
-    pytest.importorskip("transformers")
-    run_script(
-        "bench/backward.py", "tiny", "--dtype", "float32", "--tokens", 9, "--json", tmp_path / "out.json"
-    )
-    (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert case["error"] < 1e-5 and min(*case["ms"].values(), *case["peak_mib"].values()) > 0
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

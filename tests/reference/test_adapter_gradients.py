@@ -43,16 +43,15 @@ def check(layer, tolerance=1e-4, slots=None):
     assert max(tiny.error(*pair) for pair in pairs) < tolerance
 
 
-def test_every_factor_of_every_slot(backend):
+def test_every_factor_of_every_slot():
     check(adapted.with_factors(build(**cases.every_option(H, WIDTH, E))), slots=torch.arange(24) % 4 - 1)
 
 
-def test_a_call_without_adapters_pays_for_one_slot(monkeypatch):
-    layer, widths, real = adapted.with_factors(build()), set(), runs.Listed.times
-    monkeypatch.setattr(runs.Listed, "times", lambda *call: widths.add(call[2].shape[2]) or real(*call))
-    check(layer)
-    assert len(layer.up_lora_scale) > 2
-    assert widths == {H, WIDTH, runs.ALIGNMENT}
+def test_a_call_without_adapters_trains_the_first_slot_alone(backend):
+    layer = adapted.with_factors(build(), targets=["down"]).requires_grad_()
+    layer(torch.randn(3, H)).sum().backward()
+    for factor in (layer.down_lora_a, layer.down_lora_b):
+        assert factor.grad[:, 0].any() and not factor.grad[:, 1:].any()
 
 
 def test_with_the_weight_on_the_input():
@@ -66,16 +65,13 @@ def test_over_quantised_weights():
     )
 
 
-def test_by_grouped_matmul(monkeypatch):
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(runs, "_generation", lambda device: 10)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        layer = build(torch.bfloat16, expert_map=torch.tensor([1, -1, 0, 3]))
-        check(
-            adapted.with_factors(layer, targets=adapted.EXPERTS, dtype=torch.float32),
-            0.05,
-            torch.arange(24) % 4 - 1,
-        )
+def test_fp32_factors_beside_an_expert_map():
+    layer = build(torch.bfloat16, expert_map=torch.tensor([1, -1, 0, 3]))
+    check(
+        adapted.with_factors(layer, targets=adapted.EXPERTS, dtype=torch.float32),
+        0.05,
+        torch.arange(24) % 4 - 1,
+    )
 
 
 def test_the_factors_of_a_reduced_layer():

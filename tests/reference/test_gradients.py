@@ -1,6 +1,7 @@
 """The backward pass, against finite differences of the float64 oracle."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,9 @@ import fused_moe
 from fused_moe import Activation, Biases, Groups, MoE, Norm, Shared
 from fused_moe.core.views import split
 from fused_moe.formats.rounding import FORMATS
+from fused_moe.reference.backward.layer import saved_outputs
+from fused_moe.runtime import registry
 from tests.support import cases, oracle
-from tests.support import tiny_models as tiny
 from tests.support.cases import randn, weights
 
 ops = torch.ops.fused_moe
@@ -181,9 +183,28 @@ def test_opcheck(name):
 def test_opcheck_of_the_backward_op():
     layer, x = MoE(*weights(H, I, E), K, residual=1.0), torch.randn(H, T).T
     tensors = {"x": x, **layer.tensors, "down": layer.down.mT.contiguous().mT}
-    call = list(tensors.values()), " ".join(tensors), layer.options.to_json(), layer(x, outputs=["ids"])[1]
-    results = torch.library.opcheck(ops.layer_backward, (*call, [torch.randn(T, H)], "y", " ".join(tensors)))
-    assert set(results.values()) == {"SUCCESS"}
+    names, saved = " ".join(tensors), saved_outputs(tensors)
+    call = list(tensors.values()), names, layer.options.to_json()
+    arguments = *call, layer(x, outputs=saved)[1:], " ".join(saved), [torch.randn(T, H)], "y", names
+    assert set(torch.library.opcheck(ops.layer_backward, arguments).values()) == {"SUCCESS"}
+
+
+def test_the_compiled_backward_pass_runs_the_kernel(kernel):
+    torch.compiler.reset()
+    layer, x = MoE(*weights(H, I, E), K).requires_grad_(), torch.randn(T, H)
+    found = gradients(layer, x, torch.compile(layer, fullgraph=True, backend="aot_eager"))
+    assert all(map(torch.equal, found.values(), gradients(layer, x).values()))
+
+
+def test_a_backward_pass_in_another_thread_keeps_the_forced_backend(kernel):
+    """Autograd runs a GPU's backward pass in a thread of its own."""
+    layer, x = MoE(*weights(H, I, E), K), torch.randn(T, H, requires_grad=True)
+    y = layer(x).sum()
+    (expected,) = torch.autograd.grad(y, x, retain_graph=True)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(*pool.submit(torch.autograd.grad, y, x).result(), expected)
+    with fused_moe.backend("torch"):
+        assert not torch.equal(*torch.autograd.grad(layer(x).sum(), x), expected), "the backends round alike"
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -235,14 +256,12 @@ def test_autocast_keeps_a_wide_residual_stream():
     assert 0 < error(y, layer(x, valid=valid)) < 1e-5
 
 
-def test_saves_only_inputs_and_routes():
-    layer, x, saved = everything(), torch.randn(T, H, requires_grad=True), []
+def test_beside_its_inputs_a_call_saves_only_routes_and_the_products_of_gate_and_up():
+    layer, x, saved = MoE(*weights(H, I, E), K), torch.randn(T, H, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         layer(x)
     own = {each.data_ptr() for each in (x, *layer.parameters())}
-    assert [(each.shape, each.dtype) for each in saved if each.data_ptr() not in own] == [
-        ((T, K), torch.int32)
-    ]
+    assert sum(each.numel() for each in saved if each.data_ptr() not in own) <= T * (E + 2 * K + 2 * K * I)
 
 
 def test_the_routes_are_those_of_the_forward_pass():
@@ -295,17 +314,17 @@ def test_any_leading_dimensions(lead):
     assert found["up"].any() == bool(x.numel())
 
 
-def test_waves_and_batches(monkeypatch):
+def test_chunks_and_batches(monkeypatch):
     layer, x, valid = everything(), torch.randn(50, H), torch.tensor(41)
     expected = gradients(layer, x, valid=valid)
-    monkeypatch.setattr(backward, "_WAVE_ELEMENTS", 1000)
-    monkeypatch.setattr(runs, "_CPU_ROWS", 3)
-    assert_same(gradients(layer, x, valid=valid), expected)
+    monkeypatch.setattr("fused_moe.reference.backward.experts._BATCH_ROWS", 3)
+    with registry.override(wave=12):
+        assert_same(gradients(layer, x, valid=valid), expected)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_gate_and_up_cut_from_one_parameter(interleaved, transposed):
+def test_gate_and_up_cut_from_one_parameter(backend, interleaved, transposed):
     (router, *_, down), x = weights(H, I, E), torch.randn(T, H)
     stored = (randn(E, H, 2 * I) if transposed else randn(E, 2 * I, H)).requires_grad_()
     both, top = stored.mT if transposed else stored, (x @ router.T).topk(K)
@@ -324,115 +343,15 @@ def test_gate_and_up_cut_from_one_parameter(interleaved, transposed):
         assert error(*torch.autograd.grad(y.sum(), stored), expected) < 1e-5
 
 
-def grouped_case(kind):
-    """A bf16 layer that the grouped matmul takes, its input, and the keywords of its call."""
-    layer = everything(torch.bfloat16, weight_on_input=kind == "on input", groups=None)
-    layer.select_bias[1] = -9
-    x, call = torch.randn(300, H).bfloat16(), {}
-    if kind == "holes":
-        call = routes(300) | {"valid": torch.tensor(290)}
-        call["ids"][3], x[3], x[290:] = -1, 0, torch.nan
-    if kind == "one pair":
-        layer, x = MoE.from_tensors(replace(layer.options, top_k=1), layer.tensors), x[:1]
-    if kind == "quantised":
-        layer = fused_moe.quantize(layer, "int8").requires_grad_()
-    if kind == "transposed":
-        both = randn(E, H, 2 * I, dtype=torch.bfloat16).mT
-        layer.gate.data, layer.up.data = split(both, interleaved=True)
-        layer.down.data = layer.down.mT.contiguous().mT
-    return layer, x, call
-
-
-def grouped_gradients(layer, x, call):
-    factors = call.get("weights", torch.zeros(())).requires_grad_()
-    leaves = {"x": x.requires_grad_(), "weights": factors, **dict(layer.named_parameters())}
-    y = layer(x, **call)
-    return lambda: {
-        name: gradient
-        for name, gradient in zip(
-            leaves,
-            torch.autograd.grad(y, list(leaves.values()), y.detach(), True, allow_unused=True),
-            strict=True,
-        )
-        if gradient is not None
-    }
-
-
-GROUPED = ["plain", "holes", "on input", "transposed", "one pair", "quantised"]
-
-
-@pytest.mark.parametrize("kind", GROUPED)
-@pytest.mark.parametrize("generation", [9, 10])
-def test_the_grouped_path_reads_nothing_uninitialised(monkeypatch, kind, generation):
-    """On a CPU, with NaN wherever a GPU's kernel may leave its result unwritten."""
-    run, real, calls = grouped_gradients(*grouped_case(kind)), torch.nn.functional.grouped_mm, []
-    expected = run()
-
-    def poisoned(left, right, offs):
-        calls.append(result := real(left, right, offs=offs))
-        if right.ndim == 3:
-            result[offs[-1] :] = torch.nan
-        else:  # a GPU needs the rows of every run to start on 16 bytes
-            assert left.stride(0) == right.stride(1) == 1
-            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = 0 if generation == 9 else torch.nan
-        return result
-
-    monkeypatch.setattr(torch.nn.functional, "grouped_mm", poisoned)
-    monkeypatch.setattr(runs, "_generation", lambda _: generation)
-    monkeypatch.setattr(runs, "_DECODING_ELEMENTS", 3 * H * I)
-    assert_same(run(), expected, 1e-2)
-    assert calls
-
-
-def test_the_grouped_path_starts_its_products_early_and_takes_few_steps(monkeypatch):
-    monkeypatch.setattr(runs, "_generation", lambda _: 9)
-    router, gate, up, down = weights(H, I, E, torch.bfloat16)
-    gate, up = torch.cat([gate, up], 1).chunk(2, 1)
-    x = torch.randn(T, H).bfloat16()
-    named = {"x": x, "router": router, "gate": gate, "up": up, "down": down}
-    spec, ids = MoE(router, gate, up, down, K).spec, ops.route(x, router, K)[0]
-    with tiny.Ops() as seen:
-        backward.gradients(spec, named, ids, {"y": x}, ["x", "router"])
-    steps = [name for name in seen.names if "empty" not in name]
-    assert steps[: steps.index("aten::mm")].count("aten::_grouped_mm") == 2
-    assert len(steps) <= 42
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", GROUPED)
-def test_the_grouped_path_on_a_gpu_never_waits(kernel, monkeypatch, kind):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("torch has no grouped matmul for this GPU")
-    run = grouped_gradients(*grouped_case(kind))
-    for size in (1 << 18, 1 << 24):
-        torch.full((size,), torch.nan)  # for the allocator to hand out again
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found, again = run(), run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(torch.equal(found[name], again[name]) for name in found)
-    monkeypatch.setattr(runs, "_generation", lambda _: 8)
-    assert_same(found, run(), 1e-2)
-
-
 @pytest.mark.parametrize("format", FORMATS)
-def test_quantised_experts_pass_the_gradient_on(monkeypatch, format):
+def test_quantised_experts_pass_the_gradient_on(format):
     options = cases.every_option(128, 64, E) | {"select_bias": torch.tensor([0, -9.0, 0, -9]), "groups": None}
     layer = fused_moe.quantize(MoE(*weights(128, 64, E), K, **options), format).requires_grad_()
-    x, decoded, real = torch.randn(T, 128), [], runs.unpack
+    x = torch.randn(T, 128)
     expected = gradients(fused_moe.dequantize(layer).requires_grad_(), x)
-    monkeypatch.setattr(runs, "unpack", lambda packed: decoded.append(packed.shape) or real(packed))
     found = gradients(layer, x)
     assert {"x", "router", "up_bias", "norm_weight"} < found.keys()
     assert_same(found, {name: expected[name] for name in found})
-    assert [len(shape) for shape in decoded] == [2] * 9, "each matrix of two experts and the shared one, once"
-
-
-def test_quantised_experts_through_the_kernel(kernel):
-    layer = fused_moe.quantize(MoE(*weights(128, 64, E, torch.float16), K), "int4")
-    x = torch.randn(T, 128).half()
-    assert_same(gradients(layer, x), gradients(fused_moe.dequantize(layer).float(), x.float()), 5e-3)
 
 
 def test_a_trainable_scale_stays_fp32():
@@ -456,11 +375,7 @@ def test_forward_mode_is_refused():
         layer(torch.autograd.forward_ad.make_dual(x, x))
 
 
-@pytest.mark.parametrize(
-    ("table", "name"), [("_TENSORS", "up_bias"), ("_OPTIONS", "residual"), ("_OUTPUTS", "y")]
-)
-def test_what_the_pass_does_not_know_is_refused(monkeypatch, table, name):
-    monkeypatch.setattr(backward, table, getattr(backward, table) - {name})
-    y = everything()(torch.randn(T, H))
-    with pytest.raises(NotImplementedError, match=f"no backward pass for a call with {name}"):
-        y.sum().backward()
+def test_what_is_saved_for_the_backward_pass_has_no_gradient_itself():
+    _, products = everything()(torch.randn(T, H), outputs=["products"])
+    with pytest.raises(NotImplementedError, match="no backward pass for a call with products"):
+        products.sum().backward()

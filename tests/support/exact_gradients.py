@@ -1,6 +1,6 @@
 """A layer in float64 under torch's own autograd, and random layers to compare with it.
 
-It takes the routes from the forward pass, which has tests of its own, and shares no arithmetic with the package.
+It shares no arithmetic with the package. It takes the routes from the forward pass, which has its own tests.
 """
 
 import random
@@ -34,7 +34,7 @@ _FUNCTIONS = {
 
 
 def _rounded(value, dtype):
-    """What the layer stores in its own type. Near a kink that decides the side, so the oracle must follow it."""
+    """What the layer stores in its own type. Near a kink, that decides the side."""
     return value + (value.detach().to(dtype).double() - value.detach())
 
 
@@ -49,7 +49,7 @@ def _activate(activation, gate, up):
 
 
 def exact(options, t, ids, dropped, dtype):
-    """y, weights and activations, from float64 tensors `t` by name. `dropped` marks pairs that found no room."""
+    """y, weights and activations, from float64 tensors `t` by name. `dropped` pairs found no room."""
     x, k = t["x"], ids.shape[1]
     live = torch.arange(len(x)) < t.get("valid", len(x))
     h = x = x.where(live[:, None], 0)

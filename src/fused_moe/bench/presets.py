@@ -46,10 +46,3 @@ def named(model: str) -> Shape:
     known = "/" in model or local_path(model).exists()
     require(known, f"{model!r} is no file, folder, hub id (owner/name) or preset ({', '.join(PRESETS)})")
     return read_shape(model)
-
-
-def __getattr__(name: str) -> object:
-    """Until bench/backward.py imports these from cli/arguments.py."""
-    if name not in ("add_shape_arguments", "shapes_from"):
-        raise AttributeError(name)
-    return getattr(__import__("fused_moe.cli.arguments", fromlist=[name]), name)

@@ -1,6 +1,5 @@
 """`bench --backward`: the time and the peak memory of a layer's forward plus backward pass."""
 
-import copy
 import functools
 import importlib.metadata
 import time
@@ -10,23 +9,26 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
 from fused_moe.bench import timing
-from fused_moe.bench.adapters import with_adapters
 from fused_moe.bench.benchmark import reason
 from fused_moe.bench.weights import random_weights
 from fused_moe.checks import require
-from fused_moe.core.roles import ADAPTERS
+from fused_moe.core.files import Kind, Source, replacing
 from fused_moe.core.spec import Shape
+from fused_moe.core.stored import read_stored
 from fused_moe.core.views import join
 from fused_moe.nn.moe import MoE
+from fused_moe.runtime.registry import backend
 
 FORMAT = "fused-moe training results"
 VERSION = 1
 OURS, PATCHED = "MoE", "patched"
 PEERS = {"grouped_mm": "transformers", "liger": "liger-kernel"}  # and the package of each
+Patch = Callable[[nn.Module], object]  # `fused_moe.patch`, which lies on this package's own floor
 _TURNS = 3  # the contenders take turns, and each keeps its best, in case a neighbour is busy
 _WRONG = 0.25  # of a gradient's norm. In 16 bits a few tokens' routes differ, which explains much less
 
@@ -50,25 +52,42 @@ class Case:
     forward_ms: float  # of this package, without gradients
     results: dict[str, Result]
     failures: dict[str, str]
+    products: int  # each of the three matrices has two, and a third if it trains
 
     @property
     def teraflops(self) -> float:
-        """Of this package. Each of the three matrices has two products, and a third if it trains."""
-        return self.products * 2 * self.tokens * self.weights / self.results[OURS].ms / 1e9
-
-    @property
-    def weights(self) -> int:
-        return self.shape.hidden * (self.shape.top_k * self.shape.width + self.shape.shared_width)
-
-    products: int = 9
+        """Of this package."""
+        weights = self.shape.hidden * (self.shape.top_k * self.shape.width + self.shape.shared_width)
+        return 2 * self.products * self.tokens * weights / self.results[OURS].ms / 1e9
 
     def line(self) -> str:
         """The case as a line of the report."""
         cells = [f"{name} {each.ms:.2f} ms {each.peak_mib:.0f} MiB" for name, each in self.results.items()]
         if OURS in self.results:
-            cells.append(f"{self.teraflops:.3g} TFLOP/s, {self.results[OURS].ms / self.forward_ms:.2f}x the forward pass")
+            ratio = self.results[OURS].ms / self.forward_ms
+            cells.append(f"{self.teraflops:.3g} TFLOP/s, {ratio:.2f}x the forward pass")
         cells += [f"{name} failed: {why}" for name, why in self.failures.items()]
         return "   ".join([f"{self.model} {self.tokens:6}", *cells])
+
+
+@dataclass
+class Run:
+    """One command's cases, and what they ran on."""
+
+    date: str
+    device: str
+    versions: dict[str, str]
+    not_raced: dict[str, str]  # peer -> why
+    cases: list[Case]
+
+    def save(self, path: Source) -> None:
+        """Write it as JSON."""
+        with replacing(path, RESULTS) as draft:
+            text = msgspec.json.encode({"format": FORMAT, "version": VERSION, **vars(self)})
+            draft.write_bytes(msgspec.json.format(text, indent=1) + b"\n")
+
+
+RESULTS = Kind("training results", lambda path: read_stored(path, Run, FORMAT, VERSION))
 
 
 def available(names: Sequence[str], device: torch.device) -> tuple[dict[str, str], dict[str, str]]:
@@ -86,18 +105,21 @@ def available(names: Sequence[str], device: torch.device) -> tuple[dict[str, str
 
 
 def cases(
-    model: str, shape: Shape, counts: Sequence[int], peers: Sequence[str], device: torch.device, rank: int | None
+    model: str,
+    shape: Shape,
+    counts: Sequence[int],
+    peers: Sequence[str],
+    device: torch.device,
+    rank: int | None,
+    patch: Patch,
 ) -> Iterator[Case]:
     """Every float matrix trains or, with a `rank`, only adapters. Peers take plain layers of floats."""
     layer = random_weights(shape, torch.Generator(device).manual_seed(0)).layer(shape.top_k)
     plain = not (rank or shape.format or shape.shared_width)
-    blocks = {name: functools.cache(functools.partial(_block, layer, name)) for name in peers if plain}
-    if "grouped_mm" in blocks:
-        blocks[PATCHED] = functools.cache(functools.partial(_block, layer, PATCHED))
-    layer = with_adapters(layer, rank, 1) if rank else layer
+    names = [*peers, PATCHED] if peers and plain else []
+    blocks = {name: functools.cache(functools.partial(_block, layer, name, patch)) for name in names}
     if rank:
-        tensors = {n: nn.Parameter(t) if n in ADAPTERS and t.ndim > 1 else t for n, t in layer.tensors.items()}
-        layer = MoE.from_tensors(layer.options, tensors, layer.dtype)
+        layer.add_lora(rank)
     else:
         layer.requires_grad_()
     for tokens in counts:
@@ -109,11 +131,9 @@ def cases(
         yield Case(model, shape, tokens, forward, results, failures, 6 if rank or shape.format else 9)
 
 
-def _block(layer: MoE, name: str) -> nn.Module:
+def _block(layer: MoE, name: str, patch: Patch) -> nn.Module:
     """transformers' Qwen3 block on the layer's own weights, with the experts of a peer or of this package."""
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
-
-    from fused_moe import patch
 
     shape, tensors = layer.spec.shape, {key: tensor.detach() for key, tensor in layer.tensors.items()}
     sizes: dict[str, Any] = {"hidden_size": shape.hidden, "moe_intermediate_size": shape.width}
@@ -127,7 +147,11 @@ def _block(layer: MoE, name: str) -> nn.Module:
             block.experts = LigerExperts(config)
     joined = join(tensors["gate"], tensors["up"])
     assert joined is not None
-    weights = {"gate.weight": tensors["router"], "experts.gate_up_proj": joined[0], "experts.down_proj": tensors["down"]}
+    weights = {
+        "gate.weight": tensors["router"],
+        "experts.gate_up_proj": joined[0],
+        "experts.down_proj": tensors["down"],
+    }
     block.load_state_dict(weights, assign=True)
     if name == PATCHED:
         patch(block)

@@ -12,16 +12,17 @@ from pathlib import Path
 
 import torch
 
-from fused_moe.bench import dram, floor, report, results
+from fused_moe.bench import dram, floor, report, results, training
 from fused_moe.bench.benchmark import Benchmark, reason
 from fused_moe.bench.peers import PEERS, Contender
 from fused_moe.bench.results import Run
 from fused_moe.bench.routes import routing_from
 from fused_moe.bench.workload import require_room
-from fused_moe.checks import require
+from fused_moe.checks import require, require_choice
 from fused_moe.cli.arguments import add_shape_arguments, shapes_from
 from fused_moe.core.files import CHART, local_path, require_writable
 from fused_moe.core.spec import Shape
+from fused_moe.integrations.transformers.patch import patch
 from fused_moe.runtime import registry
 
 GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
@@ -34,10 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tokens", type=int, nargs="+", metavar="N", help="default: 1 to 8192 on a GPU, 1 to 256 on a CPU")
     add("--routing", nargs="+", default=["uniform"], help="uniform (default), skewed, or a file of routes")
-    add("--peers", nargs="*", choices=PEERS, help="default: all that can run here; give no name for none")
+    add(
+        "--peers",
+        nargs="*",
+        choices=list(PEERS | training.PEERS),
+        help="default: all that can run here; give no name for none",
+    )
     add("--peer-configs", type=int, default=6, metavar="N", help="shipped configs to try (default: 6)")
     add("--lora", type=int, metavar="RANK", help="also time adapters of this rank on every expert matrix")
     add("--lora-slots", type=int, default=1, metavar="N", help="adapters in each call (default: 1)")
+    add("--backward", action="store_true", help="time forward plus backward, and count their peak memory")
     add("--device", choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--no-dram", action="store_true", help="do not count DRAM bytes with Nsight Compute")
     add("--json", type=local_path, metavar="FILE", help="write every figure here, after each line")
@@ -55,6 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
         min(lora) >= 1 if lora else arguments.lora_slots == 1,
         "--lora-slots needs --lora; both must be positive",
     )
+    if arguments.backward:
+        return _run_backward(arguments, device)
+    require("liger" not in (arguments.peers or ()), "liger is a peer of --backward only")
     _check_outputs(arguments)
     quick = not arguments.models and arguments.hidden is None
     tokens = arguments.tokens or (
@@ -100,6 +110,37 @@ def run(arguments: argparse.Namespace) -> int:
         chart.save(arguments.chart, [outcome])
     missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
     return int(missed or any(case.ours is None or (lora and not case.lora) for case in outcome.cases))
+
+
+def _run_backward(arguments: argparse.Namespace, device: torch.device) -> int:
+    unused = {"--chart": arguments.chart, "--routing": arguments.routing != ["uniform"]}
+    for flag, given in (unused | {"--lora-slots": arguments.lora_slots > 1}).items():
+        require(not given, f"{flag} cannot go with --backward")
+    for name in arguments.peers or ():
+        require_choice("a peer of --backward", name, training.PEERS)
+    if arguments.json:
+        require_writable(arguments.json, training.RESULTS)
+    gpu = device.type == "cuda"
+    shapes = shapes_from(arguments, ["qwen3-30b" if gpu else "granite-1b"])
+    tokens = sorted(set(arguments.tokens or ((1024, 8192) if gpu else _CPU_TOKENS)))
+    for shape in shapes.values():
+        for count in (tokens[0], tokens[-1]):
+            require_room(shape, count, device)
+    peers, missing = training.available(
+        list(training.PEERS) if arguments.peers is None else arguments.peers, device
+    )
+    start = _start((), device)[0]
+    versions = start.versions | {training.PEERS[name]: version for name, version in peers.items()}
+    outcome = training.Run(start.date, start.device, versions, missing, [])
+    _print([outcome.device, *(f"{name} is not raced: {why}" for name, why in missing.items())])
+    for label, shape in shapes.items():
+        for case in training.cases(label, shape, tokens, list(peers), device, arguments.lora, patch):
+            outcome.cases.append(case)
+            _print([case.line()])
+            if arguments.json:
+                outcome.save(arguments.json)
+    missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
+    return int(missed or any(training.OURS not in case.results for case in outcome.cases))
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:

@@ -25,11 +25,11 @@ from fused_moe.core.shapes import summary
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
 from fused_moe.runtime.explain import buckets_of, settings
-from fused_moe.tuning import report
+from fused_moe.tuning import backward, report
 from fused_moe.tuning.harness import Harness
 from fused_moe.tuning.journal import Journal
 from fused_moe.tuning.neighbours import difference
-from fused_moe.tuning.search import TABLE, Search, Trial
+from fused_moe.tuning.search import FORWARD, TABLE, Search, Space, Trial
 from fused_moe.tuning.tuner import Tuner, Winner
 
 _MAX_JOBS = 32  # each compiler takes about a gigabyte
@@ -42,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=float, default=110, metavar="SECONDS", help="for each shape (default: 110)")
     add("--candidates", type=int, metavar="N", help="the most configs that a bucket tries, with its default")
     add("--output", metavar="FOLDER", help=f"default: ${tables.CACHE_VARIABLE}, or the user's cache")
+    add(
+        "--backward", action="store_true", help="tune the backward pass's kernel, in place of the forward one"
+    )
     add("--force", action="store_true", help="also tune the buckets that the table already holds")
     add("--jobs", type=int, metavar="N", help="compilers to run at once (default: one less than the cores)")
     add("--timeout", type=float, metavar="SECONDS", help="after which a kernel counts as hung (default: 20)")
@@ -55,22 +58,23 @@ def run(arguments: argparse.Namespace) -> int:
     require(arguments.candidates != 1, "--candidates counts the default, so it must be at least 2")
     card, device = _target(next(iter(shapes.values())))
     folder = local_path(arguments.output) if arguments.output else tables.cache_folder()
-    _require_writable(folder)
     timeout, searches = arguments.timeout or (20 if device.type == "cuda" else 240), {}
+    space, harness = (backward.SPACE, backward.BackwardHarness) if arguments.backward else (FORWARD, Harness)
     for label, shape in shapes.items():
-        path = folder / tables.file_name(card, shape)
-        known = _tuned(path, card, shape)
+        path = folder / space.tables.file_name(card, shape)
+        _require_writable(path.parent)
+        known = _tuned(space, path, card, shape)
         todo = [tokens for tokens in buckets if arguments.force or tokens not in known]
         if len(todo) < len(buckets):
             print(f"{path} already holds {len(buckets) - len(todo)} of the buckets; --force redoes them")
         if todo:  # two models may have one shape
-            searches[path] = label, Search(card, shape, todo, arguments.candidates or math.inf)
+            searches[path] = label, Search(card, shape, todo, arguments.candidates or math.inf, space)
     if device.type != "cuda":
         print("Triton's interpreter is on: the times say nothing about a GPU, and no GPU will use the table.")
     complete, jobs = True, arguments.jobs or _jobs(device)
     for path, (label, search) in searches.items():
         print(f"{label}: {summary(search.shape)} on {card.name}")
-        complete &= tune(Harness(card, search.shape, device, timeout), search, path, arguments.budget, jobs)
+        complete &= tune(harness(card, search.shape, device, timeout), search, path, arguments.budget, jobs)
     if folder.resolve() not in (tables.cache_folder().resolve(), tables.SHIPPED.resolve()):
         print(f"To use the tables in {folder}, point {tables.CACHE_VARIABLE} at that folder.")
     return 0 if complete else 1
@@ -82,7 +86,7 @@ def tune(harness: Harness, search: Search, path: Path, budget: float, jobs: int)
     if timings := journal.replay(search):
         print(f"resuming from {timings} timings in {journal.path}")
     # An earlier winner, the user's or a shipped one, must be beaten to go.
-    for configs in (_tuned(path, card, shape), *tables.related(card, shape)):
+    for configs in (_tuned(search.space, path, card, shape), *search.space.tables.related(card, shape)):
         for tokens, config in configs.items():
             search.enter(Trial(tokens, config, TABLE))
     layout = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
@@ -103,8 +107,10 @@ def tune(harness: Harness, search: Search, path: Path, budget: float, jobs: int)
         decided = tuner.confirm([tokens for tokens in search.trials if exhausted or search.compared(tokens)])
     winners = {tokens: winner for tokens, winner in decided.items() if winner is not None}
     for tokens, winner in winners.items():
-        notes = {"measured": _measured(winner), "gains": report.gains(search, tokens)}
-        tables.store(path, card, shape, tokens, winner.config, notes)
+        notes: dict[str, Any] = {"measured": _measured(winner)}
+        if search.space is FORWARD:  # for `fused-moe verdict`
+            notes["gains"] = report.gains(search, tokens)
+        search.space.tables.store(path, card, shape, tokens, winner.config, notes)
     print(*_outcome(search, decided), sep="\n")
     if complete := len(winners) == len(search.trials):
         journal.discard()
@@ -166,10 +172,10 @@ def _require_writable(folder: Path) -> None:
         raise ValueError(f"cannot write to {folder} ({error.strerror}); {advice}") from None
 
 
-def _tuned(path: Path, card: Card, shape: Shape) -> dict[int, Config]:
+def _tuned(space: Space, path: Path, card: Card, shape: Shape) -> dict[int, Config]:
     """What a table holds. One that was edited wrongly is the user's to mend, not ours to overwrite."""
     try:
-        configs, problems = tables.read_configs(path, card, shape) if path.exists() else ({}, [])
+        configs, problems = space.tables.read_configs(path, card, shape) if path.exists() else ({}, [])
         require(not problems, "; ".join(problems))
     except ValueError as error:
         raise ValueError(f"{error}. Mend or remove it, then tune again") from None

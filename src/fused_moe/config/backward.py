@@ -1,9 +1,10 @@
 """Configs of the backward kernel: what they hold, which are legal, and the default. Pure functions."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from fused_moe.checks import require, require_choice
-from fused_moe.config.config import RESERVED_SHARED, Card, Config, Tile, bucket, power_of_two
+from fused_moe.config.config import RESERVED_SHARED, Card, Config, Tile, power_of_two
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import CHUNK
 
@@ -30,22 +31,13 @@ class BackwardConfig:
     tma: bool = False
     pdl: bool = False
     ahead: bool = False
+    few: ClassVar[bool] = False  # it has one schedule
 
     def forward(self) -> Config:
         """The config of the phases that are the forward pass's: select, assign and combine."""
         same = ("tail", "warps", "programs", "group", "pdl", "ahead")
         tiles = self.down, self.gate_up, Tile(16, 16, 1)
         return Config(False, self.rows, *tiles, **{name: getattr(self, name) for name in same})
-
-
-def choose(
-    card: Card, shape: Shape, tokens: int, routed: int = 0, forced: BackwardConfig | None = None
-) -> tuple[BackwardConfig, str]:
-    """The config for a backward pass, and where it came from. `routed` is as in `Spec`."""
-    if forced is not None:
-        check(forced, card, shape)
-        return forced, "override"
-    return heuristic(card, shape, bucket(tokens), routed), "heuristic"
 
 
 def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> BackwardConfig:

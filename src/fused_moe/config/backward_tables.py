@@ -1,4 +1,4 @@
-"""Tuned configs of the backward kernel. Its tables lie in a folder of their own, beside the forward pass's."""
+"""Tuned configs of the backward kernel. Its tables lie in a folder within the forward pass's."""
 
 import os
 import warnings
@@ -75,7 +75,9 @@ def store(
     backward.check(config, card, shape)
     with taking_turns(path.parent):
         table = _read(path, card, shape) if path.exists() else _Table(FORMAT, VERSION, card, shape, {})
-        table.buckets = dict(sorted((table.buckets | {tokens: _Entry(config, notes.get("measured"))}).items()))
+        table.buckets = dict(
+            sorted((table.buckets | {tokens: _Entry(config, notes.get("measured"))}).items())
+        )
         with replacing(path) as draft:
             draft.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
 

@@ -158,7 +158,7 @@ INPUTS = {role.name: role.axes for role in _INPUTS if role.axes}  # those with a
 ADAPTERS = {role.name: role.axes for role in _FACTORS}
 PARAMETERS = {role.name: role.axes for role in _PARAMETERS} | ADAPTERS
 OUTPUTS = {"y": "H", "logits": "R", "ids": "K", "weights": "K", "normed": "H", "activations": "KI"}
-# Outputs for the backward pass alone: gate's product, if there is a gate, then up's. P and Q are their widths.
+# Outputs for the backward pass alone: any gate's product, then up's. P and Q are their widths together.
 SAVED = {"products": "KP", "shared_products": "Q"}
 OUTPUTS |= SAVED
 

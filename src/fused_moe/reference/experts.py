@@ -80,7 +80,7 @@ def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
 def routed_experts(
     spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, outputs: Tensors
 ) -> Tensor:
-    """The weighted sum of each token's experts, in fp32. It fills the activations and products in `outputs`."""
+    """The weighted sum of each token's experts, in fp32. It fills `outputs`' activations and products."""
     activations, products = outputs.get("activations"), outputs.get("products")
     # One token with distinct experts needs no sort, gather or scatter.
     chosen = ids.tolist()[0] if x.shape[0] == 1 and activations is None and products is None else []

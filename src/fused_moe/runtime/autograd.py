@@ -2,25 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_moe.core.call import Call
-from fused_moe.core.roles import FACTORS, INPUTS
-from fused_moe.core.spec import Spec, Tensors
+from fused_moe.core.roles import INPUTS
+from fused_moe.core.spec import Spec
 from fused_moe.core.views import join
 from fused_moe.reference.backward.experts import BOTH
-from fused_moe.reference.backward.layer import gradients, saved_outputs
+from fused_moe.reference.backward.layer import gradients, idle, saved_outputs, wanted_of
 from fused_moe.runtime import dispatch, registry
 from fused_moe.runtime.backward.plans import experts
 
 # One opaque op, because the fallback reads the routes on the host. Each list comes before its tensors' names.
 dispatch.library.define(
-    "layer_backward(Tensor[] tensors, str names, str options, Tensor[] saved, str saved_names, Tensor[] seeds,"
-    " str seed_names, str wanted) -> Tensor[]",
+    "layer_backward(Tensor[] tensors, str names, str options, Tensor[] saved, str saved_names,"
+    " Tensor[] seeds, str seed_names, str wanted) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 
@@ -35,26 +35,12 @@ def recording(call: Call) -> Call:
     return call._replace(outputs=tuple(dict.fromkeys([*call.outputs, *saved_outputs(call.tensors)])))
 
 
-def wanted_of(tensors: Tensors, names: Collection[str]) -> list[str]:
-    """What the backward pass differentiates, if these of a call's tensors need a gradient.
-
-    Gate and up that were cut from one parameter get the halves of one gradient, for `views.split`.
-    """
-    wanted = [name for name in tensors if name in names and name not in _idle(tensors)]
-    halves = [tensors[name] for name in wanted if name in ("gate", "up")]
-    if len(halves) < 2 or any(type(half) is not Tensor or half.is_leaf for half in halves):
-        return wanted
-    if not join(tensors["gate"], tensors["up"]):
-        return wanted
-    return [BOTH, *(name for name in wanted if name not in ("gate", "up"))]
-
-
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Any, names: Any, outputs: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = recording(Call(options, dict(zip(names, tensors, strict=True)), outputs))
         results = dict(zip(call.outputs, dispatch.run(*call), strict=True))
-        kept = {name: tensor for name, tensor in call.tensors.items() if name not in _idle(call.tensors)}
+        kept = {name: tensor for name, tensor in call.tensors.items() if name not in idle(call.tensors)}
         ctx.kept, ctx.saved = list(kept), saved_outputs(names)
         ctx.save_for_backward(*kept.values(), *(results[name] for name in ctx.saved))
         ctx.set_materialize_grads(False)
@@ -84,12 +70,6 @@ class _Layer(torch.autograd.Function):
         if BOTH in found and (joined := join(tensors["gate"], tensors["up"])):
             found |= {"gate": found[BOTH][:, joined[1]], "up": found[BOTH][:, joined[2]]}
         return None, None, None, *map(found.get, ctx.names)
-
-
-def _idle(names: Collection[str]) -> tuple[str, ...]:
-    """What has no gradient and is not needed for one. A training loop may then update it at any time."""
-    router = ("router", "router_bias", *FACTORS["router"]) if "ids" in names or "logits" in names else ()
-    return ("select_bias", *router, *(("expert_scale",) if "ids" in names else ()))
 
 
 @contextlib.contextmanager

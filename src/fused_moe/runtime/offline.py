@@ -3,6 +3,8 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,15 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
+from fused_moe.config.backward import BackwardConfig
 from fused_moe.config.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
 from fused_moe.core.options import Options
 from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape, Tensors, describe
+from fused_moe.runtime.backward import launch as backward_launch
+from fused_moe.runtime.backward.arguments import Request
+from fused_moe.runtime.backward.examples import Example
+from fused_moe.runtime.backward.plans import operands
 from fused_moe.runtime.launch import Launch
 
 
@@ -50,12 +57,27 @@ def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
 def compile_call(
     card: Card, config: Config, options: Options, tensors: Tensors, outputs: tuple[str, ...] = ("y",)
 ) -> Any:
-    """The compiled kernel for a call. Triton's driver is swapped meanwhile, for every thread."""
+    """The compiled kernel for a call."""
+    with _compiling_for(card):
+        return Launch(describe(options, tensors, outputs), tensors, config, card).compile(tensors)
+
+
+def compile_backward(card: Card, config: BackwardConfig, example: Example) -> Any:
+    """The compiled backward kernel for an example."""
+    tensors, joined = operands(*example)
+    request = Request(example.spec, frozenset(example.wanted), joined, config, card)
+    with _compiling_for(card):
+        return backward_launch.Launch(request, tensors).compile()
+
+
+@contextmanager
+def _compiling_for(card: Card) -> Iterator[None]:
+    """Triton's driver is swapped meanwhile, for every thread."""
     driver = triton.runtime.driver
     previous = driver._active
     driver.set_active(_OfflineDriver(card))
     try:
-        return Launch(describe(options, tensors, outputs), tensors, config, card).compile(tensors)
+        yield
     finally:
         driver.set_active(previous)
 

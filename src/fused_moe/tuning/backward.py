@@ -81,7 +81,9 @@ def serves(config: BackwardConfig, card: Card, shape: Shape, tokens: int) -> boo
 
 
 @functools.lru_cache(maxsize=1024)
-def around(config: BackwardConfig, card: Card, shape: Shape, tokens: int) -> tuple[tuple[str, BackwardConfig], ...]:
+def around(
+    config: BackwardConfig, card: Card, shape: Shape, tokens: int
+) -> tuple[tuple[str, BackwardConfig], ...]:
     """Each move's name and the legal config that it leads to."""
     found = []
     for name, change in MOVES.items():
@@ -89,7 +91,10 @@ def around(config: BackwardConfig, card: Card, shape: Shape, tokens: int) -> tup
         if shape.format and ("outer" in name or "sweep" in name or name == "tma"):
             continue
         moved = replace(config, **change(config))
-        if serves(replace(moved, programs=1), replace(card, shared=1 << 30), shape, tokens) and moved.programs:
+        if (
+            serves(replace(moved, programs=1), replace(card, shared=1 << 30), shape, tokens)
+            and moved.programs
+        ):
             found.append((name, backward.fit(moved, card, shape)))
     return tuple((name, each) for name, each in found if each != config and serves(each, card, shape, tokens))
 
@@ -106,7 +111,9 @@ class BackwardHarness(Harness):
             return None  # the interpreter compiles nothing
         from fused_moe.runtime import offline
 
-        kernel = offline.compile_backward(self.card, config, _example(Call(*plain_call(self.shape, 2)), "meta"))
+        kernel = offline.compile_backward(
+            self.card, config, _example(Call(*plain_call(self.shape, 2)), "meta")
+        )
         return offline.resources(kernel, self.card)
 
     def prepare(self) -> None:

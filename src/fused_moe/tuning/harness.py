@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fused_moe.runtime.offline import Resources
 
 ROUNDS = 9  # timings of each config in a final
-_SECONDS = 0.01  # of replays in one timing
+SECONDS = 0.01  # of replays in one timing
 
 # Gives the µs of one call. It stops after one replay if that takes more µs than its argument.
 Timer = Callable[[float], float]
@@ -74,7 +74,7 @@ class Harness:
         calls = batch.calls(self.layers(config))[:2]
         if self.device.type == "cuda":
             self.load(config, batch.inputs[0])
-        with self._running(config), _poisoned_allocations():
+        with self._running(config), poisoned_allocations():
             outputs = [call() for call in calls]
         batch.judge(outputs)
 
@@ -93,7 +93,7 @@ class Harness:
             with self._running(config):
                 if graph is None:  # the interpreter is slow, and its times mean nothing, so one call will do
                     return timing.eager(calls[:1], self.device, give_up=0).median
-                return graph.time(_SECONDS, give_up).median
+                return graph.time(SECONDS, give_up).median
 
         return timer
 
@@ -118,7 +118,7 @@ class Harness:
 
 
 @contextmanager
-def _poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations() -> Iterator[None]:
     """Fill each `torch.empty` with NaN, or a kernel could pass on what the last one left in its scratch."""
     torch.set_deterministic_debug_mode("warn")
     try:

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import msgspec
 
-from fused_moe.config.tables import parse_config
 from fused_moe.core.files import decode, writing
 from fused_moe.tuning.search import Kernel, Search, Trial
 
@@ -44,6 +43,7 @@ class Journal:
     def replay(self, search: Search) -> int:
         """Restore what an earlier run found, and return how many timings that was."""
         failures: dict[Kernel, str] = {}
+        parse_config = search.space.tables.parse_config
         for text in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with contextlib.suppress(ValueError):  # a torn line costs only the timing that it held
                 line = decode(text, _Line)

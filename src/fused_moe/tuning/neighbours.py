@@ -195,5 +195,5 @@ def serves(config: Config, card: Card, shape: Shape, tokens: int) -> bool:
 
 def difference(before: Config, after: Config) -> Changes:
     """The fields that differ, with their values in `after`."""
-    names = (field.name for field in fields(Config))
+    names = (field.name for field in fields(before))
     return {name: getattr(after, name) for name in names if getattr(after, name) != getattr(before, name)}

@@ -4,10 +4,11 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fused_moe.config import tables
 from fused_moe.config.config import BUCKETS, Card, Config, few_tokens
 from fused_moe.config.heuristics import heuristic
 from fused_moe.core.spec import Shape
@@ -45,12 +46,31 @@ class Trial:
         return kernel_for(self.config, self.tokens)
 
 
+class Space(NamedTuple):
+    """The configs of one kernel."""
+
+    default: Callable[[Card, Shape, int], Any]
+    around: Callable[[Any, Card, Shape, int], Sequence[tuple[str, Any]]]  # as in `neighbours`
+    serves: Callable[[Any, Card, Shape, int], bool]
+    tables: Any  # the module that stores them
+
+
+FORWARD = Space(heuristic, neighbours.around, neighbours.serves, tables)
+
+
 class Search:
     """The trials of one shape. `limit` is the most configs that a bucket tries, its default included."""
 
-    def __init__(self, card: Card, shape: Shape, buckets: Sequence[int], limit: float = math.inf) -> None:
-        self.card, self.shape, self.limit = card, shape, limit
-        self.defaults = {tokens: heuristic(card, shape, tokens) for tokens in buckets}
+    def __init__(
+        self,
+        card: Card,
+        shape: Shape,
+        buckets: Sequence[int],
+        limit: float = math.inf,
+        space: Space = FORWARD,
+    ) -> None:
+        self.card, self.shape, self.limit, self.space = card, shape, limit, space
+        self.defaults = {tokens: space.default(card, shape, tokens) for tokens in buckets}
         self.failures: dict[Kernel, str] = {}  # a kernel that fails in one bucket is trusted in none
         self.trials = {
             tokens: {config: Trial(tokens, config, DEFAULT)} for tokens, config in self.defaults.items()
@@ -59,7 +79,7 @@ class Search:
     def enter(self, trial: Trial) -> None:
         """Add a trial, if its config can serve its bucket. A time that is already known stays."""
         tokens = trial.tokens
-        if tokens in self.trials and neighbours.serves(trial.config, self.card, self.shape, tokens):
+        if tokens in self.trials and self.space.serves(trial.config, self.card, self.shape, tokens):
             known = self.trials[tokens].setdefault(trial.config, trial)
             known.us = known.us or trial.us
 
@@ -111,7 +131,7 @@ class Search:
             for trial in trials.values()
             if trial.parent is not None
         }
-        options = neighbours.around(leader, self.card, self.shape, tokens)
+        options = self.space.around(leader, self.card, self.shape, tokens)
         for move, config in sorted(options, key=lambda option: ratios.get(option[0], 1 - MARGIN)):
             if config not in trials and kernel_for(config, tokens) not in self.failures:
                 return Trial(tokens, config, move, leader)

@@ -1,4 +1,4 @@
-"""Training steps through the real launcher and the compiled PTX of each card, and that card's machine code."""
+"""Training steps through the real launcher and the compiled PTX of each card, and its machine code."""
 
 from types import SimpleNamespace
 from typing import NamedTuple

@@ -25,8 +25,8 @@ _BATCH_ROWS = 256
 def gradients(spec: Spec, tensors: Tensors, wanted: Collection[str]) -> Named:
     """Of the experts' own tensors, and of x, weights and shared_weights.
 
-    Beside the layer's tensors, `tensors` has these, each with a row for every token: x, as the experts saw it;
-    ids, with no pair that was dropped; weights; products; d_y, the gradient of the sum of the experts'
+    Beside the layer's tensors, `tensors` has these, each with a row for every token: x, as the experts saw
+    it; ids, with no pair that was dropped; weights; products; d_y, the gradient of the sum of the experts'
     outputs; and where the call has them, shared_weights, shared_products, d_activations and adapters.
     """
     found = {
@@ -105,7 +105,7 @@ class _Batch:
         return weighted | {"activations": activations}
 
     def _linear(self, name: str, rows: Tensor, d_product: Tensor, to_rows: bool) -> Tensor:
-        """Write the gradients of a matrix and its factors. Returns that of `rows`, or zero unless `to_rows`."""
+        """Write the gradients of a matrix and its factors. Returns that of `rows`, if `to_rows`."""
         counts, d_rows = self.batch.counts, d_product.new_zeros((), dtype=torch.float32)
         if name not in self.spec.reduced:
             self._outer(name, d_product, rows)

@@ -12,7 +12,9 @@ from torch import Tensor
 from fused_moe.core.options import GRADIENT, options_with
 from fused_moe.core.roles import FACTORS, INPUTS, OUTPUTS, ROLES, ROUTERS, SAVED, role_of
 from fused_moe.core.spec import Spec, Tensors, principal
+from fused_moe.core.views import join
 from fused_moe.reference import routing
+from fused_moe.reference.backward.experts import BOTH
 from fused_moe.reference.backward.tape import Named, Tape
 
 Experts = Callable[[Spec, Tensors, Collection[str]], Named]  # as `experts.gradients`
@@ -36,6 +38,26 @@ def saved_outputs(names: Collection[str]) -> list[str]:
         "shared_products": "shared_up" in names,
     }
     return [name for name, needed in present.items() if needed]
+
+
+def idle(names: Collection[str]) -> tuple[str, ...]:
+    """What has no gradient and is not needed for one. A training loop may then update it at any time."""
+    router = _ROUTER if "ids" in names or "logits" in names else ()
+    return ("select_bias", *router, *(("expert_scale",) if "ids" in names else ()))
+
+
+def wanted_of(tensors: Tensors, names: Collection[str]) -> list[str]:
+    """What the backward pass differentiates, if these of a call's tensors need a gradient.
+
+    Gate and up that were cut from one parameter get the halves of one gradient, for `views.split`.
+    """
+    wanted = [name for name in tensors if name in names and name not in idle(tensors)]
+    halves = [tensors[name] for name in wanted if name in ("gate", "up")]
+    if len(halves) < 2 or any(type(half) is not Tensor or half.is_leaf for half in halves):
+        return wanted
+    if not join(tensors["gate"], tensors["up"]):
+        return wanted
+    return [BOTH, *(name for name in wanted if name not in ("gate", "up"))]
 
 
 def gradients(

@@ -1,4 +1,4 @@
-"""Turns what a backward pass is asked for into the backward kernel's arguments, its scratch and its results."""
+"""Turns a request for gradients into the backward kernel's arguments, its scratch and its results."""
 
 import math
 from collections.abc import Sequence
@@ -335,7 +335,7 @@ class _Bank:
         return shrink
 
     def _outer(self, outers: list[Any], left: Any, right: Any, gradient: Tensor, adapted: str = "") -> None:
-        """`gradient` is [..., left's columns, right's]. That of a factor of the `adapted` matrix has slots."""
+        """`gradient` is [..., left's columns, right's]. A factor of the `adapted` matrix has slots."""
         rows, tile = tiles.outer_tile(self.config, *gradient.shape[-2:])
         blocks = cdiv(gradient.shape[-2], rows) * cdiv(gradient.shape[-1], tile.n)
         outer = fill(

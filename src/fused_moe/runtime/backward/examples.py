@@ -10,8 +10,7 @@ from torch import Tensor
 from fused_moe.core.call import Call
 from fused_moe.core.roles import SAVED
 from fused_moe.core.spec import Spec
-from fused_moe.reference.backward.layer import of_experts
-from fused_moe.runtime.autograd import wanted_of
+from fused_moe.reference.backward.layer import of_experts, saved_outputs, wanted_of
 from fused_moe.runtime.backward import plans
 
 INPUTS = ("x", "logits", "weights")  # they come from the model's earlier layers, so they are taken to train
@@ -36,7 +35,7 @@ def example(call: Call, trained: Collection[str], device: Any = "meta") -> Examp
     What the forward pass would save, and the gradient of y, are uninitialised tensors on `device`.
     """
     spec, x = call.describe(), call.tensors["x"]
-    names = ["ids", "weights", "y", *(name for name in SAVED if name.replace("products", "up") in spec.names)]
+    names = ["ids", "weights", "y", *(name for name in SAVED if name in saved_outputs(spec.names))]
     types = replace(spec, outputs=tuple(names)).output_types((len(x),))
     by_token = {
         "d_y" if name == "y" else name: torch.empty(size, dtype=dtype, device=device)

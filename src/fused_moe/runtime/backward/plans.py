@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_moe.config import backward
+from fused_moe.config import backward_tables
 from fused_moe.core.roles import ROLES, SAVED
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join
@@ -49,5 +49,7 @@ def make(spec: Spec, tensors: Tensors, wanted: Collection[str], joined: Any) -> 
         return functools.partial(reference.gradients, spec, wanted=wanted)
     from fused_moe.runtime.backward import arguments, launch  # import Triton
 
-    config = backward.choose(card, spec.shape, len(x), spec.routed, registry.OVERRIDE.get().backward)[0]
+    config = backward_tables.choose(card, spec.shape, len(x), spec.routed, registry.OVERRIDE.get().backward)[
+        0
+    ]
     return launch.plan(arguments.Request(spec, frozenset(wanted), joined, config, card), tensors)
