@@ -66,6 +66,8 @@ class Outer(NamedTuple):
     columns: tl.constexpr  # of `right`
     blocks: tl.constexpr  # of m by n, in an expert's gradient
     sweep: tl.constexpr  # blocks in an item
+    items: tl.constexpr  # of all the experts and slots
+    ragged: tl.constexpr  # some blocks reach past its edge
     choices: tl.constexpr  # of each token
     slot: tl.constexpr  # stride
     slots: tl.constexpr
@@ -91,7 +93,7 @@ class Bank(NamedTuple):
     intermediate: Rows  # times the routing weight
     down: Pullback
     gate_up: Pullback
-    first_shrinks: Several  # of x and d_y
+    first_shrinks: Several  # of x and d_y; each is `Several` that differ only in their pointers
     second_shrinks: Several  # of the intermediate, d_gate and d_up
     bias_tile: Tile
     width: tl.constexpr  # 0 in an absent bank

@@ -7,16 +7,16 @@ that input times the input's own gradient.
 import triton
 import triton.language as tl
 
-from .. import adapters
+from .. import adapters, assign
 from ..activations import activate
-from ..bundles import Block, Chunk, Item, Job, Routes
+from ..bundles import Adapter, Block, Chunk, Item, Job, Matrix, Routes
 from ..experts import Task, add_bias
 from ..gemm import multiply
 from ..memory import store_rows
 from ..portable import narrow, only_if, widen
 from . import rows
 from .activations import gated_slopes, slope
-from .bundles import Bank, Pullback, Shrink, Term
+from .bundles import Bank, Pullback, Rows, Several, Shrink, Term
 
 PIECE = tl.constexpr(16)  # values of a thread that the activation's epilogue works on at one time
 AHEAD = tl.constexpr(3)  # pieces whose loads are in flight meanwhile
@@ -62,22 +62,51 @@ def through_gate_up(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Rout
 
 
 @triton.jit
-def shrink(job: Job, chunk: Chunk, item: Item, what: Shrink, routes: Routes, task: Task) -> None:
-    """A block of an adapter's narrow product. Pairs that have no adapter are left unwritten."""
-    adapters.shrink(
-        job,
-        (rows.starts(what.rows, task.pairs), what.rows.col),
-        _slots(job, chunk, what, task),
-        rows.starts(what.low, task.pairs),
-        Block(task.expert, task.row, what.adapter.tile.n, what.rank, what.rows.columns, rounded=True),
-        what.adapter,
-        None,
-    )
+def shrink(job: Job, chunk: Chunk, index: tl.tensor, shrinks: Several, routes: Routes) -> None:
+    """A block of the narrow product of one of `shrinks`. Pairs that have no adapter are left unwritten."""
+    N: tl.constexpr = shrinks.each[0].adapter.tile.n
+    BLOCKS: tl.constexpr = triton.cdiv(shrinks.each[0].rank, N)
+    tile, chosen = index // BLOCKS // shrinks.length, index // BLOCKS % shrinks.length
+    pointers = _pointers(shrinks.each[0])
+    for member in tl.static_range(1, shrinks.length):
+        if chosen == member:
+            pointers = _pointers(shrinks.each[member])
+    expert, size = assign.tile_head(job, chunk, routes, tile)
+    pairs, live, _ = assign.tile_pairs(job, routes, tile, size, job.tiling.block_m)
+    _shrink(job, chunk, shrinks.each[0], expert, index % BLOCKS * N, pairs, live, *pointers)
 
 
 @triton.jit
-def _slots(job: Job, chunk: Chunk, what: Shrink, task: Task) -> tl.tensor:
-    return adapters.choose(job, chunk, what.adapter, task.pairs // what.choices, task.live)
+def _pointers(what: Shrink) -> tl.tuple:
+    return what.rows.ptr, what.low.ptr, what.adapter.a.ptr, what.adapter.scales.ptr
+
+
+@triton.jit
+def _shrink(
+    job: Job,
+    chunk: Chunk,
+    what: Shrink,
+    expert: tl.tensor,
+    row: tl.tensor,
+    pairs: tl.tensor,
+    live: tl.tensor,
+    source: tl.tensor,
+    low: tl.tensor,
+    a: tl.tensor,
+    scales: tl.tensor,
+) -> None:
+    adapters.shrink(
+        job,
+        (rows.starts(Rows(source, *what.rows[1:]), pairs), what.rows.col),
+        adapters.choose(job, chunk, what.adapter, pairs // what.choices, live),
+        rows.starts(Rows(low, *what.low[1:]), pairs),
+        Block(expert, row, what.adapter.tile.n, what.rank, what.rows.columns, rounded=True),
+        Adapter(
+            Matrix(a, *what.adapter.a[1:]), what.adapter.b, Matrix(scales, *what.adapter.scales[1:]),
+            *what.adapter[3:],
+        ),
+        None,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -108,8 +137,9 @@ def _add_term(job: Job, pullback: Pullback, term: Term, task: Task, sums: tl.ten
 def _add_update(
     job: Job, chunk: Chunk, pullback: Pullback, what: Shrink, task: Task, sums: tl.tensor
 ) -> tl.tensor:
+    slots = adapters.choose(job, chunk, what.adapter, task.pairs // what.choices, task.live)
     total, _ = adapters.expand(
-        job, _slots(job, chunk, what, task), rows.starts(what.low, task.pairs), (),
+        job, slots, rows.starts(what.low, task.pairs), (),
         Block(task.expert, task.row, pullback.tile.n, pullback.columns, what.rank), pullback.tile,
         sums, what.adapter, sums,
     )  # fmt: skip

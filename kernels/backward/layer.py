@@ -6,6 +6,7 @@ Select, assign and combine are the forward pass's. They see a layer that is give
 output is d_x. Adapters add a phase of narrow products on either side of "through down".
 
 Every phase needs all of an earlier one, so a program waits once between two phases and never within an item.
+Triton's compile time grows with the cube of a kernel's loops, so products that are alike share one.
 """
 
 import triton
@@ -39,8 +40,8 @@ def moe_backward(
     tiling: Tiling,
     routed: Bank,
     shared: Bank,
-    early: Several,  # the `Outer`s that read the intermediate
-    late: Several,  # and the others
+    early: Several,  # each is `Several` `Outer`s that share a loop; these read the intermediate
+    late: Several,  # and these do not
     gate_tma: tl.tensor_descriptor,
     up_tma: tl.tensor_descriptor,
     down_tma: tl.tensor_descriptor,
@@ -120,11 +121,22 @@ def _shrinks(
     job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, shrinks: Several, routes: Routes
 ) -> tl.tuple:
     for index in tl.static_range(shrinks.length):
-        cursor = _by_tiles(
-            job, chunk, cursor, phase, experts.shrink, shrinks.each[index], routes,
-            shrinks.each[index].rank, shrinks.each[index].adapter.tile.n,
-        )  # fmt: skip
+        items = assign.tile_count(job, chunk, routes) * _shrink_items(shrinks.each[index])
+        cursor = drain(job, chunk, cursor, phase, items, _shrink_item, (phase, shrinks.each[index], routes))
     return cursor
+
+
+@triton.jit
+def _shrink_items(alike: Several) -> tl.constexpr:
+    return alike.length * triton.cdiv(alike.each[0].rank, alike.each[0].adapter.tile.n)
+
+
+@triton.jit
+def _shrink_item(
+    job: Job, chunk: Chunk, item: Item, phase: tl.constexpr, alike: Several, routes: Routes
+) -> tl.tensor:
+    experts.shrink(job, chunk, item.index, alike, routes)
+    return _counter(chunk, phase)
 
 
 @triton.jit

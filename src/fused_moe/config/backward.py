@@ -134,7 +134,7 @@ def narrow_tile(config: BackwardConfig, shape: Shape, rank: int, inner: int, siz
     room = max(shared_bytes(config, shape, name) for name in TILES)
     columns = room // (rows * (size + own) + config.rows * own)
     k = max(16, min(16 if own == 4 else 128, power_of_two(columns // 3 + 1) // 2, power_of_two(inner)))
-    return Tile(rows, k, max(1, min(columns // k, 5)))
+    return Tile(rows, k, max(1, min(columns // k, 4)))
 
 
 def outer_tile(config: BackwardConfig, left: int, right: int) -> tuple[int, Tile]:

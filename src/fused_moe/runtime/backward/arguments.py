@@ -1,7 +1,7 @@
 """Turns a request for gradients into the backward kernel's arguments, its scratch and its results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from fused_moe.kernels.backward import bundles
 from fused_moe.reference.backward.experts import BOTH
 from fused_moe.runtime import arguments, scratch
 from fused_moe.runtime.arguments import fill, matrix_bundle
+from fused_moe.runtime.compat import specialization
 
 ROUTING_WEIGHTS = ("weights", "shared_weights")
 _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a pointer
@@ -104,8 +105,8 @@ def build(
         tiling,
         *(bank.bundle for bank in banks),
         # The shared expert's items are few and long, so they go first.
-        _several([outer for bank in reversed(banks) for outer in bank.early]),
-        _several([outer for bank in reversed(banks) for outer in bank.late]),
+        _groups([outer for bank in reversed(banks) for outer in bank.early], _loop_of),
+        _groups([outer for bank in reversed(banks) for outer in bank.late], _loop_of),
         *map(banks[0].descriptors.get, _TMA),
     )
 
@@ -136,6 +137,29 @@ def _several(each: Sequence[Any]) -> bundles.Several:
     return fill(bundles.Several, each=tuple(each), length=len(each))
 
 
+def _groups(each: Sequence[Any], key: Callable[[Any], Hashable]) -> bundles.Several:
+    """Those with one key share a loop."""
+    groups: dict[Hashable, list[Any]] = {}
+    for bundle in each:
+        groups.setdefault(key(bundle), []).append(bundle)
+    return _several([_several(group) for group in groups.values()])
+
+
+def _loop_of(outer: bundles.Outer) -> Hashable:
+    """What its loop has compiled in. A stride of 1 must stay a constant, for wide loads and stores."""
+    operands = [rows and (rows.ptr.dtype, rows.col.value) for rows in (outer.left, outer.right)]
+    gradient = outer.gradient.ptr.dtype, outer.gradient.row.value == 1, outer.gradient.col.value == 1
+    sizes = (
+        *outer.tile,
+        outer.m,
+        outer.ragged,
+        outer.slots,
+        outer.experts,
+        outer.columns <= outer.left.columns,
+    )
+    return *operands, gradient, outer.adapter is None, *(size.value for size in sizes)
+
+
 def _rows(tensor: Tensor | None, pairs: int = 1) -> Any:
     """`pairs` share each row of the tensor."""
     if tensor is None:
@@ -160,7 +184,9 @@ class _Bank:
         self.spec, self.config, self.routed = request.spec, request.config, names is roles.ROUTED
         self.partial: Tensor | None = None
         self.descriptors: dict[str, TensorDescriptor] = {}
-        self.early: list[bundles.Outer] = []  # those that read the intermediate
+        self.early: list[
+            bundles.Outer
+        ] = []  # those that read the intermediate, or share a loop with one that does
         self.late: list[bundles.Outer] = []
         self.shrinks: tuple[list[bundles.Shrink], ...] = [], []  # before and after "through down"
         own = {name for name in request.wanted if name in roles.ROLES and roles.ROLES[name].bank is names}
@@ -234,8 +260,8 @@ class _Bank:
             intermediate=intermediate,
             down=down,
             gate_up=gate_up,
-            first_shrinks=_several(self.shrinks[0]),
-            second_shrinks=_several(self.shrinks[1]),
+            first_shrinks=_groups(self.shrinks[0], specialization),
+            second_shrinks=_groups(self.shrinks[1], specialization),
             bias_tile=fill(bundles.Tile, tiles.narrow_tile(self.config, shape, 1, shape.hidden, 4)),
             width=width,
             weight_on_input=on_input,
@@ -276,7 +302,7 @@ class _Bank:
             if needed or a in self.found:
                 shrink = self._shrink(name, d_outputs[name], tile, True, late=not is_down)
                 if a in self.found:
-                    self._outer(outers, source, shrink.low, self.found[a].mT, name)
+                    self._outer(self.early, source, shrink.low, self.found[a].mT, name)
                 if name in self.spec.reduced:  # A takes the matrix's place in the K loop
                     terms.append(self._term(a, self.tensors[a].select(-3, 0), shrink.low, tile))
                 else:
@@ -338,6 +364,7 @@ class _Bank:
         """`gradient` is [..., left's columns, right's]. A factor of the `adapted` matrix has slots."""
         rows, tile = tiles.outer_tile(self.config, *gradient.shape[-2:])
         blocks = cdiv(gradient.shape[-2], rows) * cdiv(gradient.shape[-1], tile.n)
+        sweep = tiles.sweep(self.config, self.request.card, blocks, gradient.shape[:-2].numel())
         outer = fill(
             bundles.Outer,
             left=left,
@@ -348,7 +375,9 @@ class _Bank:
             m=rows,
             columns=gradient.shape[-1],
             blocks=blocks,
-            sweep=tiles.sweep(self.config, self.request.card, blocks, gradient.shape[:-2].numel()),
+            sweep=sweep,
+            items=gradient.shape[:-2].numel() * cdiv(blocks, sweep),
+            ragged=bool(gradient.shape[-2] % rows or gradient.shape[-1] % tile.n),
             choices=self.choices,
             slot=gradient.stride(-3) if adapted else 0,
             slots=gradient.shape[-3] if adapted else 1,
