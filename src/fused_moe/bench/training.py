@@ -174,7 +174,7 @@ def _race(
             failures[name] = reason(failure)
     turns = [{name: _milliseconds(call, x.device) for name, call in calls.items()} for _ in range(_TURNS)]
     results = {
-        name: Result(min(turn[name] for turn in turns), _peak_bytes(call, x.device) / 2**20, errors[name])
+        name: Result(min(turn[name] for turn in turns), peak_bytes(call, x.device) / 2**20, errors[name])
         for name, call in calls.items()
     }
     return results, failures
@@ -196,7 +196,8 @@ def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
     return 1e3 * min(timeit.repeat(call, timer=time.process_time, repeat=3, number=1))
 
 
-def _peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that a call has allocated at one time."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
