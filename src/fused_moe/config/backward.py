@@ -75,6 +75,8 @@ def fit(config: BackwardConfig, card: Card, shape: Shape) -> BackwardConfig:
     widest = max(shape.width, shape.shared_width)
     config = replace(config, down=trim(config.down, widest), gate_up=trim(config.gate_up, shape.hidden))
     room = card.shared // config.programs - 2 * RESERVED_SHARED
+    while config.outer_rows > 16 and _results_bytes(config, shape) > room // 3:
+        config = replace(config, outer_rows=config.outer_rows // 2)
     for name in TILES:
         while shared_bytes(config, shape, name) > room:
             tile = getattr(config, name)
@@ -95,9 +97,12 @@ def shared_bytes(config: BackwardConfig, shape: Shape, name: str) -> int:
     tile, size = getattr(config, name), 4 if shape.dtype == "float32" else 2
     if name != "outer":
         return tile.stages * tile.k * (config.rows + columns(tile, bool(shape.format))) * size
-    # In a sweep, the results pass through it beside the loads.
-    results = min(config.outer_rows * tile.n * size, 32768) if config.sweep > 1 else 0
-    return tile.stages * tile.k * ((config.outer_rows + tile.n) * size + 4) + results
+    return tile.stages * tile.k * ((config.outer_rows + tile.n) * size + 4) + _results_bytes(config, shape)
+
+
+def _results_bytes(config: BackwardConfig, shape: Shape) -> int:
+    """A block of a gradient passes through shared memory, beside the loads of the next."""
+    return min(config.outer_rows * config.outer.n * (4 if shape.dtype == "float32" else 2), 32768)
 
 
 def check(config: BackwardConfig, card: Card, shape: Shape) -> None:

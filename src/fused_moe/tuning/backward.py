@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -91,10 +91,8 @@ def around(
         if shape.format and ("outer" in name or "sweep" in name or name == "tma"):
             continue
         moved = replace(config, **change(config))
-        if (
-            serves(replace(moved, programs=1), replace(card, shared=1 << 30), shape, tokens)
-            and moved.programs
-        ):
+        with suppress(ValueError):
+            backward.check(moved, replace(card, shared=1 << 30), shape)  # `fit` makes room
             found.append((name, backward.fit(moved, card, shape)))
     return tuple((name, each) for name, each in found if each != config and serves(each, card, shape, tokens))
 

@@ -2,11 +2,14 @@
 
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
-from fused_moe.runtime import offline, registry
+import fused_moe
+from fused_moe.runtime import offline, registry, warming
 from tests.gpusim import simulated
 from tests.support import exact_gradients as exact
 from tests.support import hazards
@@ -85,3 +88,19 @@ def test_a_step_matches_float64_and_its_code_is_sound(case):
     code = offline.instructions(SimpleNamespace(asm={"cubin": gpu.runs[1].code.files["cubin"].read_bytes()}))
     assert hazards.clobbers(code) == []
     assert not [line for loop in k_loops(code) for line in loop if "STL" in line or "LDL" in line]
+
+
+@pytest.mark.slow
+def test_after_warmup_no_training_step_compiles():
+    layer, compiled = exact.plain(BF16, 1, (64, 64, 4, 2)).layer, []
+    with (
+        simulated("h200", sms=4),
+        mock.patch.object(warming, "BUCKETS", (16, 32)),
+        mock.patch.object(triton.knobs.compilation, "listener", lambda src, **_: compiled.append(src.name)),
+    ):
+        fused_moe.warmup(layer, backward=True)
+        assert "moe_backward" in compiled
+        compiled.clear()
+        for tokens in (9, 16, 17, 32):
+            layer(torch.randn(tokens, 64).bfloat16().requires_grad_()).sum().backward()
+    assert compiled == []

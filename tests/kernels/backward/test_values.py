@@ -13,7 +13,9 @@ from tests.support import exact_gradients as exact
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=() if seed in (1, 3, 6) else slow) for seed in range(60)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed in (1, 3, 6) else slow) for seed in range(60)]
+)
 def test_random_layers_calls_and_configs(backend, seed):
     problem, config = exact.drawn(seed)
     with registry.override(backward=config):
