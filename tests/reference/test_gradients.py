@@ -236,7 +236,7 @@ def test_activation_checkpointing(reentrant, autocast):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_autocast_runs_master_weights_in_16_bits(backend, dtype):
+def test_autocast_runs_master_weights_in_16_bits(dtype):
     master, x = everything(residual=None).bfloat16().float(), torch.randn(T, H).bfloat16()
     narrow = MoE.from_tensors(
         master.options, master.tensors | {name: each.bfloat16() for name, each in master.matrices.items()}

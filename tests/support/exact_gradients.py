@@ -40,12 +40,24 @@ def _rounded(value, dtype):
 
 def _activate(activation, gate, up):
     limit, g = activation.limit or torch.inf, up if gate is None else gate
-    function = _FUNCTIONS[activation.function]
+
+    def soft(value, cap):
+        return value if cap is None else cap * torch.tanh(value / cap)
+
+    def function(g, alpha):
+        if activation.softcap is None:
+            return _FUNCTIONS[activation.function](g, alpha)
+        return soft(g, activation.softcap) * torch.sigmoid(alpha * g)
+
     if activation.clamp_after:
         value = function(g, activation.alpha).clamp(max=limit)
     else:
         value = function(g.clamp(max=limit), activation.alpha)
-    return value if gate is None else value * (up.clamp(-limit, limit) + activation.up_offset)
+    return (
+        value
+        if gate is None
+        else value * (soft(up.clamp(-limit, limit), activation.up_softcap) + activation.up_offset)
+    )
 
 
 def exact(options, t, ids, dropped, dtype):

@@ -60,7 +60,7 @@ def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Backwar
     else:
         tile = Tile(256 if card.capability in (90, 100) else 128, 64, 4)
         config = BackwardConfig(128, tile, tile, tile, 128, sweep=8, tail=64, warps=8, group=8)
-        config = replace(config, tma=hopper, ahead=shape.width <= 4096)
+        config = replace(config, tma=90 <= card.capability < 120, ahead=shape.width <= 4096)
     if card.shared // config.programs < _LEAST_SHARED:
         config = replace(config, programs=card.shared // _LEAST_SHARED)
     return fit(replace(config, pdl=hopper), card, shape)

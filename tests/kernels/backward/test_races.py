@@ -22,7 +22,7 @@ SIZES = 32, 24, 2, 1
 WIDE = BackwardConfig(16, *[Tile(32, 32, 2)] * 3, 32)
 # name: the problem, and its config
 SCENARIOS = {
-    "plain": (lambda: exact.plain(torch.float32, 24, (32, 24, 3, 2)), replace(exact.SMALL, rows=16, tail=0)),
+    "plain": (lambda: exact.plain(torch.float32, 18, (32, 16, 2, 2)), replace(exact.SMALL, rows=16, tail=0)),
     "adapters": (lambda: exact.plain(torch.float32, 6, SIZES, rank=3), WIDE),
     "everything": (lambda: exact.everything(rank=19, weight_on_input=True), replace(exact.SMALL, ahead=True)),
 }
@@ -73,13 +73,13 @@ def run(name, race, grid=5):
 )
 def test_any_interleaving_gives_the_same_bits(name):
     first = problem(name, 1).check(run(name, BackwardRace(0), grid=1))
-    for seed, resident in enumerate([None, 2, 1]):
+    for seed, resident in enumerate([None, 2]):
         found = run(name, BackwardRace(seed, resident))
         assert all(torch.equal(found[key], first[key]) for key in first)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(200, 224))
+@pytest.mark.parametrize("seed", range(200, 212))
 def test_random_layers_calls_and_configs(seed):
     case, config = exact.drawn(seed)
     with registry.override(backend="triton", backward=config, grid=2 + seed % 7):

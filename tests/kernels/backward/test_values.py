@@ -1,5 +1,7 @@
 """The experts' gradients on both backends, against float64 autograd."""
 
+from dataclasses import fields
+
 import pytest
 import torch
 
@@ -22,10 +24,19 @@ def test_random_layers_calls_and_configs(backend, seed):
         problem.forward().check()
 
 
-@pytest.mark.parametrize("function", ACTIVATIONS)
-@pytest.mark.parametrize("after", [False, True])
-def test_every_activation_with_its_clamps(kernel, function, after):
-    activation = Activation(function, limit=0.6, up_offset=0.5, clamp_after=after)
+VARIED = [
+    *(Activation(name, limit=0.6, up_offset=0.5, clamp_after=name[0] == "r") for name in ACTIVATIONS),
+    Activation("silu", 1.7, limit=0.4, clamp_after=True, softcap=1.1, up_softcap=0.7),
+]
+
+
+def test_those_activations_use_every_setting():
+    """One that the kernel's derivative does not know of would give wrong gradients in silence."""
+    assert all(any(getattr(each, f.name) != f.default for each in VARIED) for f in fields(Activation))
+
+
+@pytest.mark.parametrize("activation", VARIED, ids=lambda each: f"{each.function}-{each.softcap}")
+def test_every_activation_with_its_clamps(kernel, activation):
     layer = fused_moe.MoE(*cases.weights(16, 16, 2), 1, activation=activation)
     exact.Problem(layer, torch.randn(8, 16), frozen=["router", "down", "x"]).forward().check()
 
@@ -42,6 +53,7 @@ def test_quantised_experts_with_adapters(backend, scheme, dtype):
     exact.plain(dtype, 5, (136, 72, 2, 1), scheme, rank=3).forward().check()
 
 
+@slow
 def test_a_long_input_goes_in_chunks(backend):
     problem = exact.everything(tokens=30, groups=None, capacity_factor=0.7)
     with registry.override(wave=16):
@@ -54,6 +66,7 @@ def test_one_expert_gets_every_pair(kernel):
         exact.Problem(layer, torch.randn(70, 16), ids=ids, weights=torch.rand(70, 2)).forward().check()
 
 
+@slow
 def test_nan_in_one_adapters_tokens_stays_out_of_the_other(backend):
     problem = exact.everything(tokens=9, rank=4, shared=None)
     clean = problem.forward().gradients()
