@@ -16,8 +16,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 # The kinds of codes and of a plane's values. 0 is none.
-KINDS = ("", "uint", "int8", "e4m3", "e2m1", "e8m0", "float16", "bfloat16", "float32")
-UNSIGNED, INT8, E4M3, E2M1, E8M0, FLOAT16, BFLOAT16, FLOAT32 = map(tl.constexpr, range(1, len(KINDS)))
+KINDS = ("", "uint", "int8", "e4m3", "e2m1", "e8m0", "float16", "bfloat16", "float32", "lut")
+UNSIGNED, INT8, E4M3, E2M1, E8M0, FLOAT16, BFLOAT16, FLOAT32, LUT = map(tl.constexpr, range(1, len(KINDS)))
 
 
 class Tokens(NamedTuple):
@@ -87,6 +87,11 @@ class Packed(NamedTuple):
     outer_scales: Plane
     outer_mins: Plane
     gains: Plane
+    order: Plane  # [expert, 1, inner] the column of x that each column multiplies
+    spans: Plane  # [expert, 1, 2] where its matrices start and end in `high`, if experts differ in width
+    shared_order: tl.constexpr  # gate and up have equal orders
+    table: tl.constexpr  # as from `tables.encode`
+    code_bits: tl.constexpr  # of each code, in the plane at `ptr`
     zero: tl.constexpr
     center: tl.constexpr  # a further zero point, which the mins make up for
     grouped: tl.constexpr  # some scale or min changes along a row
@@ -163,8 +168,8 @@ class Bank(NamedTuple):
     scale_group: tl.constexpr  # columns of the intermediate that share a scale; 0 if it is not quantised
     interleaved: tl.constexpr  # `up` is read as twice the rows: gate, up, gate, up...
     gate_to_up: tl.constexpr  # rows from a gate row to its up row in memory; 0 if they alternate there too
-    gate_up_sweep: tl.constexpr  # blocks of weight rows in an item
-    down_sweep: tl.constexpr
+    chained: tl.constexpr  # a gate/up item goes on to multiply its columns of the intermediate by down
+    slices: tl.constexpr  # partial outputs of a pair: one from each chained item, or else 1
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
     down_shrinks: tl.constexpr
     low_columns: tl.constexpr  # of `Scratch.low`
@@ -248,7 +253,7 @@ class Tiling(NamedTuple):
     router: Tile
     router_m: tl.constexpr  # tokens in an item of the router's product
     router_split: tl.constexpr  # parts of a logit; under an adapter, the second half of them are its own
-    fma: tl.constexpr  # there is one token, and its logits bypass the tensor cores
+    fma_n: tl.constexpr  # if not 0, so many logits are an item, which posts them in the mailbox
     select_m: tl.constexpr  # tokens in a step of top-k
     spans: tl.constexpr  # most items of the select and assign phases
     group_m: tl.constexpr  # tiles that walk the weight rows together, to share them in L2
@@ -302,7 +307,7 @@ class Scratch(NamedTuple):
     expert_starts: tl.tensor  # [expert] its first place in `tile_pairs`; only the backward pass has these two
     expert_sizes: tl.tensor
     intermediate: tl.tensor  # [pair, width]
-    partial: tl.tensor  # [pair, hidden]
+    partial: tl.tensor  # [pair, slice, hidden]
     shared_intermediate: tl.tensor
     shared_partial: tl.tensor
     x_codes: tl.tensor  # [token, hidden], in 8 bits like `intermediate` where activations are quantised
@@ -355,4 +360,4 @@ class Routes(NamedTuple):
     ready: tl.tensor  # counters of finished gate/up items
     ids: tl.tensor
     weights: tl.tensor
-    places: tl.tensor  # tile * block_m + row
+    places: tl.tuple  # see `assign.place_few`

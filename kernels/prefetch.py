@@ -8,6 +8,7 @@ from .portable import prefetch_l2
 
 PIECE = tl.constexpr(16384)  # bytes in one request
 HEAD = tl.constexpr(32768)  # bytes of a block that a waiting program fetches; more would slow the others
+WHOLE = tl.constexpr(1 << 20)
 ROOM = tl.constexpr(26 << 20)  # bytes that L2 keeps while other weights stream through it
 ROUTER_PROGRAMS = tl.constexpr(32)
 
@@ -18,7 +19,7 @@ def router(job: Job) -> None:
     N: tl.constexpr = triton.cdiv(E, ROUTER_PROGRAMS)
     row = tl.program_id(0) * N
     if row < E:
-        rows(job, job.layer.router.matrix, Block(0, row, N, E, job.layer.hidden), 1 << 20)
+        rows(job, job.layer.router.matrix, Block(0, row, N, E, job.layer.hidden), WHOLE)
 
 
 @triton.jit
@@ -38,9 +39,9 @@ def hand_over(job: Job, bank: Bank, tile: tl.tensor, expert: tl.tensor, row: tl.
     """A gate/up item's share of its expert's down matrix, for the tiles that L2 has room for."""
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.gate_up.n
-    SHARE: tl.constexpr = triton.cdiv(H, triton.cdiv(bank.width, N))
-    if tile < ROOM // (H * bank.width * job.scratch.intermediate.dtype.element_ty.primitive_bitwidth // 8):
-        rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), 1 << 20)
+    SHARE: tl.constexpr = triton.cdiv(H, 16 * triton.cdiv(bank.width, N)) * 16
+    if tile < ROOM // (H * bank.width * job.scratch.partial.dtype.element_ty.primitive_bitwidth // 8):
+        rows(job, bank.down, Block(expert, row // N * SHARE, SHARE, H, bank.width), WHOLE)
 
 
 @triton.jit
@@ -50,7 +51,9 @@ def rows(job: Job, matrix: Matrix, block: Block, LIMIT: tl.constexpr) -> None:
         SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
         STRIP: tl.constexpr = 16 if matrix.ptr.dtype.element_ty.is_int32() else 1
         LINES: tl.constexpr = block.n // STRIP
-        BYTES: tl.constexpr = block.inner * SIZE if STRIP == 1 else triton.cdiv(block.inner, 64) * 512
+        BYTES: tl.constexpr = (
+            block.inner * SIZE if STRIP == 1 else triton.cdiv(block.inner, 64) * 128 * matrix.code_bits
+        )
         first = tl.cast(block.row, tl.int64) // STRIP
         start = matrix.ptr + tl.cast(block.expert, tl.int64) * matrix.expert + first * matrix.row
         lines = tl.minimum(LINES, triton.cdiv(block.rows, STRIP) - first).to(tl.int32)

@@ -87,7 +87,7 @@ def test_each_scheme_with_partial_blocks(kernel, scheme, config, tokens, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize("code", ["e4m3", "int8", "uint8", "uint6", "uint5", "uint4", "e2m1"])
+@pytest.mark.parametrize("code", schemes.BITS)
 def test_every_code_is_decoded_exactly_in_every_place(kernel, code, dtype):
     """Token t is unit vector t, so its activations are relu of column t. The second half is negated."""
     levels = 1 << schemes.BITS[code]
@@ -97,7 +97,8 @@ def test_every_code_is_decoded_exactly_in_every_place(kernel, code, dtype):
     codes[codes == 127 + 128 * (codes > 127)] *= code != "e4m3"  # NaN
     zero = levels // 3 if code.startswith("uint") else 0
     signs = torch.tensor([[[1.0], [-1.0]]])
-    up = Quantized(code, codes.repeat(1, 2, 1), Grid(signs, 256, 64), zero)
+    table = tuple(torch.randn(levels).to(dtype).tolist()) if code.startswith("lut") else ()
+    up = Quantized(code, codes.repeat(1, 2, 1), Grid(signs, 256, 64), zero, table=table)
     down = torch.zeros(1, 64, 512, dtype=dtype)
     layer = fused_moe.MoE(torch.ones(1, 64, dtype=dtype), None, up, down, 1, activation="relu")
     with registry.override(config=replace(MANY, tail=0)):
@@ -166,7 +167,6 @@ def test_random_configs(hopper, seed):
     hidden, width = draw.randint(1, 150), draw.randint(1, 100)
     matrices = experts(draw.choices(list(SCHEMES), k=3), (2,), hidden, width, dtype)
     x = torch.randn(draw.randint(1, 4 if few else 30), hidden).to(dtype)
-    config = replace(config, gate_up_sweep=draw.choice([1, 2]), down_sweep=draw.choice([1, 4]))
     check(replace(config, prefetch=True, tma=seed % 2 == 1), x, matrices, weight_on_input=seed % 4 == 0)
 
 
@@ -184,9 +184,31 @@ def test_bytes_may_come_by_tma(hopper, hidden, down):
     [("int4 128", BF16), ("fp8 block", F16), (("Q4_K", "uint8 128", "int4 32"), BF16)],
     ids=str,
 )
-def test_sums_may_be_scaled_late_and_swept(kernel, config, names, dtype):
+def test_sums_may_be_scaled_late(kernel, config, names, dtype):
     matrices = experts(names, (2,), 304, 144, dtype)
-    check(replace(config, gate_up_sweep=2, down_sweep=2), torch.randn(3, 304).to(dtype), matrices)
+    check(config, torch.randn(3, 304).to(dtype), matrices)
+
+
+@pytest.mark.parametrize("config", [SLICED, MANY], ids=["few", "many"])
+@pytest.mark.parametrize(
+    ("names", "dtype"), [("int4 128", BF16), ("fp8 block", F16), (("mxfp4", "Q8_0", "Q4_K"), BF16)], ids=str
+)
+def test_items_may_be_chained(kernel, config, names, dtype):
+    config = cases.chained(replace(config, gate_up=replace(config.gate_up, n=64)))
+    check(config, torch.randn(3, 80).to(dtype), experts(names, (2,), 80, 144, dtype))
+
+
+@pytest.mark.parametrize(
+    ("names", "config", "tokens"),
+    [
+        (("2 to 5 bits", "2 to 4 bits", "2 to 5 bits"), SLICED, 2),
+        (("act-order", "exl2", "exl2"), MANY, 20),
+        (("", "act-order", "act-order"), FEW, 2),
+    ],
+    ids=["widths", "orders", "one order"],
+)
+def test_experts_differ_in_width_and_column_order(kernel, names, config, tokens):
+    check(config, torch.randn(tokens, 96).to(BF16), experts(names, (4,), 96, 40, BF16), 4)
 
 
 def test_planes_may_have_any_strides(kernel):
@@ -219,9 +241,9 @@ def rounded(x, code, group):
     [
         (256, EIGHT),
         (304, replace(MANY, eight_bit=True)),
-        (304, replace(MANY, eight_bit=True, rows=16, tail=0, gate_up_sweep=2, down_sweep=2)),
+        (304, replace(MANY, eight_bit=True, rows=16, tail=0)),
     ],
-    ids=["wide", "ragged", "short and swept"],
+    ids=["wide", "ragged", "short"],
 )
 @pytest.mark.parametrize("scheme", ["fp8 block", "fp8 block e8m0", "fp8 channel", "int8 channel", "int8 128"])
 def test_quantized_activations_are_rounded_as_documented(hopper, scheme, hidden, config):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe import checkpoints
+from fused_moe.nn import io
 from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
@@ -66,7 +66,7 @@ class ExpertParallel(shards.Shard):
 
         self = cls.__new__(cls)
         self._set_up(
-            lambda: checkpoints.load(source, layer, experts=mine, **keywords), group, placement, index
+            lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index
         )
         return self
 
@@ -91,8 +91,8 @@ class ExpertParallel(shards.Shard):
         if name not in shards.EXPERT_TENSORS:
             return None
         formats = (held.formats.get(shards.matrix_name(name)) for held in ranks)
-        if any(each and max(each.experts, each.outer_experts) > 1 for each in formats):
-            return self._end_to_end(name, ranks)  # experts share their scales
+        if any(each and (each.widths or max(each.experts, each.outer_experts) > 1) for each in formats):
+            return self._end_to_end(name, ranks)  # experts share their scales, or a pool of bits
         return Split(Layout.of_experts(self.group, self.placement.ranks))
 
     @torch.inference_mode(False)
