@@ -104,9 +104,8 @@ def _phases(
         first = cursor[1]
         cursor = _through_gate_up(job, chunk, cursor, routed, routes)
         cursor = _through_gate_up(job, chunk, cursor, shared, None)
-        cursor = drain(
-            job, chunk, cursor, COMBINE, combine.items(job, chunk), combine.combine, (cursor[1] - first,)
-        )
+        items, partials = combine.items(job, chunk), cursor[1] - first
+        cursor = drain(job, chunk, cursor, COMBINE, items, combine.add_up, (partials,), prepare=combine.wait)
     return cursor
 
 

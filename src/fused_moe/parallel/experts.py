@@ -65,9 +65,7 @@ class ExpertParallel(shards.Shard):
             return _placement(placement, index, count, group).ranks[dist.get_rank(group)]
 
         self = cls.__new__(cls)
-        self._set_up(
-            lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index
-        )
+        self._set_up(lambda: io.load(source, layer, experts=mine, **keywords), group, placement, index)
         return self
 
     def _set_up(

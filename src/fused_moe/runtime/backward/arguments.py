@@ -94,9 +94,7 @@ def build(
     buffers |= {bank.names.prefix + "partial": bank.partial for bank in banks if bank.partial is not None}
     return (
         arguments.inputs(_only(tensors, "x", "ids", "weights", "adapters")),
-        forward.Outputs(
-            **dict.fromkeys(forward.Outputs._fields) | {"y": found.get("x"), "trace": found.get("trace")}
-        ),
+        forward.Outputs(**dict.fromkeys(forward.Outputs._fields) | {"y": found.get("x")}),
         forward.Scratch(*map(buffers.get, forward.Scratch._fields)),
         semaphores,
         0,  # the semaphores are not private
