@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,8 @@ def from_pretrained(
         )
     for section in (settings, settings.get("text_config") or {}):
         section.pop("quantization_config", None)
+    known = config is not None or settings["model_type"] in transformers.CONFIG_MAPPING
+    require(known, f"this version of transformers has no model_type {settings.get('model_type')!r}")
     kind = type(config) if config is not None else transformers.CONFIG_MAPPING[settings["model_type"]]
     config, keywords = kind.from_dict(settings, return_unused_kwargs=True, **keywords)
     require(not (quantize and files.quantized), f"{name} is quantised already; leave out quantize")
@@ -215,9 +217,10 @@ def _download(name: str, hub: Mapping[str, Any]) -> Path:
         return folder
     commit = folder.parts[folder.parts.index("snapshots") + 1] if "snapshots" in folder.parts else None
     pinned = {**hub, "revision": commit or hub.get("revision")}  # so that a push cannot mix two versions
-    optional: Callable[[str], Any] = lambda file: cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, **pinned
-    )
+
+    def optional(file: str) -> Any:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **pinned)
+
     for file in ("generation_config.json", "hf_quant_config.json"):
         optional(file)
     ModelFiles(Checkpoint(folder))
