@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed in (1, 3, 6) else slow) for seed in range(60)]
+    "seed", [pytest.param(seed, marks=() if seed in (1, 3, 4) else slow) for seed in range(60)]
 )
 def test_random_layers_calls_and_configs(backend, seed):
     problem, config = exact.drawn(seed)
