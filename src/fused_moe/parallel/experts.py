@@ -69,7 +69,7 @@ class ExpertParallel(shards.Shard):
         return self
 
     def _set_up(
-        self, get: Callable[[], MoE], group: Group, placement: PlacementLike, index: int | None
+        self, get: Callable[[], Any], group: Group, placement: PlacementLike, index: int | None
     ) -> None:
         super().__init__()
 

@@ -68,7 +68,8 @@ def _patch(model: nn.Module, obstacle: str, **controls: Any) -> Patched:
     finally:
         for module, plan in plans.items():
             mixin = FusedBlock if isinstance(plan, Plan) else FusedExperts
-            _become(module, _fused_class(type(module), mixin))
+            stock: type = type(module)
+            _become(module, _fused_class(stock, mixin))
             vars(module)["_fused_plan"] = plan
     result = Patched(len(plans))
     result.whole = [name for name, (_, _, reason) in found.items() if not reason]
