@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import fused_moe
 from fused_moe import Block, load
@@ -15,6 +15,7 @@ from fused_moe.runtime.dispatch import decode
 from tests.support.family_blocks import tokens
 from tests.support.gguf_files import Type, encode, write
 from tests.support.quantized_files import fp8_twins
+from tests.support.quantized_files import write as write_folder
 from tests.support.tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -89,7 +90,6 @@ def test_a_hashed_layer_of_deepseek_v4(tmp_path):
     for block in (saved(model, tmp_path, 0), from_gguf(tmp_path, "deepseek4", metadata, tensors, 0)):
         with Ops() as ops:
             y = block(x.flatten(0, 1), input_ids=ids.flatten())
-        assert ops.names.count("fused_moe::layer") == 1
         assert decode(*ops.last_arguments).describe() == block.example_calls(24)[0].describe()
         assert error(block(x, input_ids=ids), stock(x, ids)) < 1e-5 and y.shape == (24, HIDDEN)
     with pytest.raises(ValueError, match="needs input_ids"):
@@ -133,6 +133,25 @@ def test_deepseek_v4_as_released_with_fp4_experts_and_an_fp8_shared_one(tmp_path
     block = load(tmp_path, 0, dtype=torch.float32)
     assert block.experts.spec.shape.format == "e2m1"
     assert error(block(x, input_ids=ids), stock(x, ids)) < 1e-5
+
+
+def test_a_whole_deepseek_v4_keeps_its_fp4_experts_packed(tmp_path):
+    stock, ids = tiny_model("deepseek_v4", moe_intermediate_size=32), torch.randint(64, (1, 4))
+    stock.save_pretrained(tmp_path)
+    tensors, values = load_file(tmp_path / "model.safetensors"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    floats = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        codes, scales = torch.randint(16, (32, 32)), 2.0 ** torch.randint(-4, -1, (32, 1))
+        floats[name] = torch.cat([values, -values])[codes] * scales
+        tensors[name] = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+        tensors[name.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
+    config = json.loads((tmp_path / "config.json").read_text())
+    stock = type(stock).from_pretrained(write_folder(tmp_path / "floats", config, floats))
+    fp8 = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config |= {"expert_dtype": "fp4", "quantization_config": fp8}
+    model = fused_moe.from_pretrained(write_folder(tmp_path / "fp4", config, tensors))
+    assert {format.code for _, format in block_of(model, 0).example_calls(1)[0].options.formats} == {"e2m1"}
+    assert error(model(ids).logits, stock(ids).logits) < 1e-4
 
 
 def test_nemotrons_latent_experts_and_their_gradients(tmp_path):

@@ -298,10 +298,38 @@ def test_fused_experts_train_compile_copy_and_are_recorded(compile_whole):
 
 
 def test_a_model_is_never_quantised_in_part():
-    patch(model := tiny_model("deepseek_v4"))
-    with pytest.raises(ValueError, match=r"tid2eid.*only a block that is one launch"):
+    patch(model := tiny_model("qwen2_moe"))
+    add_hook(block_of(model))
+    patch(model)
+    with pytest.raises(ValueError, match=r"hook.*only a block that is one launch"):
         quantize(model, "int8")
     assert launches(model) == 2
+
+
+def test_a_hashed_block_trains_compiles_and_takes_an_adapter_on_its_router(compile_whole):
+    from tests.support.lora_models import wrap
+
+    stock, x = tiny_model("deepseek_v4"), torch.randn(*IDS.shape, HIDDEN, requires_grad=True)
+    model = copy.deepcopy(stock)
+    assert len(patch(model).whole) == 2
+    ours, theirs = (
+        each(x, input_ids=IDS) for each in (compile_whole(block_of(model, 0)), block_of(stock, 0))
+    )
+    assert error(ours, theirs) < 1e-5
+    assert error(*(torch.autograd.grad(each.square().sum(), x)[0] for each in (ours, theirs))) < 1e-4
+    with Ops() as ops:
+        block_of(model, 0)(x[0], IDS[0])
+    assert decode(*ops.last_arguments).describe() == block_of(model, 0).example_calls(8)[0].describe()
+    stock = wrap(stock, target_parameters=["mlp.gate.weight"])
+    patch(model := copy.deepcopy(stock))
+    assert same(model, stock)
+
+
+def test_a_hashed_block_through_the_kernel(kernel):
+    block, x = block_of(tiny_model("deepseek_v4", num_experts_per_tok=3), 0), torch.randn(1, 3, HIDDEN)
+    expected = block(x, ids := torch.tensor([[3, 4, 5]]))
+    patch(block)
+    assert error(block(x, ids), expected) < 1e-5
 
 
 def test_peft_adapts_fused_experts():
@@ -355,7 +383,6 @@ def test_other_arithmetic_is_refused(model_type, changes, reason):
     ("model_type", "changes", "reason"),
     [
         ("gemma4_text", {}, "Gemma4TextDecoderLayer is of no family"),
-        ("deepseek_v4", {}, "gate.tid2eid"),
         ("nemotron_h", {"moe_latent_size": 8}, "fc1_latent_proj"),
         ("step3p5", {"swiglu_limits_shared": [0, 1.0]}, "different activations"),
         ("deepseek_v2", {"mlp_bias": True}, "shared_experts.gate_proj.bias"),

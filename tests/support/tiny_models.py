@@ -120,7 +120,7 @@ def randomized(module):
         if tensor.is_floating_point():
             tensor.normal_(0, 0.2 if "attn" in name or "correction" in name else 0.4)
         elif name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(TOP_K).indices)
+            tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
     return module.eval().requires_grad_(False)
 
 

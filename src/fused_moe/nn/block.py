@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.layer import Outside
 from fused_moe.checks import require
-from fused_moe.core.call import Call, Matrix, by_token
+from fused_moe.core.call import Call, Matrix
 from fused_moe.core.options import Options
 from fused_moe.core.roles import OUTSIDE, ROUTED, SHARED
 from fused_moe.formats.packed import Packed
+from fused_moe.nn.hashing import HashRouter
 from fused_moe.nn.moe import MoE
-from fused_moe.reference.routing import weigh
 
 _ROUTES = ("logits", "ids", "weights")
 
@@ -51,7 +51,7 @@ class Block(nn.Module):
         self.experts = MoE.from_tensors(options, inner, dtype)
         alone = Options(1, activation=outside.shared_activation)
         self.shared = MoE.from_tensors(alone, shared, dtype) if shared else None
-        self.epsilon, self._spec = outside.epsilon, self.experts.spec
+        self.epsilon, self._hash = outside.epsilon, HashRouter.of(options)
         if (table := own.pop("hash_table")) is not None:
             valid = not table.is_floating_point() and bool(
                 ((table >= 0) & (table < len(own["router"]))).all()
@@ -95,23 +95,17 @@ class Block(nn.Module):
             x = self._normalize(router_input, self.router_norm) * x.shape[-1] ** -0.5
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), router.float())
-        if self.hash_table is None:
-            return {"logits": logits}
-        if input_ids is None:
-            raise ValueError("this block chooses experts by a hash of each token's id, so it needs input_ids")
-        ids = F.embedding(by_token("input_ids", "integer", input_ids, x)[..., 0], self.hash_table)
-        return {"ids": ids, "weights": weigh(self._spec, logits, ids, {})}
+        return (
+            {"logits": logits} if self.hash_table is None else self._hash(logits, self.hash_table, input_ids)
+        )
 
     def _normalize(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight.float(), self.epsilon)
 
     def example_calls(self, tokens: int) -> list[Call]:
         """The routed experts' call, for `warmup`."""
-        ((options, tensors, _),) = self.experts.example_calls(tokens)
-        if self.hash_table is not None:
-            weights = tensors.pop("logits").new_empty(tokens, options.top_k)
-            tensors |= {"ids": torch.empty_like(weights, dtype=torch.int64), "weights": weights}
-        return [Call(options, tensors)]
+        calls = self.experts.example_calls(tokens)
+        return calls if self.hash_table is None else self._hash.example_calls(calls[0])
 
     def extra_repr(self) -> str:
         return ", ".join(name for name in ("router", *OUTSIDE) if getattr(self, name) is not None)

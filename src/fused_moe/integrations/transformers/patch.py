@@ -22,6 +22,7 @@ from fused_moe.integrations.transformers.plan import Plan, make_plan
 from fused_moe.integrations.transformers.sharded import gathered, sharded_part
 from fused_moe.integrations.transformers.snapshot import check_global_hooks, check_implementation
 from fused_moe.nn.layer import Layer
+from fused_moe.reference.routing import router_product
 
 _BY_CLASS = {family.block: family for family in FAMILIES.values() if family.block}
 _TOP_K = ("num_experts_per_tok", "top_k_experts")  # a config's own `top_k` is that of sampling
@@ -185,20 +186,22 @@ class FusedBlock(Fused):
         except ValueError:
             if (part := sharded_part(self)) is None:
                 raise
-            return gathered(part, hidden_states, functools.partial(FusedBlock.forward, self))
+            return gathered(
+                part, hidden_states, functools.partial(FusedBlock.forward, self, input_ids=input_ids)
+            )
         if (adapters := self._adapters(modules, wrapped) if wrapped else {}) is None:
             require(self._route_hook is None, "a Recorder cannot see the routes of a block that PEFT runs")
             controlled = plan.options.prune_below or plan.options.batch_invariant
             require(not controlled, "routing controls cannot act on a block that PEFT runs")
             with as_floats(self, family):
-                return super().forward(hidden_states)
+                return super().forward(hidden_states, *[input_ids] * (input_ids is not None))
         outputs, recording = self._outputs(modules)
         x = hidden_states.flatten(0, -2) if family.flattens else hidden_states
         if placed := [module for module in modules[1:] if "_hf_hook" in module.__dict__]:
             with _on_device(placed, x) as x:
-                results = self._launch(x, modules, outputs, adapters)
+                results = self._launch(x, modules, outputs, adapters, input_ids)
         else:
-            results = self._launch(x, modules, outputs, adapters)
+            results = self._launch(x, modules, outputs, adapters, input_ids)
         for module in recording:
             for hook in module._forward_hooks.values():
                 hook(module, (x,), results["logits"])
@@ -219,13 +222,26 @@ class FusedBlock(Fused):
         )
 
     def _launch(
-        self, x: Tensor, modules: list[nn.Module], outputs: tuple[str, ...], adapters: dict[str, Tensor]
+        self,
+        x: Tensor,
+        modules: list[nn.Module],
+        outputs: tuple[str, ...],
+        adapters: dict[str, Tensor],
+        input_ids: Tensor | None,
     ) -> dict[str, Tensor]:
         plan = self._fused_plan
         tensors = plan.tensors(self._family, modules)
         # Under autocast a norm can hand over fp32.
         inputs = {"x": _cast(x, plan.dtype or tensors["up"].dtype), **tensors, **adapters}
-        y, *others = self._run_routed(plan.options, inputs, outputs)
+        if plan.hash_router is None:
+            y, *others = self._run_routed(plan.options, inputs, outputs)
+        else:
+            with torch.autocast(x.device.type, enabled=False):
+                logits = router_product(inputs["x"].flatten(0, -2), inputs, "router").unflatten(
+                    0, x.shape[:-1]
+                )
+            inputs |= plan.hash_router(logits, inputs.pop("hash_table"), input_ids)
+            (y,), others = self._run_routed(plan.options, inputs), [logits] * ("logits" in outputs)
         return dict(
             zip(outputs, [_cast(y, x.dtype), *(other.flatten(0, -2) for other in others)], strict=True)
         )
@@ -238,7 +254,8 @@ class FusedBlock(Fused):
         tensors, adapters = plan.tensors(self._family, modules), self._adapters(modules, wrapped)
         if adapters is None or any(tensor.is_meta for tensor in tensors.values()):
             return []
-        return [example_call(plan.options, tensors | adapters, tokens, plan.dtype, self._outputs(modules)[0])]
+        call = example_call(plan.options, tensors | adapters, tokens, plan.dtype, self._outputs(modules)[0])
+        return [call] if plan.hash_router is None else plan.hash_router.example_calls(call)
 
     def _route_sizes(self) -> tuple[int, int]:
         plan = self._fused_plan

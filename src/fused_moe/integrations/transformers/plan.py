@@ -32,6 +32,7 @@ from fused_moe.integrations.transformers.snapshot import (
     study,
     weight_of,
 )
+from fused_moe.nn.hashing import HashRouter
 
 SCALES = "_scale_inv"  # after the name of a weight, in transformers' FP8 modules
 # Attributes of a block, its router or its experts -> the keys of the config that they were copied from.
@@ -57,7 +58,7 @@ _SCORE = "score_fn"  # a module of DeepSeek-V4's router, which `check_arithmetic
 # What else a block's code may read, besides its family's tensors and the modules that hold them.
 _KNOWN = (
     *_ROUTING, "use_expert_bias", "ffn_hidden_size", *FP8_SETTINGS, "identity_expert", _SCORE,
-    "fc1_latent_proj", "fc2_latent_proj", "enable_moe_fp32_combine",
+    "fc1_latent_proj", "fc2_latent_proj", "enable_moe_fp32_combine", "is_hash",
 )  # fmt: skip
 
 
@@ -80,6 +81,7 @@ class Plan:
     places: tuple[Place, ...]
     fp8: BlockFp8 | None = None
     dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
+    hash_router: HashRouter | None = None  # it runs before the launch
 
     def modules(self, block: nn.Module, wrapped: Wrapped) -> list[nn.Module]:
         """The module at each place. The launch skips them, so it checks on each call that it still may.
@@ -116,11 +118,13 @@ class Plan:
 
 def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
     tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
+    if hashed := (table := family.outside.get("hash_table", "")) in tensors:
+        family = family.without("select_bias").naming(hash_table=table)
     roles = _roles(family, block, tensors)
     require(not is_overridden(block, "forward"), "it has had its forward replaced")
     places = _places(block, family, stock, roles)
     plain = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
-    options, plan = plain, Plan(plain, stock, places)
+    options, plan = plain, Plan(plain, stock, places, hash_router=HashRouter.of(plain) if hashed else None)
     # Jitter is refused only in a call.
     quiet = tuple(replace(place, snapshot=replace(place.snapshot, jitters=False)) for place in places)
     modules = replace(plan, places=quiet).modules(block, [])
@@ -227,7 +231,7 @@ def blocks_of(module: Any, role: str) -> dict[str, tuple[int, int]]:
     """The block of each matrix in a role's tensor."""
     require(module.block_size, f"{role} has one FP8 scale; only scales in blocks are supported")
     fp4 = getattr(getattr(module, "down_proj", None), "dtype", None) == torch.int8
-    require(not fp4, f"{role} is torch.int8, as FP4 experts are, and only fused_moe.load can repack those")
+    require(not fp4, f"{role} is torch.int8, as FP4 experts are; fused_moe.from_pretrained repacks those")
     rows, cols = module.block_size
     matrices = halves_of(role)
     require(

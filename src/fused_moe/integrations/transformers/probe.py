@@ -15,6 +15,7 @@ from fused_moe.checks import require
 from fused_moe.core.options import Activation, Options
 from fused_moe.core.spec import Shape
 from fused_moe.integrations.transformers.snapshot import FUNCTIONS, HIDDEN_SIZES
+from fused_moe.nn.hashing import HashRouter
 from fused_moe.runtime.dispatch import run
 from fused_moe.runtime.registry import backend
 
@@ -106,7 +107,7 @@ def check_arithmetic(
     block: nn.Module, stock: type, family: Family, options: Options, experts: int, shared: bool
 ) -> None:
     """Run a block's own code on a few small weights, to see that it computes what its family's row says."""
-    draw, layout = _drawer(), replace(family.memory, identities=options.identity_experts)
+    draw, layout = _drawer(), replace(family.memory, identities=options.identity_experts, vocabulary=_TOKENS)
     shape = Shape(_HIDDEN, _WIDTH, experts, options.top_k, shared_width=_WIDTH * shared)
     with _plain_torch():
         x = draw(1, _TOKENS, _HIDDEN)
@@ -114,9 +115,14 @@ def check_arithmetic(
         if "shared_down" in stored:
             stored["shared_down"] /= 8  # or it would drown experts with small routing weights
         used = {role: tensor for role, tensor in stored.items() if shared or not is_shared(role)}
-        ours = run(options, {"x": x, **layout.views(used, experts)})[0]
+        tensors, inputs = {"x": x, **layout.views(used, experts)}, [x]
+        if tensors.pop("hash_table", None) is not None:
+            stored["hash_table"] = draw(_TOKENS, experts).topk(options.top_k).indices
+            inputs.append(torch.arange(_TOKENS)[None])
+            tensors |= HashRouter.of(options)(x @ tensors["router"].T, stored["hash_table"], inputs[1])
+        ours = run(options, tensors)[0]
         small = _miniature(block, stock, {layout.names[role]: each for role, each in stored.items()}, experts)
-        theirs = _run_small(small, x)
+        theirs = _run_small(small, *inputs)
         _require_same(stock, theirs if len(family.returns) == 1 else theirs[0], ours)
 
 
