@@ -77,17 +77,20 @@ class Race:
     def __getitem__(self, grid):
         return lambda *args: self.run(grid[0], args)
 
-    def run(self, programs, args):
+    def groups(self, args):
+        """The tensors that the launch may touch: a name, some of them, and if they are writable and set."""
         inputs, outputs, scratch, slot, *_ = args
         groups = [
             ("output", outputs, True, False),
             ("scratch", scratch, True, False),
             ("slot", slot, True, True),
         ]
-        groups += [("input", (inputs, *args[7:]), False, True)]
+        return [*groups, ("input", (inputs, *args[7:]), False, True)]
+
+    def run(self, programs, args):
         self.buffers = [
             Buffer(name, tensor, programs, *flags)
-            for group, tree, *flags in groups
+            for group, tree, *flags in self.groups(args)
             for name, tensor in leaves(tree, group)
         ]
         # [p, kind, q]: the epochs of q's accesses of that kind that p is ordered after

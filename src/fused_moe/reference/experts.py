@@ -83,11 +83,12 @@ def batches(ids: Tensor, weights: Tensor, rows: int) -> Iterator[Batch]:
 
 
 def routed_experts(
-    spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, activations: Tensor | None
+    spec: Spec, x: Tensor, ids: Tensor, weights: Tensor, tensors: Tensors, outputs: Tensors
 ) -> Tensor:
-    """The weighted sum of each token's experts, in fp32. It fills `activations`, if given."""
+    """The weighted sum of each token's experts, in fp32. It fills `outputs`' activations and products."""
+    activations, products = outputs.get("activations"), outputs.get("products")
     # One token with distinct experts needs no sort, gather or scatter.
-    chosen = ids.tolist()[0] if x.shape[0] == 1 and activations is None else []
+    chosen = ids.tolist()[0] if x.shape[0] == 1 and activations is None and products is None else []
     if chosen and min(chosen) >= 0 and len(counts := dict.fromkeys(chosen, 1)) == len(chosen):
         rows = _Rows(counts, ids[0], weights.T, tensors.get("adapters"))
         activated = _gate_up(spec, x.expand(len(chosen), -1), rows, tensors)
@@ -97,7 +98,10 @@ def routed_experts(
         tokens = batch.slots // ids.shape[1]
         adapters = tensors["adapters"][tokens] if "adapters" in tensors else None
         rows = _Rows(batch.counts, batch.experts, batch.weights, adapters)
-        activated = _gate_up(spec, x.index_select(0, tokens), rows, tensors)
+        saved = None if products is None else x.new_empty(len(tokens), products.shape[-1])
+        activated = _gate_up(spec, x.index_select(0, tokens), rows, tensors, saved)
+        if products is not None and saved is not None:
+            products.flatten(0, 1).index_copy_(0, batch.slots, saved)
         if activations is not None:
             activations.flatten(0, 1)[batch.slots] = activated.to(x.dtype)
         add_rows(y, tokens, _down(spec, activated, rows, tensors))
@@ -112,7 +116,7 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
         total.index_put_((places,), rows, accumulate=True)
 
 
-def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors) -> Tensor:
+def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
     gate, up = ROUTED.gate, ROUTED.up
     if gate in tensors and not spec.options.formats and (joined := join(tensors[gate], tensors[up])):
         matrices, gate_rows, up_rows = joined
@@ -125,11 +129,20 @@ def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors) -> Tensor
         }
     for name, product in products.items():
         _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
+        _save(saved, name, product)
         if spec.options.weight_on_input:
             product *= batch.weights
         if (bias := tensors.get(_BIASES[name])) is not None:
             product += bias[batch.experts]
     return activate(spec.options.activation, products.get(gate), products[up])
+
+
+def _save(saved: Tensor | None, name: str, product: Tensor) -> None:
+    """Copy gate's product to the first columns of `saved`, and up's to the last."""
+    if saved is not None and name in (ROUTED.gate, SHARED.gate):
+        saved[:, : product.shape[1]] = product
+    elif saved is not None and name in (ROUTED.up, SHARED.up):
+        saved[:, -product.shape[1] :] = product
 
 
 def _down(spec: Spec, activated: Tensor, batch: _Rows, tensors: Tensors) -> Tensor:
@@ -140,13 +153,14 @@ def _down(spec: Spec, activated: Tensor, batch: _Rows, tensors: Tensors) -> Tens
     return out if spec.options.weight_on_input else out.mul_(batch.weights)
 
 
-def shared_expert(spec: Spec, x: Tensor, tensors: Tensors) -> Tensor:
-    """The shared expert's output in fp32, times its gate if it has one."""
+def shared_expert(spec: Spec, x: Tensor, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
+    """The shared expert's output in fp32, times its gate if it has one. Its products go to `saved`."""
 
     def times(rows: Tensor, name: str) -> Tensor:
         matrix: Any = matrix_of(spec.options, tensors, name)
         product = grouped_linear(rows, matrix[None], {0: len(rows)})
         _adapt(product, rows, tensors, name, {0: len(rows)}, tensors.get("adapters"))
+        _save(saved, name, product)
         return product
 
     gate = times(x, SHARED.gate) if SHARED.gate in tensors else None
