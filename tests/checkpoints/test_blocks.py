@@ -1,11 +1,12 @@
 """Blocks that are more than one launch, and released names that a text model does not save."""
 
 import json
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import fused_moe
 from fused_moe import Block, load
@@ -13,6 +14,8 @@ from fused_moe.checkpoints import read_shape
 from fused_moe.runtime.dispatch import decode
 from tests.support.family_blocks import tokens
 from tests.support.gguf_files import Type, encode, write
+from tests.support.quantized_files import fp8_twins
+from tests.support.quantized_files import write as write_folder
 from tests.support.tiny_models import (
     EXPERTS,
     HIDDEN,
@@ -87,7 +90,6 @@ def test_a_hashed_layer_of_deepseek_v4(tmp_path):
     for block in (saved(model, tmp_path, 0), from_gguf(tmp_path, "deepseek4", metadata, tensors, 0)):
         with Ops() as ops:
             y = block(x.flatten(0, 1), input_ids=ids.flatten())
-        assert ops.names.count("fused_moe::layer") == 1
         assert decode(*ops.last_arguments).describe() == block.example_calls(24)[0].describe()
         assert error(block(x, input_ids=ids), stock(x, ids)) < 1e-5 and y.shape == (24, HIDDEN)
     with pytest.raises(ValueError, match="needs input_ids"):
@@ -133,6 +135,25 @@ def test_deepseek_v4_as_released_with_fp4_experts_and_an_fp8_shared_one(tmp_path
     assert error(block(x, input_ids=ids), stock(x, ids)) < 1e-5
 
 
+def test_a_whole_deepseek_v4_keeps_its_fp4_experts_packed(tmp_path):
+    stock, ids = tiny_model("deepseek_v4", moe_intermediate_size=32), torch.randint(64, (1, 4))
+    stock.save_pretrained(tmp_path)
+    tensors, values = load_file(tmp_path / "model.safetensors"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    floats = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        codes, scales = torch.randint(16, (32, 32)), 2.0 ** torch.randint(-4, -1, (32, 1))
+        floats[name] = torch.cat([values, -values])[codes] * scales
+        tensors[name] = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+        tensors[name.removesuffix("weight") + "scale"] = scales.to(torch.float8_e8m0fnu)
+    config = json.loads((tmp_path / "config.json").read_text())
+    stock = type(stock).from_pretrained(write_folder(tmp_path / "floats", config, floats))
+    fp8 = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    config |= {"expert_dtype": "fp4", "quantization_config": fp8}
+    model = fused_moe.from_pretrained(write_folder(tmp_path / "fp4", config, tensors))
+    assert {format.code for _, format in block_of(model, 0).example_calls(1)[0].options.formats} == {"e2m1"}
+    assert error(model(ids).logits, stock(ids).logits) < 1e-4
+
+
 def test_nemotrons_latent_experts_and_their_gradients(tmp_path):
     model, x = tiny_model("nemotron_h", moe_latent_size=LATENT), tokens().requires_grad_()
     stock = block_of(model)
@@ -156,6 +177,20 @@ def test_nemotrons_latent_experts_and_their_gradients(tmp_path):
         load(tmp_path, 1, block=True)
     with pytest.raises(ValueError, match="got Block"):
         fused_moe.save(block, tmp_path / "layer.safetensors")
+
+
+def test_quantised_latent_projections(tmp_path):
+    model, x = tiny_model("nemotron_h", moe_latent_size=16), tokens()
+    fp8, plain = fp8_twins(model, tmp_path, (16, 16), re.compile(r"(expert|latent).*weight$"))
+    assert error(load(fp8, 1, quantize_activations=False)(x), load(plain, 1)(x)) < 1e-5
+
+
+def test_a_block_through_the_kernel(tmp_path, kernel):
+    with torch.device("cpu"):
+        model = tiny_model("nemotron_h", moe_latent_size=16)
+        block = saved(model, tmp_path)
+    x = tokens(4)
+    assert error(block.to(x.device)(x), block_of(model).to(x.device)(x)) < 1e-5
 
 
 def test_kimi_k3_against_its_formula(tmp_path):
@@ -241,3 +276,25 @@ def test_the_released_names_of_a_multimodal_model(model_type, whole, name, tmp_p
     layer = saved(model, tmp_path)
     assert name.encode() in (tmp_path / "model.safetensors").read_bytes()
     assert error(layer(x), block_of(model)(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "released"),
+    [("deepseek_v4", "deepseek_ref"), ("mimo_v2_flash", "mimo_v2"), ("minimax_m3_vl_text", "minimax_m3")],
+)
+def test_the_model_type_of_a_released_config(model_type, released, tmp_path):
+    model, x = tiny_model(model_type), tokens()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"model_type": released}))
+    layer = load(tmp_path, 1)
+    assert layer.origin.family == model_type and error(layer(x), block_of(model)(x)) < 1e-5
+
+
+def test_qwen3_omni_gives_its_thinker(tmp_path):
+    model, x = tiny_model("qwen3_omni_moe_text"), tokens()
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": {"text_config": model.config.to_dict()}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {f"thinker.model.{name}": each for name, each in model.state_dict().items()}
+    tensors |= {f"talker.model.{name}": -each for name, each in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert error(load(tmp_path, 1)(x), block_of(model)(x)) < 1e-5

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.core.call import Call
 from fused_moe.core.options import Activation, Options
 from fused_moe.core.spec import principal
 from fused_moe.runtime import compat
 from fused_moe.runtime.autocast import cast_call
 from fused_moe.runtime.autograd import differentiable
 from fused_moe.runtime.dispatch import Encoded, decode, library
-from fused_moe.runtime.plans import Recipe, execute
+from fused_moe.runtime.plans import execute
 
 _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None, float scale=1.0'
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
@@ -103,7 +102,7 @@ def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Ten
         if compat.has_tangents(encoded[0]):  # torch would drop them in silence
             raise NotImplementedError("fused_moe has no forward-mode derivative; use backward")
         if torch.is_grad_enabled() and any(map(_requires_grad, encoded[0])):
-            return pack(_differentiable(decode(*encoded)))
+            return pack(differentiable(decode(*encoded)))
         if compat.only_device_is_left(keys):  # a second trip through the dispatcher would only cost time
             return pack(execute(*encoded))
         return compat.redispatch(getattr(torch.ops.fused_moe, name).default, keys, args)
@@ -116,12 +115,6 @@ def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Ten
     for device in ("cpu", "cuda"):
         library.impl(name, functools.partial(autocast, device), f"Autocast{device.upper()}")
     torch.library.register_fake(f"fused_moe::{name}", fake, lib=library)
-
-
-def _differentiable(call: Call) -> list[Tensor]:
-    return differentiable(
-        Recipe(call.options, tuple(call.tensors), call.outputs), list(call.tensors.values())
-    )
 
 
 def _define(schema: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.gguf.parts import is_gguf
 from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.checkpoints.safetensors.model import Experts, ModelFiles
+from fused_moe.checkpoints.model import Experts, ModelFiles
 from fused_moe.checkpoints.settings import read_settings
 from fused_moe.checkpoints.sources import CONFIG, Checkpoint
 from fused_moe.checks import require, require_choice
@@ -67,6 +67,8 @@ def from_pretrained(
         )
     for section in (settings, settings.get("text_config") or {}):
         section.pop("quantization_config", None)
+    known = config is not None or settings["model_type"] in transformers.CONFIG_MAPPING
+    require(known, f"this version of transformers has no model_type {settings.get('model_type')!r}")
     kind = type(config) if config is not None else transformers.CONFIG_MAPPING[settings["model_type"]]
     config, keywords = kind.from_dict(settings, return_unused_kwargs=True, **keywords)
     require(not (quantize and files.quantized), f"{name} is quantised already; leave out quantize")
@@ -179,7 +181,9 @@ def _devices(device_map: Any) -> tuple[torch.device, torch.device]:
 
 def _dtype(keywords: dict[str, Any]) -> torch.dtype | None:
     given = keywords.pop("dtype", keywords.pop("torch_dtype", None))
-    dtype = None if given == "auto" else getattr(torch, given, given) if isinstance(given, str) else given
+    dtype: Any = (
+        None if given == "auto" else getattr(torch, given, given) if isinstance(given, str) else given
+    )
     require_choice("dtype", dtype, (None, *FLOATS))
     return dtype
 
@@ -190,11 +194,7 @@ def _class(config: Any) -> Any:
 
     for name in config.architectures or ():
         found = getattr(transformers, name, None)
-        if (
-            isinstance(found, type)
-            and issubclass(found, transformers.PreTrainedModel)
-            and found.config_class is type(config)
-        ):
+        if getattr(found, "config_class", None) is type(config) and hasattr(found, "_from_config"):
             return found
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (causal if type(config) in causal else transformers.MODEL_MAPPING)[type(config)]
@@ -215,9 +215,10 @@ def _download(name: str, hub: Mapping[str, Any]) -> Path:
         return folder
     commit = folder.parts[folder.parts.index("snapshots") + 1] if "snapshots" in folder.parts else None
     pinned = {**hub, "revision": commit or hub.get("revision")}  # so that a push cannot mix two versions
-    optional: Callable[[str], Any] = lambda file: cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, **pinned
-    )
+
+    def optional(file: str) -> Any:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **pinned)
+
     for file in ("generation_config.json", "hf_quant_config.json"):
         optional(file)
     ModelFiles(Checkpoint(folder))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fused_moe.checkpoints.safetensors.model import Experts, ExpertWriter, ModelFiles
+from fused_moe.checkpoints.model import Experts, ExpertWriter, ModelFiles
 from fused_moe.checkpoints.sources import CONFIG
 from fused_moe.checks import require
 from fused_moe.core.files import Source, _staging, local_path, writing
@@ -57,7 +57,10 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
             raise ValueError(f"{files.checkpoint.name} has no MoE layer")
         for shard in _others(files):
             write(shard)
-        config = {**files.checkpoint.config().values, "quantization_config": writer.config()}
+        config = {
+            **files.checkpoint.config().values,
+            "quantization_config": writer.config(files.reader.shapes),
+        }
         listing = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
         for name, values in ((CONFIG, config), ("model.safetensors.index.json", listing)):
             (draft / name).write_text(json.dumps(values, indent=2) + "\n")
