@@ -39,24 +39,24 @@ def items(job: Job, chunk: Chunk) -> tl.tensor:
 
 
 @triton.jit
-def wait(job: Job, chunk: Chunk, item: Item, projected: tl.tensor) -> Item:
+def wait(job: Job, chunk: Chunk, item: Item, projected: tl.tensor) -> tl.tensor:
     """The first part of an item. `projected` is the number of items that write partial outputs."""
     if job.tiling.few_tokens and job.layer.masked:
         sync.wait(chunk.counters + sync.SELECTED, 1, item.record)
     sync.wait(chunk.counters + sync.PROJECTED, projected, item.record)
-    return item
+    return item.index
 
 
 @triton.jit
-def add_up(job: Job, chunk: Chunk, item: Item, projected: tl.tensor) -> tl.tensor:
+def add_up(job: Job, chunk: Chunk, index: tl.tensor, projected: tl.tensor) -> tl.tensor:
     """The second part of an item, after `wait`."""
     H: tl.constexpr = job.layer.hidden
     TILE: tl.constexpr = tile(
         H, job.layer.router.top_k, job.layer.routed.slices, job.tiling.threads, job.tiling.few_tokens
     )
     size, across = _layout(job, chunk)
-    columns = item.index % across * TILE[1] + tl.arange(0, TILE[1])
-    start = item.index // across * size
+    columns = index % across * TILE[1] + tl.arange(0, TILE[1])
+    start = index // across * size
     end = tl.minimum(start + size, chunk.tokens)
     while start < end:
         tokens = start + tl.arange(0, TILE[0])

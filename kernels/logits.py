@@ -50,13 +50,13 @@ def score(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
 
 
 @triton.jit
-def post(job: Job, chunk: Chunk, item: Item) -> None:
+def post(job: Job, chunk: Chunk, index: tl.tensor) -> None:
     """Whole logits of one token, on the FMA units. The loads start sooner, and go straight to registers."""
     E: tl.constexpr = job.layer.router.experts
     H: tl.constexpr = job.layer.hidden
     N: tl.constexpr = job.tiling.fma_n
     K: tl.constexpr = min(triton.next_power_of_2(H), 128 * job.tiling.threads // max(N, 2))
-    token, experts = item.index // triton.cdiv(E, N), item.index % triton.cdiv(E, N) * N + tl.arange(0, N)
+    token, experts = index // triton.cdiv(E, N), index % triton.cdiv(E, N) * N + tl.arange(0, N)
     x, stride = layer_input(job, chunk, token)
     rows = job.layer.router.matrix.ptr + tl.minimum(experts, E - 1).to(tl.int64) * job.layer.router.matrix.row
     sums = tl.zeros((N,), tl.float32)
@@ -68,9 +68,9 @@ def post(job: Job, chunk: Chunk, item: Item) -> None:
 
 
 @triton.jit
-def start(job: Job, chunk: Chunk, item: Item) -> Item:
+def start(job: Job, chunk: Chunk, item: Item) -> tl.tensor:
     """There is nothing to wait for, so `drain` can draw the next ticket at once."""
-    return item
+    return item.index
 
 
 @triton.jit

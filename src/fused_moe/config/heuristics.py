@@ -199,7 +199,7 @@ def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     if per_expert <= 8:
         return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
     # Two programs beat one of twice the size: each scales its sums while the other multiplies.
-    if per_expert > 64 and card.capability == 90:
+    if per_expert > 128 and card.capability == 90:
         return replace(config, rows=128, tail=64, gate_up=Tile(64, GROUP, 3), down=Tile(128, GROUP, 3))
     return replace(config, rows=64, gate_up=Tile(64, GROUP, 4), down=Tile(128, GROUP, 4))
 

@@ -250,7 +250,8 @@ def format_of(quantized: Quantized) -> Format:
     given: dict[str, Any] = {name: str(g.values.dtype).removeprefix("torch.") for name, g in grids.items()}
     if outer:
         given["outer_rows"], given["outer_cols"] = outer[0]
-    given["table"] = tuple(torch.tensor(quantized.table, dtype=torch.float32, device="cpu").tolist())
+    if quantized.table:  # torch.compile cannot trace this, and meets no table
+        given["table"] = tuple(torch.tensor(quantized.table, dtype=torch.float32, device="cpu").tolist())
     given |= {"widths": quantized.widths, "order": "" if quantized.order is None else "own"}
     blocks = quantized.scales.rows, quantized.scales.cols
     return Format(quantized.code, n, k, *blocks, zero=0 if isinstance(zeros, Grid) else zeros, **given)
