@@ -3,15 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from fused_moe.checks import require
 from fused_moe.core.call import Call
-from fused_moe.core.options import Options
-from fused_moe.core.spec import MAX_TOKENS, Spec, describe, principal
+from fused_moe.core.spec import MAX_TOKENS, Spec, principal
 from fused_moe.reference import layer as reference
 from fused_moe.runtime import compat, dispatch, registry
 from fused_moe.runtime.registry import OVERRIDE, backend_variable
@@ -22,31 +20,6 @@ Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 _MAX_PLANS = 4096
 # What a call is looked up by -> the layouts of its tensors -> a quick test for those, and their plan
 _plans: dict[Hashable, dict[Hashable, tuple[Callable[..., bool], Plan]]] = {}
-
-
-@dataclass(frozen=True, eq=False)
-class Recipe:
-    """The earlier form of `Call`."""
-
-    options: Options
-    names: tuple[str, ...]
-    outputs: tuple[str, ...]
-
-    def describe(self, tensors: Sequence[Tensor]) -> tuple[Spec, dict[str, Tensor]]:
-        named = dict(zip(self.names, tensors, strict=True))
-        return describe(self.options, named, self.outputs), named
-
-    @functools.cached_property
-    def options_json(self) -> str:
-        return self.options.to_json()
-
-    def call(self, tensors: Sequence[Tensor], outputs: Sequence[str] = ()) -> list[Tensor]:
-        named = dict(zip(self.names, tensors, strict=True))
-        return dispatch.run(self.options, named, outputs or self.outputs)
-
-
-def recipe_of(names: str, options: str, outputs: str) -> Recipe:
-    return Recipe(Options.from_json(options), tuple(names.split()), tuple(outputs.split()))
 
 
 def execute(tensors: Sequence[Tensor], names: str, options: str, outputs: str) -> list[Tensor]:

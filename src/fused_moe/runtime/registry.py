@@ -16,6 +16,7 @@ import torch
 
 from fused_moe.checks import require, require_choice
 from fused_moe.config import resolve
+from fused_moe.config.backward import BackwardConfig
 from fused_moe.config.config import INTERPRETER, Card, Config
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import cuda
@@ -34,6 +35,7 @@ class Override(NamedTuple):
     config: Config | None = None
     grid: int | None = None  # programs in the launch
     wave: int | None = None  # most tokens that share the scratch
+    backward: BackwardConfig | None = None
     timeline: Any = None  # receives the trace of each launch
 
 

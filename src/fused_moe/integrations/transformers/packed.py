@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.layouts import is_matrix, is_per_expert
-from fused_moe.checkpoints.safetensors.model import Experts
+from fused_moe.checkpoints.model import Experts
 from fused_moe.checks import require
 from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed
@@ -60,7 +60,7 @@ class StandIn(nn.Parameter):
 
     def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc, override]
         raise ValueError(
-            "rounding would lose what is added to quantised experts; call fused_moe.dequantize(model) before merging"
+            "rounding would lose what is added to quantised experts; call fused_moe.dequantize(model) first"
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
