@@ -212,6 +212,16 @@ def test_experts_differ_in_width_and_column_order(kernel, names, config, tokens)
     check(config, torch.randn(tokens, 96).to(BF16), experts(names, (4,), 96, 40, BF16), 4)
 
 
+@pytest.mark.parametrize("names", [("2 to 5 bits", "nf4", "Q3_K"), "exl2"], ids=["kernel", "reordered"])
+def test_the_gradient_of_x_passes_through_narrow_codes(kernel, names):
+    matrices, router = experts(names, (2,), 64, 32, F32), cases.randn(2, 64)
+    x = torch.randn(2, 64, requires_grad=True)
+    (actual,) = torch.autograd.grad(fused_moe.MoE(router, *matrices, 2)(x).square().sum(), x)
+    with fused_moe.backend("torch"):
+        (expected,) = torch.autograd.grad(fused_moe.MoE(router, *map(floats, matrices), 2)(x).square().sum(), x)
+    assert (actual - expected).norm() < 1e-4 * expected.norm()
+
+
 def test_planes_may_have_any_strides(kernel):
     def scrambled(matrix):
         packed = pack(matrix)

@@ -179,7 +179,7 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, 256, 4))
 
     # Every warp holds sums for all of a sliced tile.
-    rows, widest = (8, 128 if bits <= 4 and shape.code != "lut4" else 64) if eight_rows else (16, 64)
+    rows, widest = (8, 128 if bits <= 4 and "lut" not in shape.code else 64) if eight_rows else (16, 64)
 
     def tile(n: int, matrices: int, inner: int) -> Tile:
         deep = rows == 8 and 2 * matrices * n <= widest and -inner % 512 <= inner / 8

@@ -45,7 +45,8 @@ def make(spec: Spec, tensors: Tensors, wanted: Collection[str], joined: Any) -> 
     """The plan for a result of `operands`."""
     x = tensors["x"]
     card = registry.choose(spec.shape, len(x), x.device, spec.options.batch_invariant, spec.routed).card
-    if card is None:
+    # The kernel would write a reordered matrix's products in the stored order of its columns.
+    if card is None or any(format.order for format in spec.formats.values()):
         return functools.partial(reference.gradients, spec, wanted=wanted)
     from fused_moe.runtime.backward import arguments, launch  # import Triton
 
