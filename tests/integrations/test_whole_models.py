@@ -25,10 +25,18 @@ LAYOUTS = [
     "longcat_flash",
     "llama4_text",
 ]
+# Their blocks are not one launch, but for the talker, which takes no token ids, and Mistral Large 4,
+# whose renamings in transformers fail on these checkpoints.
+LEFT_OUT = (
+    "gemma4_text", "deepseek_v4", "hy_v4", "hy_v4_vl_text", "qwen3_omni_moe_talker_text",
+    "mistral_large4_text",
+)  # fmt: skip
+# transformers cannot join their attention's convolutions in any compressed-tensors checkpoint.
+CONVOLUTIONS = ("kimi_linear", "glm5_next_text", "bailing_hybrid")
 EVERY_FAMILY = [
     pytest.param(name, marks=[] if name in LAYOUTS else pytest.mark.slow)
     for name in FAMILIES
-    if name in transformers.CONFIG_MAPPING
+    if name in transformers.CONFIG_MAPPING and name not in LEFT_OUT
 ]
 
 
@@ -64,7 +72,10 @@ def test_each_layout_reloads_to_the_same_bits_and_is_never_random(family, tmp_pa
     ours.save_pretrained(tmp_path / "int8")
     assert same_state(fused_moe.from_pretrained(tmp_path / "int8"), ours)
     one_by_one = any(".experts.0." in name for name in load_file(tmp_path / "float/model.safetensors"))
-    if one_by_one and family != "longcat_flash":  # whose layout depends on the version of transformers
+    if family in CONVOLUTIONS:
+        with pytest.raises((RuntimeError, ValueError), match=r"conversion|fused_moe\.from_pretrained"):
+            type(model).from_pretrained(tmp_path / "int8")
+    elif one_by_one and family != "longcat_flash":  # whose layout depends on the version of transformers
         assert error(logits(type(model).from_pretrained(tmp_path / "int8")), logits(ours)) < 1e-3
     else:
         with pytest.raises(ValueError, match=r"fused_moe\.from_pretrained"):

@@ -4,6 +4,7 @@ Experts that compressed-tensors cannot hold are stored as in a saved layer, unde
 config then names no `quant_method`, which transformers refuses. It would skip one that it does not know.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -106,11 +107,14 @@ class ModelFiles:
         layouts = [self.family.disk, self.family.memory]
         names = [each.in_layer({}) for each in (*layouts, *(layout.unfused() for layout in layouts))]
         templates = [name for each in names for role, name in each.items() if is_per_expert(role)]
-        stems = (f"{OWN}.", *(name.partition("{}")[0].removesuffix("weight") for name in templates))
+        stems = [re.escape(name.partition("{}")[0].removesuffix("weight")) for name in templates]
+        # A selection bias may lie beside the numbered experts.
+        stems = [stem + r"\d" * ("{}" in name) for stem, name in zip(stems, templates, strict=True)]
+        routed_name = re.compile("|".join([rf"{OWN}\.", *stems]))
         found = {
             name: Lazy(partial(self.reader.piece, name))
             for name in self.reader.shapes
-            if not ((match := LAYER.match(name)) and name.startswith(stems, match.end()))
+            if not ((match := LAYER.match(name)) and routed_name.match(name, match.end()))
         }
         if not self._schemes:
             return found

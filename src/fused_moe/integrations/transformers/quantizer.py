@@ -1,6 +1,7 @@
 """The quantiser that transformers calls while it loads, saves and trains a model with packed experts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,7 +77,8 @@ class PackedQuantizer(HfQuantizer):
                 state[name] = load_offloaded_parameter(model, name) if tensor.is_meta else tensor
         layers = {layer_index(name): _take_experts(state, name, block) for name, block in blocks.items()}
         family, state = next(iter(blocks.values()))._family, released_names(model, state)
-        writer, places = ExpertWriter(family, layers.values()), prefixes("the model", family, state)
+        places = prefixes("the model", family, state)
+        writer = ExpertWriter(_as_saved(family, places[min(layers)], state), layers.values())
         for index, experts in layers.items():
             state.update(writer.tensors(index, places[index], experts))
         # Only its own conversions show whether transformers stores this model's experts one by one.
@@ -112,6 +114,15 @@ def layer_index(block: str) -> int:
     if (match := LAYER.match(f"{block}.")) is None:
         raise ValueError(f"{block} is in no decoder layer of the language model")
     return int(match[1])
+
+
+def _as_saved(family: Family, prefix: str, state: Mapping[str, Tensor]) -> Family:
+    """transformers lacks the renamings of some language models, and the experts must match the rest."""
+    disk, memory = (
+        sum(prefix + name in state for name in layout.in_layer({}).values())
+        for layout in (family.disk, family.memory)
+    )
+    return family if disk >= memory else replace(family, disk=family.memory)
 
 
 def _take_experts(state: dict[str, Tensor], name: str, block: Any) -> Experts:
