@@ -221,7 +221,8 @@ def _count_spans(job: Job, chunk: Chunk, own: tl.tensor) -> tl.tuple:
     totals = earlier
     start, end = 0, spans(job, chunk)
     while start < end:
-        first, loaded = tl.arange(0, STEP)[:, None] + start, ()
+        first = tl.arange(0, STEP)[:, None] + start
+        loaded: tl.tuple = ()
         for part in tl.static_range(PARTS):
             span = first + part * STEP
             loaded += (tl.load(job.scratch.counts + span * E + experts, (span < end) & (experts < E), 0),)

@@ -79,7 +79,7 @@ def _sum_choices(
     tokens, slices = start + rows // PADDED, rows % PADDED
     mask = (tokens < chunk.live) & (slices < SLICES) & (columns < H)
     partial = job.scratch.partial + tokens.to(tl.int64) * (K * SLICES * H) + slices * H + columns
-    loaded = ()
+    loaded: tl.tuple = ()
     for choice in tl.static_range(K):
         filled = mask
         if job.layer.masked:

@@ -1,5 +1,8 @@
 """The only K loop: gathered token rows times one or two weight matrices."""
 
+# A `Matrix` here may be a `Packed` or a `Transposed`, and Triton cannot compile a union.
+# mypy: disable-error-code="attr-defined"
+
 import triton
 import triton.language as tl
 

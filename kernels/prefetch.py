@@ -51,9 +51,8 @@ def rows(job: Job, matrix: Matrix, block: Block, LIMIT: tl.constexpr) -> None:
         SIZE: tl.constexpr = matrix.ptr.dtype.element_ty.primitive_bitwidth // 8
         STRIP: tl.constexpr = 16 if matrix.ptr.dtype.element_ty.is_int32() else 1
         LINES: tl.constexpr = block.n // STRIP
-        BYTES: tl.constexpr = (
-            block.inner * SIZE if STRIP == 1 else triton.cdiv(block.inner, 64) * 128 * matrix.code_bits
-        )
+        BITS: tl.constexpr = 0 if STRIP == 1 else matrix.code_bits  # type: ignore[attr-defined]  # of a Packed
+        BYTES: tl.constexpr = block.inner * SIZE if STRIP == 1 else triton.cdiv(block.inner, 64) * 128 * BITS
         first = tl.cast(block.row, tl.int64) // STRIP
         start = matrix.ptr + tl.cast(block.expert, tl.int64) * matrix.expert + first * matrix.row
         lines = tl.minimum(LINES, triton.cdiv(block.rows, STRIP) - first).to(tl.int32)

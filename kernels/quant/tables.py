@@ -48,7 +48,8 @@ def integers(words: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
     A selector's top bit makes `prmt` give the byte's sign, here 0. So each half of the table gives 0 for the
     other's codes, and a subtraction joins them.
     """
-    flipped, pairs = words ^ 0x88888888, ()
+    flipped = words ^ 0x88888888
+    pairs: tl.tuple = ()
     for half in tl.static_range(2):
         below = _pick(_bytes(TABLE, SIZES, 0), words >> 16 * half)
         above = _pick(_bytes(TABLE, SIZES, 8), flipped >> 16 * half)
@@ -60,7 +61,8 @@ def integers(words: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
 @triton.jit
 def floats(words: tl.tensor, TABLE: tl.constexpr, BITS: tl.constexpr, ROW: tl.constexpr) -> tl.tuple:
     """The four pairs of each word. Each value's 16 bits come from that row of the table and the next."""
-    within, pairs, zero = words & 0x77777777, (), tl.zeros_like(words)
+    within, zero = words & 0x77777777, tl.zeros_like(words)
+    pairs: tl.tuple = ()
     between = (words >> 1) & 0x44444444 | 0x32103210  # each code's top bit chooses a half of the table
     for half in tl.static_range(2):
         low = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, ROW)

@@ -11,12 +11,11 @@ from fused_moe.bench import floor, peer_weights, results, weights
 from fused_moe.bench.workload import Workload, WrongOutput
 from fused_moe.cli import main as cli
 from fused_moe.config import tables
-from fused_moe.config.config import CARDS
+from fused_moe.config.config import CARDS, INTERPRETER
 from fused_moe.config.heuristics import heuristic
 from fused_moe.core.shapes import FORMATS
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import unpack
-from fused_moe.runtime.registry import INTERPRETER
 from fused_moe.tuning import neighbours
 from tests.support import oracle
 

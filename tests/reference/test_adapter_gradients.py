@@ -20,12 +20,12 @@ def through_merged_weights(layer, x, adapters):
     rest = {
         name: t.float() if t.is_floating_point() else t
         for name, t in layer.tensors.items()
-        if name in fused_moe.core.spec.PARAMETERS and "_lora_" not in name
+        if name in fused_moe.core.roles.PARAMETERS and "_lora_" not in name
     }
     options, y = fused_moe.dequantize(layer).options, 0
     for slot in adapters.unique().tolist():
         matrices = {name: matrix.float() for name, matrix in adapted.merged(layer, slot).items()}
-        plain = fused_moe.runtime.ops.run_layer({"x": x.float(), **rest, **matrices}, options.to_json())[0]
+        plain = fused_moe.runtime.dispatch.run(options, {"x": x.float(), **rest, **matrices})[0]
         y = y + plain * (adapters == slot)[:, None]
     return y
 

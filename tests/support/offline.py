@@ -14,7 +14,8 @@ from fused_moe.config.resolve import pin
 from fused_moe.core import pairing
 from fused_moe.core.call import flatten
 from fused_moe.core.options import Options
-from fused_moe.core.spec import FACTORS, MATRICES, RANKS, describe, matrix_of
+from fused_moe.core.roles import FACTORS, MATRICES, RANKS
+from fused_moe.core.spec import describe, matrix_of
 from fused_moe.formats.packed import Packed, format_of, planes_of
 from fused_moe.runtime import offline as compiled
 from fused_moe.runtime import registry

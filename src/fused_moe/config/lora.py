@@ -3,7 +3,8 @@
 import math
 
 from fused_moe.config.config import Config, Tile, power_of_two, shared_bytes, step
-from fused_moe.core.spec import PARAMETERS, Spec
+from fused_moe.core.roles import PARAMETERS
+from fused_moe.core.spec import Spec
 
 _ALIGNMENT = 16  # columns
 

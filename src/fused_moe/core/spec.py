@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_choice
 from fused_moe.core.options import MASKS, Options, options_with
-from fused_moe.core.roles import (  # noqa: F401
-    ADAPTERS,
+from fused_moe.core.roles import (
     BANKS,
     FACTORS,
     INPUTS,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_moe.checks import require
 from fused_moe.core.options import Options
-from fused_moe.core.spec import PLANE_NAMES
+from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, pack
 from fused_moe.formats.plain import Grid, Quantized
 

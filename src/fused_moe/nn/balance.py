@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.options import SCORES
 from fused_moe.core.spec import INTEGERS
-from fused_moe.reference.layer import LOG_SCORES
+from fused_moe.reference.routing import LOG_SCORES
 from fused_moe.runtime import compat
 
 

@@ -12,11 +12,12 @@ from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core import pairing
 from fused_moe.core.call import Call, Matrix, example_call, flatten, implied_dtype, inputs_of
 from fused_moe.core.options import CONTROLS, KEYWORDS, Activation, Options
+from fused_moe.core.origin import Origin
 from fused_moe.core.roles import ADAPTERS, EXACT, HELD, MATRICES, PARAMETERS, PLANE_NAMES
 from fused_moe.core.spec import FLOATS, Spec, matrix_of
 from fused_moe.formats.packed import Packed
 from fused_moe.nn import attributes, initialization, packing
-from fused_moe.nn.lora import Adaptable, Origin
+from fused_moe.nn.lora import Adaptable
 from fused_moe.runtime.explain import explain
 
 

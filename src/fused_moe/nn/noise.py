@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fused_moe.checks import require
 from fused_moe.core.call import inputs_of
 from fused_moe.nn.moe import MoE
-from fused_moe.reference import layer as reference
+from fused_moe.reference import routing
 from fused_moe.reference.products import exact_linear
 
 
@@ -48,10 +48,10 @@ class NoisyTopK(nn.Module):
         require(x.shape[-1:] == (spec.shape.hidden,), f"x must be [..., {spec.shape.hidden}]")
         tensors |= inputs_of(x, adapters=adapters)
         if valid is not None:  # NaN in the padding would reach the router's gradient
-            x = x.masked_fill(reference.is_padding(x, valid), 0)
+            x = x.masked_fill(routing.is_padding(x, valid), 0)
         with torch.autocast(x.device.type, enabled=False):
-            normed = x if spec.options.norm is None else reference.normalize(spec, {**tensors, "x": x})
-            logits = reference.logits_of(spec, normed, tensors)
+            normed = x if spec.options.norm is None else routing.normalize(spec, {**tensors, "x": x})
+            logits = routing.logits_of(spec, normed, tensors)
             noise = torch.randn_like(logits) * self.std
             if self.noise_router is not None:
                 noise = noise * F.softplus(exact_linear(normed, self.noise_router))

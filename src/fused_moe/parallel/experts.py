@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_moe.checkpoints.sources import Source
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
 from fused_moe.core.call import Call, example_inputs, inputs_of
+from fused_moe.core.files import Source
 from fused_moe.core.options import Options, options_with
 from fused_moe.core.roles import Stage
 from fused_moe.nn import io
@@ -22,7 +22,7 @@ from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import Placement, load_placements
 from fused_moe.parallel.state import Split
-from fused_moe.reference.controls import room_for
+from fused_moe.reference.routing import room_for
 from fused_moe.runtime.dispatch import run
 
 PlacementLike = Placement | str | os.PathLike[str] | None

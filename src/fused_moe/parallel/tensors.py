@@ -20,7 +20,7 @@ from fused_moe.parallel.exchange import Group
 from fused_moe.parallel.layouts import Layout
 from fused_moe.parallel.placement import even_slots
 from fused_moe.parallel.state import Split
-from fused_moe.reference.layer import is_padding
+from fused_moe.reference.routing import is_padding
 
 # The tensors that have the experts' width or the shared expert's: which one, and as which dimension.
 _SLICED = {name: sliced for name in PARAMETERS if (sliced := ROLES[name].sliced)}

@@ -8,18 +8,7 @@ from torch import Tensor
 from fused_moe.core.roles import INPUTS, ROUTED, SAVED, SHARED
 from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.reference import routing
-from fused_moe.reference.experts import Batch, activate, add_rows, batches, routed_experts, shared_expert  # noqa: F401
-from fused_moe.reference.routing import (  # noqa: F401
-    LOG_SCORES,
-    given_ids,
-    is_padding,
-    local_ids,
-    logits_of,
-    normalize,
-    router_product,
-    slot_mask,
-    weigh,
-)
+from fused_moe.reference.experts import routed_experts, shared_expert
 
 _CHUNK_BYTES = 1 << 28  # roughly, of the temporaries of one chunk of tokens
 

@@ -20,7 +20,8 @@ from fused_moe.config.config import (
     strip,
 )
 from fused_moe.config.resolve import adapt
-from fused_moe.core.spec import FACTORS, INPUTS, PARAMETERS, Spec, Tensors, matrix_of
+from fused_moe.core.roles import FACTORS, INPUTS, PARAMETERS
+from fused_moe.core.spec import Spec, Tensors, matrix_of
 from fused_moe.formats.packed import GRIDS, PLANES, Packed
 from fused_moe.kernels import bundles
 from fused_moe.kernels.quant import tables
@@ -242,7 +243,7 @@ def matrix_bundle(matrix: Tensor | Packed, axes: str, step: Step = _NO_STEP) -> 
 
 
 def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
-    expert, row, col, *_ = (*(() if axes[0] == "E" else (0,)), *tensor.stride(), 0)
+    expert, row, col, *_ = [0] * (axes[0] != "E") + [*tensor.stride(), 0]
     strides = {"expert": expert, "row": row, "col": col}
     aligned = operands.is_aligned(tensor)
     return fill(bundles.Matrix, step, ptr=tensor, **strides, aligned=aligned, step=step.columns, code=0)

@@ -10,7 +10,7 @@ from fused_moe.core.call import Call
 from fused_moe.core.options import Options
 from fused_moe.core.roles import FACTORS, MATRICES, ROUTERS
 from fused_moe.core.spec import FLOATS, is_reduced
-from fused_moe.reference import layer as reference
+from fused_moe.reference import routing
 from fused_moe.runtime.dispatch import run
 
 
@@ -33,7 +33,7 @@ def cast_call(call: Call, device: str) -> list[Tensor]:
         results = dict(zip(outputs, run(options, named, outputs), strict=True))
         results |= {name: result.to(x.dtype) for name, result in results.items() if result.dtype == dtype}
         if residual is not None:
-            kept = x.masked_fill(reference.is_padding(x, named["valid"]), 0) if "valid" in named else x
+            kept = x.masked_fill(routing.is_padding(x, named["valid"]), 0) if "valid" in named else x
             results["y"] = kept.add(results["y"], alpha=residual)
         return list(results.values())
 

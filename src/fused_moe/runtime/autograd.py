@@ -76,8 +76,7 @@ class _Layer(torch.autograd.Function):
 def _plain_autograd(device: torch.device) -> Iterator[None]:
     """An op may be entered with autograd switched off in the dispatcher, or with autocast on."""
     with (
-        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
+        torch.inference_mode(False),  # which switches autograd back on
         torch.autocast(device.type, enabled=False),
         torch.no_grad(),
     ):

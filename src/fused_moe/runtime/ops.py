@@ -130,9 +130,3 @@ _define(
     f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
 )
 _implement("layer", _layer, list)
-
-
-def run_layer(tensors: dict[str, Tensor | None], options: str, outputs: str = "y") -> list[Tensor]:
-    """The earlier form of `dispatch.run`."""
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    return torch.ops.fused_moe.layer.default(list(present.values()), " ".join(present), options, outputs)

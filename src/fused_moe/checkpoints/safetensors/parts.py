@@ -27,8 +27,15 @@ _PARTS = {
     **{f"weight.quant_state.bitsandbytes__{kind}": "state" for kind in ("nf4", "fp4")},
 }
 # The config gives the shape, and activations are scaled by their own values, not by a calibration's.
-_UNUSED = ("weight_shape", "input_scale", "input_global_scale", "input_zero_point", "activation_scale")
-_UNUSED += ("q_perm",)  # it follows from q_invperm
+# q_perm follows from q_invperm.
+_UNUSED = (
+    "weight_shape",
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "activation_scale",
+    "q_perm",
+)
 
 
 def find_parts(name: str, present: Container[str], reserved: Container[str]) -> dict[str, str]:
