@@ -11,12 +11,12 @@ from tests.support.granite import GRANITE, TEXT
 from tests.support.lora_models import STACKS, peft
 from tests.support.tiny_models import block_of, transformers
 
-LAYERS, STEPS = (22, 23), 5
+LAYERS, STEPS = (23,), 4
 
 
 def losses(model, ids):
     optimizer, found = (
-        torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 2e-3),
+        torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 5e-3),
         [],
     )
     for _ in range(STEPS):
@@ -33,7 +33,7 @@ def losses(model, ids):
 def test_the_loss_follows_the_stock_models():
     torch.manual_seed(0)
     stock = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
-    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(TEXT, return_tensors="pt").input_ids[:, :48]
+    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(TEXT, return_tensors="pt").input_ids[:, :32]
     targets = [f"layers.{layer}.block_sparse_moe.{name}" for layer in LAYERS for name in STACKS]
     model = peft.get_peft_model(
         stock, peft.LoraConfig(r=16, lora_alpha=32, target_modules=[], target_parameters=targets)

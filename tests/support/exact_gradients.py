@@ -178,7 +178,8 @@ class Problem:
     def check(self, found=None):
         """Each expert's gradient is judged by itself, so that a wrong one cannot hide among the others."""
         found = self.gradients() if found is None else found
-        tolerance, errors = 2 * cases.TOLERANCE[self.call["x"].dtype], {}
+        # In fp32 the router's gradient can be a small difference of large terms.
+        tolerance, errors = max(2 * cases.TOLERANCE[self.call["x"].dtype], 2e-4), {}
         for name, expected in self.expected().items():
             assert found[name].dtype == self.leaves[name].dtype, name
             actual, expected = (
