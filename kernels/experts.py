@@ -116,7 +116,7 @@ def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, ta
     if job.tiling.prefetch and job.tiling.few_tokens == 1:  # with more tokens the memory is busy anyway
         prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), prefetch.HEAD)
     slots = adapters.choose(job, chunk, bank.down_adapter, task.pairs // bank.choices, task.live)
-    weights: tl.tensor = 1.0 if job.layer.weight_on_input else task.weights
+    weights = tl.full((), 1.0, tl.float32) if job.layer.weight_on_input else task.weights
     if SHARED and job.layer.shared_router is not None:
         sync.wait(chunk.counters + sync.SHARED_SCORED, logits.shared_items(job, chunk))
         weights = tl.sigmoid(tl.load(job.scratch.shared_logits + task.pairs, task.live, 0))
