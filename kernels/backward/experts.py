@@ -153,7 +153,8 @@ def _through_activation(
     """Returns the sum for the routing weights. A whole tile would spill, so it goes in pieces."""
     pieces = _pieces(d_intermediate, job.tiling.threads)
     N: tl.constexpr = pieces[0].shape[1]
-    total, saved = tl.zeros(task.pairs.shape, tl.float32), ()
+    total = tl.zeros(task.pairs.shape, tl.float32)
+    saved: tl.tuple = ()
     for index in tl.static_range(min(AHEAD, len(pieces))):
         saved += (_load_saved(bank, task, task.row + index * N, N),)
     for index in tl.static_range(len(pieces)):

@@ -93,7 +93,7 @@ def _pick(EIGHT: tl.constexpr, selectors: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_a_register(VALUE: tl.constexpr) -> tl.tensor:
-    """VALUE plus a zero that depends on the lane. ptxas would copy a constant into a register for each use."""
+    """VALUE plus a zero that depends on the lane. ptxas would copy a constant to a register for each use."""
     value = tl.full((), VALUE, tl.uint32)
     if not INTERPRETED:
         ASM: tl.constexpr = """{.reg .u32 t;

@@ -99,7 +99,8 @@ def available(names: Sequence[str], device: torch.device) -> tuple[dict[str, str
             versions[name] = importlib.metadata.version(PEERS[name])
         except importlib.metadata.PackageNotFoundError as error:
             missing[name] = f"{error.name} is not installed"
-    if device.type != "cuda" and versions.pop("liger", None):
+    if device.type != "cuda" and "liger" in versions:
+        del versions["liger"]
         missing["liger"] = "it needs a GPU"
     return versions, missing
 

@@ -167,7 +167,7 @@ def _chunk(
     values = tensors | {name: saved[name] for name in ("logits", "normed") if name in saved}
     values.setdefault("normed", principal(tensors))
     # `d` has the gradients of what one step hands to the next.
-    d = {name: seeds[name] for name in ("logits", "normed", "weights") if name in seeds}
+    d: Named = {name: seeds[name] for name in ("logits", "normed", "weights") if name in seeds}
     found: Named = {}
     if "y" in seeds or "activations" in seeds:
         d_sum = seeds["y"] if "y" in seeds else torch.zeros_like(tensors["x"])

@@ -213,7 +213,7 @@ class _Bank:
         intermediate = _rows(both[: self.pairs * width].view(-1, width)) if keeps else None
         self.partial = both if "x" in found else None
 
-        d_both, joined = self._buffer(len(firsts) * width), self.routed and self.request.joined
+        d_both, joined = self._buffer(len(firsts) * width), self.request.joined if self.routed else ()
         halves = [d_both[:, slice(*each)] for each in joined] if joined else d_both.split(width, 1)
         d_products = dict(zip(firsts, map(_rows, halves), strict=True))
         interleaved = bool(joined) and joined[0] == (0, None, 2)

@@ -79,7 +79,7 @@ class Interpreted(Launch):
     def empty(self, like: Tensor) -> Tensor:
         """Full of NaN or -1, so that what is left unwritten shows."""
         tensor = super().empty(like)
-        tensor.untyped_storage().fill_(255)
+        tensor.untyped_storage().fill_(255)  # type: ignore[attr-defined]
         return tensor
 
     def run(self, tensors: Tensors, found: Tensors, memory: Tensor) -> None:
