@@ -85,19 +85,8 @@ def _look_up(
 
 @triton.jit
 def _pick(EIGHT: tl.constexpr, selectors: tl.tensor) -> tl.tensor:
-    low = tl.zeros_like(selectors) + _in_a_register(EIGHT % 2**32)
+    low = tl.full(selectors.shape, EIGHT % 2**32, tl.uint32)
     return _permute(low, tl.full(selectors.shape, EIGHT // 2**32, tl.uint32), selectors)
-
-
-@triton.jit
-def _in_a_register(VALUE: tl.constexpr) -> tl.tensor:
-    """VALUE plus a zero that depends on the lane. ptxas would copy a constant to a register at each use."""
-    value = tl.full((), VALUE, tl.uint32)
-    if not INTERPRETED:
-        ASM: tl.constexpr = """{.reg .u32 t;
-            mov.u32 t, %laneid; mad.lo.u32 t, t, t, t; and.b32 t, t, 1; add.u32 $0, t, $1;}"""
-        value = tl.inline_asm_elementwise(ASM, "=r,r", [value], tl.uint32, True, 1)
-    return value
 
 
 @triton.jit

@@ -278,6 +278,30 @@ def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
         assert count(loop, "I2F") <= weights / 4
 
 
+# The same bound with 8 tokens, for the codes that are folded or looked up.
+NARROW = {
+    "int3 128": 2.7,
+    "Q3_K": 3.6,
+    "2 to 4 bits": 3.0,
+    "2 to 5 bits": 4.3,
+    "IQ2_XXS": 4.2,
+    "IQ4_XS": 4.8,
+    "nf4": 5.0,
+}
+
+
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(name, marks=() if name == "IQ2_XXS" else slow) for name in NARROW]
+)
+def test_narrow_codes_and_tables_are_decoded_in_registers(audit, scheme):
+    report = audit("h100", QWEN, 8, scheme)
+    config, loops = report["config"], report["loops"][-2:]
+    assert report["resources"].resident >= config.programs and report["resources"].stack <= 320
+    for loop in loops:
+        assert count(loop, "") <= NARROW[scheme] * 64 * count(loop, "HMMA") / config.rows
+        assert count(loop, r"STS|SHFL|MEMBAR|LDG\b|F2F\b") == 0 and count(loop, "STL|LDL") <= 2
+
+
 @pytest.mark.parametrize("tokens", [16, 256, pytest.param(8192, marks=slow)])
 @pytest.mark.parametrize(("format", "product"), [("e4m3-a8", "QGMMA"), ("int8-a8", "IGMMA")])
 def test_quantized_activations_reach_the_8_bit_tensor_cores(audit, format, product, tokens):
