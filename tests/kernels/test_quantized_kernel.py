@@ -218,7 +218,8 @@ def test_the_gradient_of_x_passes_through_narrow_codes(kernel, names):
     x = torch.randn(2, 64, requires_grad=True)
     (actual,) = torch.autograd.grad(fused_moe.MoE(router, *matrices, 2)(x).square().sum(), x)
     with fused_moe.backend("torch"):
-        (expected,) = torch.autograd.grad(fused_moe.MoE(router, *map(floats, matrices), 2)(x).square().sum(), x)
+        y = fused_moe.MoE(router, *map(floats, matrices), 2)(x)
+        (expected,) = torch.autograd.grad(y.square().sum(), x)
     assert (actual - expected).norm() < 1e-4 * expected.norm()
 
 
