@@ -53,7 +53,7 @@ def integers(words: tl.tensor, TABLE: tl.constexpr) -> tl.tuple:
         below = _pick(_bytes(TABLE, SIZES, 0), words >> 16 * half)
         above = _pick(_bytes(TABLE, SIZES, 8), flipped >> 16 * half)
         four, zero = above + 0x80808080 - below, tl.zeros_like(words)
-        pairs += (_permute(four, zero, zero + 0x4140), _permute(four, zero, zero + 0x4342))
+        pairs += (_permute(four, zero, zero + 0x4140), _permute(four, zero, zero + 0x4342))  # type: ignore[assignment]
     return pairs
 
 
@@ -65,7 +65,7 @@ def floats(words: tl.tensor, TABLE: tl.constexpr, BITS: tl.constexpr, ROW: tl.co
     for half in tl.static_range(2):
         low = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, ROW)
         high = _look_up(within >> 16 * half, between >> 16 * half, TABLE, BITS, ROW + 1)
-        pairs += (_permute(low, high, zero + 0x5140), _permute(low, high, zero + 0x7362))
+        pairs += (_permute(low, high, zero + 0x5140), _permute(low, high, zero + 0x7362))  # type: ignore[assignment]
     return pairs
 
 
