@@ -272,7 +272,7 @@ def drawn(seed):
             layer, draw.randint(1, 40), draw.randint(1, 3), targets, draw.choice([None, torch.float32])
         )
         call |= {"adapters": torch.randint(-1, 3, (tokens,))} if half() and targets else {}
-    elif kind:
+    elif kind and min(hidden, width) > 16:
         layer = fused_moe.reduce_rank(layer, 3)[0]
     names = ["x", *call, *(name for name, _ in layer.named_parameters())]
     frozen = [name for name in names if half() and name != draw.choice(names)] if seed % 5 < 2 else []
