@@ -55,7 +55,7 @@ class Lazy:
 
 
 class _Layer(msgspec.Struct):
-    matrices: dict[str, saved._Matrix]
+    matrices: dict[str, saved.StoredMatrix]
     quantize_activations: bool
 
 
@@ -77,7 +77,7 @@ class ModelFiles:
     @property
     def reader(self) -> Reader:
         if self._reader is None:
-            files = loading._files_by_tensor(self.checkpoint)
+            files = loading.files_by_tensor(self.checkpoint)
             self._reader = Reader({name: self.checkpoint.path(file) for name, file in files.items()})
         return self._reader
 
@@ -98,7 +98,7 @@ class ModelFiles:
         tensors = {key: reader.piece(key).to(device, dtype, copy=True) for key in reader.shapes.keys() - held}
         for name, matrix in described.matrices.items():
             tensors[name] = stack(
-                saved._pieces(reader, name, matrix, range(count), device), count, device, matrix.sharing
+                saved.read_pieces(reader, name, matrix, range(count), device), count, device, matrix.sharing
             )
         return Experts(tensors, described.quantize_activations)
 
@@ -175,7 +175,7 @@ class ExpertWriter:
             name: each.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, each in floats.items()
         }
-        matrices = {name: saved._store(name, experts.tensors[name], stored) for name in experts.formats}
+        matrices = {name: saved.store_matrix(name, experts.tensors[name], stored) for name in experts.formats}
         self._layers[str(layer)] = _Layer(matrices, experts.quantize_activations)
         yield from ((f"{prefix}{OWN}.{name}", tensor) for name, tensor in stored.items())
 

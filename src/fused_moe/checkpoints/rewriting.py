@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_moe.checkpoints.model import Experts, ExpertWriter, ModelFiles
 from fused_moe.checkpoints.sources import CONFIG
 from fused_moe.checks import require
-from fused_moe.core.files import Source, _staging, local_path, writing
+from fused_moe.core.files import Source, local_path, staged, writing
 
 _SHARD_BYTES = 1 << 30  # of the tensors outside the experts
 _COMPANIONS = (
@@ -47,7 +47,7 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
         places.update(dict.fromkeys(tensors, file))
         sizes.append(sum(tensor.nbytes for tensor in tensors.values()))
 
-    with writing(out), _staging(folder.parent) as draft:
+    with writing(out), staged(folder.parent) as draft:
         draft.mkdir()
         (draft / CONFIG).touch()
         for index, experts in layers:

@@ -43,7 +43,7 @@ _E8M0 = torch.float8_e8m0fnu  # stored as uint8, which no other scale is
 _LAYER = Kind("saved layer", lambda path: "fused_moe_version" in (open_file(path).metadata() or {}))
 
 
-class _Matrix(msgspec.Struct, omit_defaults=True):
+class StoredMatrix(msgspec.Struct, omit_defaults=True):
     """What the metadata says of a quantised matrix."""
 
     code: str
@@ -93,7 +93,7 @@ def write(layer: LayerData, path: Source) -> None:
     storages, quantized = set(), {}
     for name, tensor in layer.tensors.items():
         if isinstance(tensor, Packed):
-            quantized[name] = _store(name, tensor, tensors)
+            quantized[name] = store_matrix(name, tensor, tensors)
             continue
         # safetensors refuses strided tensors, and tensors that share memory.
         tensor = tensor.detach().contiguous()
@@ -112,7 +112,7 @@ def write(layer: LayerData, path: Source) -> None:
         save_file(tensors, draft, metadata)
 
 
-def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> _Matrix:
+def store_matrix(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> StoredMatrix:
     """Add a quantised matrix to `tensors`, an expert at a time."""
     lead, format = matrices.shape[:-2], matrices.format
     if format.widths:
@@ -138,7 +138,9 @@ def _store(name: str, matrices: Packed, tensors: dict[str, Tensor]) -> _Matrix:
             tensors[key].view(-1, *part.shape)[expert // format.sharing(plane)] = part
     blocks = {key: (grid.rows, grid.cols) for key, grid in plain.grids.items()}
     sharing, ordered = (format.experts, format.outer_experts), bool(format.order)
-    return _Matrix(format.code, format.k, format.zero, blocks, sharing, format.table, format.widths, ordered)
+    return StoredMatrix(
+        format.code, format.k, format.zero, blocks, sharing, format.table, format.widths, ordered
+    )
 
 
 def read(path: Path, request: Request) -> LayerData:
@@ -152,7 +154,7 @@ def read(path: Path, request: Request) -> LayerData:
     try:
         options = Options.from_json(metadata["fused_moe_options"])
         origin = metadata.decoded("fused_moe_origin", Origin)
-        quantized = metadata.decoded("fused_moe_quantized", dict[str, _Matrix])
+        quantized = metadata.decoded("fused_moe_quantized", dict[str, StoredMatrix])
         own = _FLOATS[metadata.choice("fused_moe_dtype", _FLOATS)] if quantized else None
         outline: dict[str, Any] = {
             name: torch.empty(reader.shapes[name], dtype=reader.dtypes[name], device="meta") for name in names
@@ -167,14 +169,14 @@ def read(path: Path, request: Request) -> LayerData:
     layout, entries = Layout("", {name: name for name in PARAMETERS if name in outline}), {}
     for name in layout.names:
         if described := quantized.get(name):
-            pieces = partial(_pieces, reader, name, described)
+            pieces = partial(read_pieces, reader, name, described)
             entries[name] = Entry(name, pieces, quantized=True, sharing=described.sharing)
         else:
             entries |= reader.entries(layout, name, stored, spec.dtype, dtype)
     return LayerData(options, assemble(entries, subset, request.device), dtype, origin)
 
 
-def _outline(name: str, matrix: _Matrix, tensors: dict[str, Tensor]) -> Packed:
+def _outline(name: str, matrix: StoredMatrix, tensors: dict[str, Tensor]) -> Packed:
     """Take a matrix's tensors out of `tensors`, which have no memory, and check them."""
     require_choice("a quantised matrix", name, MATRICES)
     if widths := matrix.widths:  # for the checks, the first expert's stream stands for all
@@ -196,8 +198,8 @@ def _outline(name: str, matrix: _Matrix, tensors: dict[str, Tensor]) -> Packed:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _pieces(
-    reader: Reader, name: str, matrix: _Matrix, experts: Sequence[int], device: torch.device
+def read_pieces(
+    reader: Reader, name: str, matrix: StoredMatrix, experts: Sequence[int], device: torch.device
 ) -> Iterator[Quantized]:
     def part(key: str, index: int) -> Tensor:
         stacked = len(shape := reader.shapes[key]) > 2

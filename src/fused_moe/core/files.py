@@ -99,7 +99,7 @@ def writing(path: Source) -> Iterator[None]:
 def replacing(path: Source, kind: Kind | None = None) -> Iterator[Path]:
     """A draft to write. If the block succeeds, it takes the place and the permissions of `path`."""
     target = require_writable(path, kind)
-    with writing(path), _staging(target.parent) as draft:
+    with writing(path), staged(target.parent) as draft:
         with _drafting(draft, target):
             yield draft
         draft.replace(target)
@@ -112,7 +112,7 @@ def replace_together(folder: Path, contents: Mapping[str, bytes]) -> None:
     which leads to the old contents, and a single rename points `current` at the new ones. The symlinks then
     become plain files again.
     """
-    with writing(folder), _staging(folder) as new:
+    with writing(folder), staged(folder) as new:
         new.mkdir()
         for name, content in contents.items():
             with _drafting(new / name, folder / name):
@@ -162,7 +162,7 @@ def _drafting(draft: Path, target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def staged(folder: Path) -> Iterator[Path]:
     """A path for a draft. Those that killed saves left in `folder` go first, as they may fill the disk."""
     from filelock import FileLock
 

@@ -32,8 +32,7 @@ def register() -> None:
 
 
 def _register_in(counter: ModuleType) -> None:
-    binders = {"moe": ops._moe, "route": ops._route, "experts": ops._experts, "layer": ops._layer}
-    for name, bind in binders.items():
+    for name, bind in ops.BINDERS.items():
         counter.flop_registry[getattr(torch.ops.fused_moe, name)] = partial(_formula, bind)
 
 

@@ -130,3 +130,10 @@ _define(
     f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
 )
 _implement("layer", _layer, list)
+# For each op, what turns its arguments into those of `layer`
+BINDERS: dict[str, Callable[..., Encoded]] = {
+    "moe": _moe,
+    "route": _route,
+    "experts": _experts,
+    "layer": _layer,
+}

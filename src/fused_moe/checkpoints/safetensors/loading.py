@@ -50,7 +50,7 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
     options, shape = family.options(settings, block), family.shape(settings)
     family, outside = family.of_layer(settings, layer or 0, block)
     subset, schemes = choose(experts, shape.experts), read_schemes(checkpoint, settings)
-    files, layouts = _files_by_tensor(checkpoint), [family.disk, *family.others, family.memory]
+    files, layouts = files_by_tensor(checkpoint), [family.disk, *family.others, family.memory]
     marks = [each.in_layer({})[role].format(0) for each in layouts for role in ("router", "down")]
     prefix = find_layer(checkpoint.name, files, marks, layer)
     layouts += [layout.unfused() for layout in layouts]
@@ -85,7 +85,7 @@ def _model_dtype(settings: Settings) -> str:
     return dtype
 
 
-def _files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
+def files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
     # As in transformers, a single file wins over an index that an earlier save left behind.
     if single := checkpoint.optional(_SINGLE):
         return dict.fromkeys(open_file(single).keys(), _SINGLE)
