@@ -36,7 +36,7 @@ def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
     if shape.format:
         config = _quantized(config, card, shape, tokens, per_expert)
     elif _is_narrow(shape) and min(per_expert, 1) * shape.experts >= card.sms / 4:
-        config = _chained(config, per_expert)
+        config = _chained(config, card)
     # Every program polls every logit, which beyond this many costs more than the fence that it saves.
     config = replace(config, fma=config.few and tokens * max(shape.experts, routed) <= 512)
     if config.router_split == 1:
@@ -86,18 +86,18 @@ def _is_narrow(shape: Shape) -> bool:
     return 0 < shape.width <= 128 and shape.dtype != "float32"
 
 
-def _chained(config: Config, per_expert: float) -> Config:
+def _chained(config: Config, card: Card) -> Config:
     """One item takes a tile through all of a narrow expert. Weaving would add shuffles to each down block."""
-    config = replace(config, chained=True, woven=False, tma=False, ahead=False, warps=4, programs=2)
+    if config.rows > 64 and card.capability != 90:  # such tiles have been modelled on Hopper only
+        return config
+    config = replace(config, chained=True, woven=False)
     if config.few:  # there are few tiles, so each is cut in two
         return replace(config, gate_up=Tile(64, 128, 5), down=Tile(256, 64, 5), programs=1)
     if config.rows == 16:
         return replace(config, gate_up=Tile(128, 64, 3), down=Tile(128, 128, 3))
-    router = Tile(64, 64, 3) if per_expert > 32 else config.router
-    rows, tail = min(config.rows, 64), 32 * (per_expert > 32)
-    return replace(
-        config, rows=rows, tail=tail, gate_up=Tile(128, 32, 5), down=Tile(64, 128, 4), router=router
-    )
+    if config.rows <= 64:
+        return replace(config, gate_up=Tile(128, 32, 5), down=Tile(64, 128, 4))
+    return replace(config, down=Tile(128, 128, 4))
 
 
 def _short_down(shape: Shape) -> Tile | None:
@@ -150,9 +150,9 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert
         return _eight_bit(config, card, per_expert)
     config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
     if config.rows > 64 and narrow and card.capability == 90 and per_expert <= 64:
-        # Half the experts overflow such a tile, but by little. Three programs hide each other's decoding.
-        tiles = {"gate_up": Tile(64, 64, 5), "down": Tile(128, 64, 5), "router": Tile(64, 64, 3)}
-        return replace(config, rows=64, tail=16, warps=4, programs=3, ahead=False, **tiles)  # type: ignore[arg-type]
+        # Half the experts overflow such a tile, but by little. Two programs hide each other's decoding.
+        config = replace(config, rows=64, tail=16, warps=4, programs=2, ahead=False, router=Tile(64, 64, 3))
+        return replace(config, gate_up=Tile(64, 128, 4), down=Tile(128, 128, 3))
     if config.rows > 64:
         return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
     config = replace(config, tail=0, warps=4, programs=2)
