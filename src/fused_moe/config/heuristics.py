@@ -90,7 +90,7 @@ def _chained(config: Config, card: Card) -> Config:
     """One item takes a tile through all of a narrow expert. Weaving would add shuffles to each down block."""
     if config.rows > 64 and card.capability != 90:  # such tiles have been modelled on Hopper only
         return config
-    config = replace(config, chained=True, woven=False)
+    config = replace(config, chained=True, direct=False, woven=False)
     if config.few:  # there are few tiles, so each is cut in two
         return replace(config, gate_up=Tile(64, 128, 5), down=Tile(256, 64, 5), programs=1)
     if config.rows == 16:
