@@ -69,7 +69,8 @@ def test_the_kernel_runs_each_type(kind, kernel):
     hidden, width = (256, 256) if BLOCK_TYPES[kind].values == 256 else (192, 64)
     sizes = (width, hidden), (width, hidden), (hidden, width)
     experts = [[modest(kind, *size) for _ in range(2)] for size in sizes]
-    router, x = torch.randn(2, hidden).half(), torch.randn(2, hidden).half()
+    gain = experts[0][0].dequantize().norm(dim=1).mean()  # the smallest types would give fp16 subnormals
+    router, x = torch.randn(2, hidden).half(), (torch.randn(2, hidden) / gain).half()
     actual = fused_moe.MoE(router, *(stack(each, 2, x.device) for each in experts), 1)(x)
     dense = (torch.stack([matrix.dequantize() for matrix in each]) for each in experts)
     with fused_moe.backend("torch"):

@@ -289,7 +289,7 @@ def test_fused_experts_train_compile_copy_and_are_recorded(compile_whole):
         torch.testing.assert_close(ours.grad, theirs.grad)
     x, experts = torch.randn(1, 4, HIDDEN), block_of(model).experts
     assert error(compile_whole(block_of(model))(x), block_of(stock)(x)) < 1e-5
-    with Ops() as ops:
+    with Ops() as ops, torch.no_grad():
         experts(x[0], torch.tensor([[0, 1]] * 4), torch.rand(4, 2))
     assert decode(*ops.last_arguments).describe() == experts.example_calls(4)[0].describe()
     with Recorder(model) as ours, Recorder(stock) as theirs:
@@ -317,7 +317,7 @@ def test_a_hashed_block_trains_compiles_and_takes_an_adapter_on_its_router(compi
     )
     assert error(ours, theirs) < 1e-5
     assert error(*(torch.autograd.grad(each.square().sum(), x)[0] for each in (ours, theirs))) < 1e-4
-    with Ops() as ops:
+    with Ops() as ops, torch.no_grad():
         block_of(model, 0)(x[0], IDS[0])
     assert decode(*ops.last_arguments).describe() == block_of(model, 0).example_calls(8)[0].describe()
     stock = wrap(stock, target_parameters=["mlp.gate.weight"])

@@ -1,6 +1,5 @@
-"""The model routes, and one launch runs its experts: `experts_implementation`, and `patch`'s second way."""
+"""How one launch stands in for a transformers experts module, whose model does the routing."""
 
-import gc
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +16,13 @@ from fused_moe.integrations.transformers.probe import check_experts, identify
 from fused_moe.integrations.transformers.snapshot import (
     FUNCTIONS,
     Snapshot,
-    check_global_hooks,
     check_implementation,
     is_overridden,
     study,
     weight_of,
 )
-from fused_moe.runtime.dispatch import run
 
 _TENSORS = tuple(f"{role}_proj{end}" for role in ("gate_up", "up", "down") for end in ("", "_bias", SCALES))
-# An older torch.compile cannot pass a module to a function such as `_update_plan`.
-_ONLY_CONSTANTS = torch.__version__ < "2.13"
 
 
 @dataclass(frozen=True)
@@ -62,39 +57,8 @@ class ExpertsPlan:
         return {"x": x.to(self.dtype or tensors["down"].dtype), "ids": ids, "weights": weights, **tensors}
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """What `experts_implementation="fused_moe"` calls."""
-    check_global_hooks()
-    by_id = _ONLY_CONSTANTS and torch.compiler.is_compiling()
-    if refusal := _update_plan(id(module) if by_id else module, top_k_index.shape[-1]):
-        raise ValueError(f"{refusal}; choose another experts_implementation")
-    plan = module._fused_moe_plan
-    if torch.compiler.is_compiling():
-        plan.problem(module)  # reading the same state makes the graph depend on it
-    inputs = plan.inputs(module, hidden_states, top_k_index, top_k_weights)
-    return run(plan.options, inputs)[0].to(hidden_states.dtype)
-
-
-@torch.compiler.assume_constant_result
-def _update_plan(module: Any, top_k: int) -> str | None:
-    """Study the module once, and again when it has changed. Returns why it cannot run, if so."""
-    if isinstance(module, int):  # only while compiling, so the search may be slow
-        module = next(each for each in gc.get_objects() if id(each) == module)
-    plan = vars(module).get("_fused_moe_plan")
-    if plan is not None and plan.options.top_k == top_k and plan.problem(module) is None:
-        return None
-    try:
-        plan = _study(module, top_k)
-    except ValueError as error:
-        return str(error)
-    # Whatever has become of the module's `forward`, it is what calls us.
-    methods = tuple(method for method in plan.experts.methods if method[0] != "forward")
-    module._fused_moe_plan = plan = replace(plan, experts=replace(plan.experts, methods=methods))
-    return plan.problem(module)  # type: ignore[no-any-return]
-
-
-@torch.compiler.disable
-def _study(module: Any, top_k: int) -> ExpertsPlan:
+def study_experts(module: Any, top_k: int) -> ExpertsPlan:
+    """What the module computes, or a ValueError that names what one launch would not."""
     kind = type(module)
     experts = study(module, kind.__name__, kind, (*_TENSORS, *FP8_SETTINGS), called=True)
     children = tuple(
@@ -118,7 +82,7 @@ def plan_experts(module: Any, top_k: int) -> ExpertsPlan:
     require(kind.__module__.startswith("transformers."), f"{kind.__module__}.{name} is not transformers' own")
     require("down_proj" in module._parameters, f"{name} does not stack its experts' matrices in a down_proj")
     require(not is_overridden(module, "forward"), f"{name} has had its forward replaced")
-    plan = _study(module, top_k)
+    plan = study_experts(module, top_k)
     if problem := plan.problem(module):
         raise ValueError(problem)
     check_implementation(module)

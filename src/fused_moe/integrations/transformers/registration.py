@@ -11,7 +11,7 @@ def register() -> None:
 
 
 def _register_in(registry: ModuleType) -> None:
-    from fused_moe.integrations.transformers.experts import experts_forward
+    from fused_moe.integrations.transformers.implementation import experts_forward
 
     # A version of transformers without this registry must still import.
     if (interface := getattr(registry, "ExpertsInterface", None)) is not None:
