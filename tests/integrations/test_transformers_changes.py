@@ -290,7 +290,7 @@ def test_the_experts_implementation_obeys(name, compiled, monkeypatch, compile_b
 
 
 def test_the_experts_implementation_compiles_where_torch_passes_only_constants(monkeypatch, compile_block):
-    monkeypatch.setattr("fused_moe.integrations.transformers.experts._ONLY_CONSTANTS", True)
+    monkeypatch.setattr("fused_moe.integrations.transformers.implementation._ONLY_CONSTANTS", True)
     block, stock, x = experts_only("fused_moe"), experts_only("batched_mm"), tokens()
     assert error(first(compile_block(block, fullgraph=True)(x)), first(stock(x))) < 1e-5
 
