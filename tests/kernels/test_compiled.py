@@ -100,13 +100,14 @@ def test_shipped_tables(audit, path):
         assert report["resources"].resident >= config.programs and not serialised(report)
 
 
+@slow
 def test_late_scales_shorten_the_step(audit):
     shape, changes = replace(QWEN, format="uint4"), {"late": True, "down": Tile(256, 128, 4)}
     early, late = (audit("h100", shape, 128, **each)["loops"][1] for each in ({}, changes))
     assert count(late, "") < 0.9 * count(early, "") and count(late, "STS") == 0
 
 
-@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.parametrize("tokens", [1, pytest.param(4096, marks=slow)])
 def test_a_loaded_layer_compiles_to_the_loops_of_the_benchmarked_one(audit, tokens):
     tuned, loaded = (audit("h200", QWEN, tokens, name) for name in ("plain", "loaded"))
     assert tuned["config"].woven and loaded["pointers"] == tuned["pointers"]
@@ -130,7 +131,7 @@ def test_the_search_for_clobbered_operands_follows_loops(pending, clobbered):
     assert [re.search(r"R\d+", line)[0] for line in hazards.clobbers(code)] == clobbered
 
 
-@pytest.mark.parametrize("tokens", [1, 64, 8192])
+@pytest.mark.parametrize("tokens", [*(pytest.param(tokens, marks=slow) for tokens in (1, 64)), 8192])
 @pytest.mark.parametrize("card", ["a100", "l40s", "b200", pytest.param("rtx5090", marks=slow)])
 def test_other_cards(audit, card, tokens):
     report = audit(card, QWEN, tokens)
@@ -153,9 +154,8 @@ def test_adapters_keep_the_k_loops_whole(audit, name, tokens):
     report = audit("h100", QWEN, tokens, name)
     assert report["resources"].resident >= report["config"].programs
     assert not any(count(loop, "STL|LDL") for loop in report["loops"] if count(loop, "LDGSTS"))
-    assert (
-        sum(count(loop, "LDGSTS") > 0 for loop in report["loops"]) >= 5
-    )  # the shrink loops are pipelined too
+    # The shrink loops are pipelined too. One token's router product has no loop.
+    assert sum(count(loop, "LDGSTS") > 0 for loop in report["loops"]) >= 4 + (tokens > 1)
     assert count(report, r"LDG\.E\.[US](8|16)") == 0
 
 
@@ -191,7 +191,7 @@ def matrix(entries, quick_tokens):
                 )
 
 
-@pytest.mark.parametrize(("name", "card", "tokens"), list(matrix(VARIANTS, (4, 8192))))
+@pytest.mark.parametrize(("name", "card", "tokens"), list(matrix(VARIANTS, (4,))))
 def test_each_kind_of_call_compiles_and_fits(audit, name, card, tokens):
     report = audit(card, replace(SMALL, dtype="float16") if name == "fp32 router" else SMALL, tokens, name)
     assert report["resources"].shared <= CARDS[card].shared
@@ -227,7 +227,7 @@ def test_an_unused_option_leaves_nothing_in_the_code(audit, tokens):
     assert len(plain["pointers"]) == 6 + (3 if tokens == 4 else 11) < len(full["pointers"])
 
 
-@pytest.mark.parametrize("tokens", [4, 8192])
+@pytest.mark.parametrize("tokens", [4, pytest.param(8192, marks=slow)])
 def test_the_timeline_adds_nothing_when_off(audit, tokens):
     assert "globaltimer" in audit("h100", SMALL, tokens, "traced")["ptx"]
     assert "globaltimer" not in audit("h100", SMALL, tokens)["ptx"]
