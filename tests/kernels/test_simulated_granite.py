@@ -1,7 +1,7 @@
 """From a checkpoint to the PTX of an H200: a loaded layer runs the config of its table, and is right."""
 
 import json
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from unittest import mock
 
 import pytest
@@ -65,7 +65,7 @@ def check(layer, checkpoint, x):
 
     (run,), named = gpu.runs, entry(len(x))
     assert run.code.metadata.target.arch == 90 and run.programs <= H200.sms * named.programs
-    expected = dict(zip(vars(named), astuple(named), strict=True))
+    expected = {field.name: value for field, value in zip(fields(named), astuple(named), strict=True)}
     wrong = {name: ran for name, ran in compiled_config(run).items() if ran != expected[name]}
     assert not wrong, f"the kernel has {wrong}, and the table {named}"
 
