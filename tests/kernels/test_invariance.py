@@ -8,7 +8,7 @@ import torch
 
 import fused_moe
 from fused_moe import MoE, Norm, Shared
-from fused_moe.config.config import BUCKETS, CARDS, check
+from fused_moe.config.config import BUCKETS, CARDS, bucket, check
 from fused_moe.config.heuristics import heuristic
 from fused_moe.config.resolve import pin
 from fused_moe.core.spec import Shape
@@ -50,7 +50,7 @@ def as_on_an_h100(kernel, monkeypatch):
         return interpreter.TensorHandle(total, sums.dtype.scalar)
 
     def pick(_, shape, tokens, invariant, routed):
-        config = replace(heuristic(CARDS["h100"], shape, registry.bucket(tokens), routed), tma=False)
+        config = replace(heuristic(CARDS["h100"], shape, bucket(tokens), routed), tma=False)
         return pin(config, CARDS["h100"], shape) if invariant else config, "heuristic"
 
     monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", dot)

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -154,7 +154,7 @@ def parse_config(values: object) -> Config:
         given = {name: value for name, value in given.items() if name not in RETIRED}
         for name in given:  # msgspec would skip a misspelt field of a dataclass
             require(name in known, f"config has no field {name!r}; its fields are {', '.join(known)}")
-        return msgspec.convert(given, Config)
+        return replace(msgspec.convert(given, Config))  # msgspec leaves defaults out of `vars`
     except msgspec.ValidationError as error:
         raise ValueError(f"config: {error}") from None
 
