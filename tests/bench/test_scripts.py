@@ -124,9 +124,8 @@ def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
 
 
 HURRIED = """
-import os, signal
 def test_wrong(): assert 1 + 1 == 3
-def test_endless(): os.kill(os.getpid(), signal.SIGINT)
+def test_endless(): raise KeyboardInterrupt
 def test_memcheck(): pass
 """
 

@@ -24,8 +24,8 @@ def test_times_are_labelled_as_modelled():
     assert tokens == 1 and 1 < us < 100 and 0 < error < 0.015, lines
 
 
-def test_one_token_of_granite_is_modelled_near_its_measured_time():
-    lines = modelled("granite-1b --tokens 1 --compare")
+def test_granite_is_modelled_near_its_measured_time():
+    lines = modelled("granite-1b --tokens 1 16 --compare")
     rows = [line.split() for line in lines[2:-1]]
     assert [row[-1] for row in rows] == ["table", "race"], lines
     assert all(0.8 < float(row[1]) / float(row[-3]) < 1.2 for row in rows), lines

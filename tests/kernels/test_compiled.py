@@ -118,6 +118,7 @@ def test_a_narrow_woven_tile_is_safe_under_tma(audit):
     assert count(audit("h100", QWEN, 2, tma=True)["loops"][1], "LDSM") == 0
 
 
+@slow
 def test_a_router_in_fp32_is_safe_on_the_m_side(audit):
     report = audit("h100", QWEN, 64, "fp32 router", router=Tile(64, 64, 3), router_split=1)
     assert count(report["loops"][0], "HGMMA")
@@ -141,12 +142,12 @@ def test_other_cards(audit, card, tokens):
     assert count(report, "HMMA|UTCHMMA") > 0 and count(report, "LDGSTS|UTMALDG") > 0
 
 
-@pytest.mark.parametrize("tokens", [1, 256, 8192])
+@pytest.mark.parametrize("tokens", [1, *(pytest.param(tokens, marks=slow) for tokens in (256, 8192))])
 def test_a_card_with_little_shared_memory(audit, tokens):
     assert audit(replace(CARDS["l40s"], shared=65536), QWEN, tokens)["resources"].shared <= 65536
 
 
-@pytest.mark.parametrize("tokens", [1, pytest.param(64, marks=slow), 8192])
+@pytest.mark.parametrize("tokens", [1, *(pytest.param(tokens, marks=slow) for tokens in (64, 8192))])
 @pytest.mark.parametrize(
     "name", ["adapters", *(pytest.param(n, marks=slow) for n in ("adapters, mixed", "reduced"))]
 )
@@ -215,7 +216,7 @@ def test_a_batch_invariant_kernel_leaves_the_compiler_no_choice_of_rounding(audi
     assert not re.search(r"\b(add|sub|mul|fma\.rn)\.f32", report["ptx"])
 
 
-@pytest.mark.parametrize("tokens", [4, 8192])
+@pytest.mark.parametrize("tokens", [4, pytest.param(8192, marks=slow)])
 def test_an_unused_option_leaves_nothing_in_the_code(audit, tokens):
     plain, full = audit("h100", SMALL, tokens), audit("h100", SMALL, tokens, "every option")
     # Given the same IR, Triton 3.8 may number the registers differently from one compile to the next.
@@ -259,7 +260,7 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize(
     ("scheme", "tokens", "limit"),
     [
-        pytest.param(scheme, tokens, limit, marks=() if place < (3 if tokens < 8192 else 1) else slow)
+        pytest.param(scheme, tokens, limit, marks=() if place < (3 if tokens == 8 else 1) else slow)
         for place, (scheme, limits) in enumerate(INSTRUCTIONS.items())
         for tokens, limit in zip((8, 64, 8192), limits, strict=True)
     ],

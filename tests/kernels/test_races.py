@@ -93,10 +93,13 @@ def run(name, race, grid=6):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_any_interleaving_gives_the_same_bits(name):
+@pytest.mark.parametrize(
+    "launches", [((8, None), (7, 2)), pytest.param(((3, None), (5, 1)), marks=pytest.mark.slow)]
+)
+def test_any_interleaving_gives_the_same_bits(name, launches):
     """Launches follow one another on one slot, so this also covers its reset."""
     first = run(name, Race(0), grid=1)
-    for seed, (grid, resident) in enumerate([(8, None), (3, None), (7, 2), (5, 1)]):
+    for seed, (grid, resident) in enumerate(launches):
         assert torch.equal(run(name, Race(seed, resident), grid), first)
 
 

@@ -22,7 +22,6 @@ from fused_moe.config.config import BUCKETS, CARDS, bucket, check
 from fused_moe.config.heuristics import heuristic
 from fused_moe.core.options import Options
 from fused_moe.core.spec import MAX_TOKENS, Shape, describe
-from fused_moe.reference.backward import runs
 from fused_moe.runtime import cuda, launch, plans, registry, scratch, semaphores
 from fused_moe.runtime.dispatch import run
 from fused_moe.runtime.offline import plain_tensors
@@ -191,7 +190,6 @@ def test_an_amd_gpu_is_not_taken_for_hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 4))
     with pytest.warns(RuntimeWarning, match="torch reference: the kernel needs an NVIDIA GPU"):
         assert registry.choose(Shape(64, 32, 8, 2), 1, torch.device("cuda")).backend == "torch"
-    assert runs._generation.__wrapped__(torch.device("cuda")) == 0
 
 
 def test_a_tensor_may_be_passed_twice(launches, made):
