@@ -257,7 +257,9 @@ def test_warmup_refuses_a_model_with_no_layer():
 def test_launches_that_can_overlap_get_different_semaphores(launches):
     eager = [semaphores.buffer_for(0, stream)[0] for stream in (0, 7, 0)]
     assert eager[0] == eager[2] != eager[1]
-    with mock.patch.multiple(cuda, capturing=lambda: True, zeroed=mock.Mock(side_effect=[1 << 30, 1 << 31])):
+    with mock.patch.multiple(
+        cuda, capturing=lambda: True, zeroed=mock.Mock(side_effect=itertools.count(1 << 30, 1 << 21))
+    ):
         captured = [semaphores.buffer_for(0, 7) for _ in range(2000)]
     captured, private = zip(*captured, strict=True)
     assert all(private) and not semaphores.buffer_for(0, 7)[1]
@@ -275,7 +277,8 @@ def test_scratch_is_bounded(shape):
         config = heuristic(CARDS["h100"], shape, bucket(tokens))
         regions = scratch.layout(spec, config, tokens).regions
         tables = sum(r.count * 4 for name, r in regions.items() if name not in ("intermediate", "partial"))
-        products = tokens * shape.top_k * (shape.width + shape.hidden) * spec.dtype.itemsize
+        slices = 2 if config.chained and config.few else 1
+        products = tokens * shape.top_k * (shape.width + slices * shape.hidden) * spec.dtype.itemsize
         sizes.append(scratch.scratch_bytes(spec, config, tokens))
         assert sizes[-1] <= products + tables + 2048
         # A long call splits its router product only while that is one round of items.

@@ -97,7 +97,7 @@ def _chained(config: Config, card: Card) -> Config:
         return replace(config, gate_up=Tile(128, 64, 3), down=Tile(128, 128, 3))
     if config.rows <= 64:
         return replace(config, gate_up=Tile(128, 32, 5), down=Tile(64, 128, 4))
-    return replace(config, down=Tile(128, 128, 4))
+    return replace(config, down=Tile(128, 128, 4), router_rows=max(config.router.n, config.router_rows))
 
 
 def _short_down(shape: Shape) -> Tile | None:
@@ -108,7 +108,8 @@ def _short_down(shape: Shape) -> Tile | None:
 def _streaming(shape: Shape, tokens: int, per_expert: float) -> Config:
     """Bandwidth rules: several programs on each SM, so that one streams while another fetches its item."""
     rows = min(64, max(16, power_of_two(int(2 * per_expert))))
-    many_logits = tokens * shape.experts > 1 << 16  # in tiles of 16 tokens, they would take a second round
+    # In tiles of 16 tokens, these would take a second round. With more experts, four parts are too large.
+    many_logits = tokens * shape.experts > 1 << 16 and shape.experts <= 512
     return Config(
         few=False,
         rows=rows,
