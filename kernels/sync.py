@@ -35,7 +35,7 @@ COUNTERS = tl.constexpr(128)
 MAILBOX = tl.constexpr(256)
 SIDE = tl.constexpr(MAILBOX.value + 1024)
 TICKET_LINE = tl.constexpr(32)
-SLOT_WORDS = TICKET_LINE.value + 2 * SIDE.value
+SEMAPHORE_WORDS = TICKET_LINE.value + 2 * SIDE.value
 
 TICKET_BITS = tl.constexpr(30)  # the bit above them names the side
 TICKET_MASK = tl.constexpr((1 << TICKET_BITS.value) - 1)

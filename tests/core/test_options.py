@@ -86,15 +86,15 @@ def test_padding_rows_are_zero_and_read_no_expert(backend, tokens, valid):
     assert (ids[max(valid, 0) :] == -1).all()
 
 
-@pytest.mark.parametrize(("tokens", "wave"), [(3, None), (19, None), (19, 8)])
-def test_outputs_on_request(backend, tokens, wave):
+@pytest.mark.parametrize(("tokens", "chunk"), [(3, None), (19, None), (19, 8)])
+def test_outputs_on_request(backend, tokens, chunk):
     x, parameters, options = (
         torch.randn(tokens, H),
         cases.weights(H, WIDTH, E),
         cases.every_option(H, WIDTH, E),
     )
     names, valid = ("logits", "ids", "weights", "normed", "activations"), torch.tensor(tokens - 1)
-    with registry.override(wave=wave):
+    with registry.override(chunk=chunk):
         results = fused_moe.MoE(*parameters, K, **options)(x, valid=valid, outputs=names)
     expected = oracle.layer(x, *parameters, K, valid=valid, **options)
     for name, result in zip(("y", *names), results, strict=True):

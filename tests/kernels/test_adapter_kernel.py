@@ -30,7 +30,7 @@ def test_each_token_gets_its_own_adapter_on_every_matrix(backend, schedule):
     options = cases.every_option(H, WIDTH, E)
     layer = adapted.with_factors(build(**options), rank=19)
     slots = torch.arange(tokens) % 5 - 1  # -1 and 3 are no adapter
-    with registry.override(config=config, wave=20):
+    with registry.override(config=config, chunk=20):
         adapted.check(layer, torch.randn(tokens, H), options, adapters=slots, valid=torch.tensor(tokens - 1))
 
 

@@ -15,13 +15,13 @@ from tests.support import cases, oracle, races
 
 H, WIDTH, E, K = 32, 16, 5, 3
 OUTPUTS = ("ids", "weights", "activations", "dropped")
-# name: config, tokens, wave
+# name: config, tokens, chunk
 SCHEDULES = {
     "one token": (cases.FEW, 1, None),
     "few": (cases.FEW, 7, None),
     "direct": (replace(cases.FEW, down=Tile(64, 16, 2), direct=True), 4, None),
     "many": (cases.MANY, 21, None),
-    "waves": (cases.MANY, 23, 8),
+    "chunks": (cases.MANY, 23, 8),
 }
 CONTROLS = {
     "capacity": {"capacity_factor": 0.7},
@@ -52,8 +52,8 @@ def parameters_for(options, dtype=torch.float32):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("name", CONTROLS)
 def test_each_control_alone(backend, name, schedule):
-    config, tokens, wave = SCHEDULES[schedule]
-    with registry.override(config=config, wave=wave):
+    config, tokens, chunk = SCHEDULES[schedule]
+    with registry.override(config=config, chunk=chunk):
         expected = compare(torch.randn(tokens, H), parameters_for(CONTROLS[name]), **CONTROLS[name])
     acted = {"capacity": expected["dropped"], "prune": (expected["ids"] < 0).any()}
     assert tokens == 1 or acted.get(name.split()[0], (expected["ids"] >= E).any())
@@ -63,7 +63,7 @@ def test_each_control_alone(backend, name, schedule):
 def test_controls_among_other_options(backend, seed, monkeypatch):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    config, tokens, wave = list(SCHEDULES.values())[seed % len(SCHEDULES)]
+    config, tokens, chunk = list(SCHEDULES.values())[seed % len(SCHEDULES)]
     monkeypatch.setattr("fused_moe.reference.layer._CHUNK_BYTES", 3000)
     controls = {name: value for name, value in cases.EVERY_CONTROL.items() if draw.random() < 0.75}
     routed = E + cases.weightless(controls)
@@ -75,7 +75,7 @@ def test_controls_among_other_options(backend, seed, monkeypatch):
     call = draw.choice([{}, {"logits": torch.randn(tokens, routed)}, routes])
     call |= draw.choice([{}, {"valid": torch.tensor(draw.randint(tokens // 2, tokens))}])
     call |= draw.choice([{}, {"protect": (torch.rand(2 * tokens) < 0.4)[::2]}])
-    with registry.override(config=config, wave=wave):
+    with registry.override(config=config, chunk=chunk):
         compare(torch.randn(tokens, H), parameters_for(controls), call, **options, **controls)
 
 
@@ -91,7 +91,7 @@ def crowded(tokens):
 )
 def test_overflow_is_the_last_tokens_before_the_padding(backend, tokens, valid, factor, kept):
     layer = MoE(*parameters_for({}), K, capacity_factor=factor)
-    with registry.override(wave=20):
+    with registry.override(chunk=20):
         y, dropped = layer(
             torch.randn(tokens, H), **crowded(tokens), valid=torch.tensor(valid), outputs=["dropped"]
         )
@@ -134,7 +134,7 @@ def test_protected_tokens_keep_their_experts(backend):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_skipped_experts_are_not_read(schedule):
-    config, tokens, wave = SCHEDULES[schedule]
+    config, tokens, chunk = SCHEDULES[schedule]
     layer = MoE(*parameters_for({}), K, prune_below=0.1)
 
     def experts_read(protect):
@@ -148,7 +148,7 @@ def test_skipped_experts_are_not_read(schedule):
                     read.update(experts[(experts >= 0) & (experts < E)].tolist())
                 return super().load(pointers, mask, *others, **keywords)
 
-        with registry.override(backend="triton", config=config, wave=wave), Watch(0).installed():
+        with registry.override(backend="triton", config=config, chunk=chunk), Watch(0).installed():
             layer(torch.randn(tokens, H), logits=lopsided(tokens), protect=torch.tensor(protect))
         return read
 
@@ -275,7 +275,7 @@ def test_a_graph_at_a_real_size_follows_its_inputs(kernel, tokens):
     x, logits = torch.randn(tokens, 2048).bfloat16(), torch.randn(tokens, 112)
     call = {"logits": logits, "protect": torch.zeros(tokens, dtype=torch.bool), "valid": torch.tensor(tokens)}
     graph = torch.cuda.CUDAGraph()
-    with registry.override(wave=1024):
+    with registry.override(chunk=1024):
         layer(x, **call, outputs=["ids", "dropped"])
         with torch.cuda.graph(graph):
             y, ids, dropped = layer(x, **call, outputs=["ids", "dropped"])

@@ -130,7 +130,7 @@ def test_real_sizes(kernel, name):
     x = torch.randn(2500, layer.spec.shape.hidden).to(layer.dtype)
     assert_invariant(layer, x, (1, 1, 1, 7, 60, 400))
     y = layer(x)
-    with registry.override(wave=700):
+    with registry.override(chunk=700):
         assert torch.equal(layer(x), y)
     _, ids, weights = layer(x[:64], outputs=["ids", "weights"])
     with fused_moe.backend("torch"):

@@ -282,7 +282,7 @@ def test_quantized_activations_with_every_option(hopper, names, shared):
     options = cases.every_option(hidden, width, count, BF16)
     options["shared"] = Shared(*experts(shared, (), hidden, 32, BF16), options["shared"].router)
     x, matrices = torch.randn(20, hidden).to(BF16), experts(names, (count,), hidden, width, BF16)
-    with registry.override(wave=12):
+    with registry.override(chunk=12):
         found = error(
             replace(MANY, eight_bit=True), x, matrices, 2, True, {"valid": torch.tensor(17)}, **options
         )

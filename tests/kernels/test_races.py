@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fused_moe
-from fused_moe.config.config import Config, Tile, bucket, strip
+from fused_moe.config.config import Config, Tile, bucket, direct_columns
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
 from tests.support import adapted, cases, oracle
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.interpreter
 
 H, WIDTH, E, K = 32, 24, 4, 2
 DIRECT = replace(cases.FEW, down=Tile(32, 16, 2), direct=True)
-# name: config, tokens, wave, whether every option is on, the bound on the ids that the call brings
+# name: config, tokens, chunk, whether every option is on, the bound on the ids that the call brings
 SCENARIOS = {
     "one token": (cases.FEW, 1, None, False, None),
     "one token, fma": (replace(DIRECT, fma=True), 1, None, False, None),
@@ -34,19 +34,19 @@ SCENARIOS = {
     "many, ahead": (replace(cases.MANY, ahead=True), 90, None, True, None),
     "few, fma": (replace(cases.FEW, fma=True, woven=True), 3, None, True, None),
     "few, chained": (replace(cases.FEW, fma=True, chained=True), 5, None, True, None),
-    "waves, chained": (replace(cases.MANY, ahead=True, woven=True, chained=True), 90, 50, True, None),
-    "waves, every option": (cases.MANY, 20, 10, True, None),
-    "waves, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
-    "waves, ids": (cases.MANY, 20, 10, False, 2),
+    "chunks, chained": (replace(cases.MANY, ahead=True, woven=True, chained=True), 90, 50, True, None),
+    "chunks, every option": (cases.MANY, 20, 10, True, None),
+    "chunks, 8 bits": (replace(cases.MANY, gate_up=Tile(32, 32, 2), eight_bit=True), 20, 10, True, None),
+    "chunks, ids": (cases.MANY, 20, 10, False, 2),
     "few, controls": (cases.FEW, 6, None, True, None),
     "direct, controls": (DIRECT, 4, None, True, None),
-    "waves, controls": (cases.MANY, 27, 10, True, None),
+    "chunks, controls": (cases.MANY, 27, 10, True, None),
     "few, adapters": (cases.FEW, 3, None, True, None),
     "direct, adapters": (DIRECT, 4, None, False, None),
-    "waves, adapters": (replace(cases.MANY, ahead=True), 20, 10, True, None),
+    "chunks, adapters": (replace(cases.MANY, ahead=True), 20, 10, True, None),
     "two programs, adapters": (replace(cases.MANY, programs=2), 20, 10, False, None),
     "few, reduced": (cases.FEW, 2, None, False, None),
-    "waves, reduced": (cases.MANY, 20, 10, True, None),
+    "chunks, reduced": (cases.MANY, 20, 10, True, None),
 }
 
 
@@ -78,12 +78,12 @@ def problem(name):
 
 
 def run(name, race, grid=6):
-    config, _, wave, *_ = SCENARIOS[name]
+    config, _, chunk, *_ = SCENARIOS[name]
     call, expected = problem(name)
     # Two spans, so that each takes several steps.
     with (
         pytest.MonkeyPatch.context() as patch,
-        registry.override(backend="triton", config=config, wave=wave, grid=grid),
+        registry.override(backend="triton", config=config, chunk=chunk, grid=grid),
         race.installed(),
     ):
         patch.setattr("fused_moe.runtime.arguments.SPANS", 2)
@@ -115,7 +115,9 @@ def test_random_configs_and_options(seed):
     choices |= dict.fromkeys(("woven", "ahead"), (False, True)) | {"fma": (False, few)}
     config = Config(few, rows, *tiles, **{name: draw.choice(values) for name, values in choices.items()})
 
-    if strip(direct := replace(config, direct=True), Shape(hidden, width, experts, top_k), bucket(tokens)):
+    if direct_columns(
+        direct := replace(config, direct=True), Shape(hidden, width, experts, top_k), bucket(tokens)
+    ):
         config = direct
     if seed % 3 == 0:
         config = cases.chained(config)
@@ -130,7 +132,7 @@ def test_random_configs_and_options(seed):
     parameters = [router, *torch.cat(halves, 1).chunk(2, 1), down]
     with (
         registry.override(
-            backend="triton", config=config, grid=draw.randint(2, 9), wave=draw.choice([None, 24])
+            backend="triton", config=config, grid=draw.randint(2, 9), chunk=draw.choice([None, 24])
         ),
         Race(seed, draw.choice([None, 2])).installed(),
     ):
@@ -170,15 +172,15 @@ def test_random_configs_with_adapters(seed):
         options["capacity_factor"], call["adapters"] = None, torch.randint(-1, 3, (tokens,))
         layer.set_controls(capacity_factor=None)
     with (
-        registry.override(backend="triton", config=config, grid=draw.randint(2, 9), wave=24),
+        registry.override(backend="triton", config=config, grid=draw.randint(2, 9), chunk=24),
         Race(seed, draw.choice([None, 2])).installed(),
     ):
         adapted.check(layer, torch.randn(tokens, hidden), options, **call)
 
 
-def test_routing_alone_in_waves():
+def test_routing_alone_in_chunks():
     x, router = torch.randn(40, H), cases.randn(E, H)
-    with registry.override(backend="triton", config=cases.MANY, wave=14, grid=5), Race(0).installed():
+    with registry.override(backend="triton", config=cases.MANY, chunk=14, grid=5), Race(0).installed():
         ids, _ = torch.ops.fused_moe.route(x, router, K)
     assert torch.equal(ids.long(), (x @ router.T).topk(K).indices)
 
@@ -192,13 +194,13 @@ def pieces():
         "few, every option",
         "direct, every option",
         "many",
-        "waves, every option",
-        "waves, 8 bits",
-        "waves, controls",
+        "chunks, every option",
+        "chunks, 8 bits",
+        "chunks, controls",
         "direct, adapters",
         "few, reduced",
         "one token, fma",
-        "waves, chained",
+        "chunks, chained",
     ):
         race = Race(0)
         run(name, race)

@@ -57,7 +57,7 @@ SAMPLE = [
     Case("b200", 70, "fp8 block", extra="8-bit"),
     Case("b300", 260, dtype=F16, sizes=RAGGED),
     Case("rtx5090", 4, "nvfp4"),
-    Case("rtx5090", 200, extra="waves"),
+    Case("rtx5090", 200, extra="chunks"),
     Case("h200", 40, "exl2", F16),
     Case("a100", 2, "nf4"),
 ]
@@ -89,7 +89,7 @@ def checked(case):
     timeline = fused_moe.timeline.Timeline() if case.extra == "timeline" else None
     with (
         simulated(case.card, jitter_ns=500) as gpu,
-        registry.override(timeline=timeline, wave=80 if case.extra == "waves" else None),
+        registry.override(timeline=timeline, chunk=80 if case.extra == "chunks" else None),
         torch.no_grad(),
     ):
         if reason := registry.choose(layer.spec.shape, case.tokens, x.device).declined.get("triton"):
@@ -109,7 +109,7 @@ def test_a_layer_matches_float64(case):
     run = checked(case)
     assert run.code.metadata.target.arch == CARDS[case.card].capability
     assert bool(run.code.arguments["layer.routed.scale_group"]) == (case.extra == "8-bit")
-    assert run.code.arguments["tiling.chunked"] == (case.extra == "waves")
+    assert run.code.arguments["tiling.chunked"] == (case.extra == "chunks")
 
 
 def inline_ptx():

@@ -122,9 +122,9 @@ def test_the_h100_configs_with_tma_and_prefetch(kernel, monkeypatch, tokens):
 
 
 @pytest.mark.parametrize("tokens", [47, 48, 49])
-def test_waves_reuse_the_scratch(kernel, tokens):
+def test_chunks_reuse_the_scratch(kernel, tokens):
     x, parameters = torch.randn(tokens, 64), cases.weights(experts=4)
-    with registry.override(wave=16):
+    with registry.override(chunk=16):
         cases.check(x, parameters, 2)
         ids, _ = ops.route(x, parameters[0], 2)
     assert ids.tolist() == oracle.layer(x, *parameters, 2)["ids"].tolist()

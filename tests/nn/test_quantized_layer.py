@@ -155,7 +155,7 @@ def test_warmup_plans_a_quantised_call_for_every_bucket(monkeypatch):
     specs = []
     monkeypatch.setattr(plans, "make", lambda call: specs.append(call.describe()))
     fused_moe.warmup(layer := MoE(cases.randn(E, H), *matrices(E), 2, dtype=torch.float16))
-    assert specs == [layer.spec] * (len(BUCKETS) + 1)  # and for a call of several waves
+    assert specs == [layer.spec] * (len(BUCKETS) + 1)  # and for a call of several chunks
 
 
 def test_it_compiles_without_a_graph_break():

@@ -318,7 +318,7 @@ def test_chunks_and_batches(monkeypatch):
     layer, x, valid = everything(), torch.randn(50, H), torch.tensor(41)
     expected = gradients(layer, x, valid=valid)
     monkeypatch.setattr("fused_moe.reference.backward.experts._BATCH_ROWS", 3)
-    with registry.override(wave=12):
+    with registry.override(chunk=12):
         assert_same(gradients(layer, x, valid=valid), expected)
 
 

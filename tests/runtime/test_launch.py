@@ -114,7 +114,7 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, made, monke
             own = plan.arguments(tensors, results, memory, slot)
             compile(plan, tensors).run(plan.grid, 1, 1, 9, 7, 8, None, None, None, *own)
             assert seen.pop() == seen.pop() and not seen
-    assert memory.nbytes == plan.layout.size and all(result.is_contiguous() for result in results)
+    assert memory.nbytes == plan.workspace.size and all(result.is_contiguous() for result in results)
     assert [(result.shape, result.dtype) for result in results] == [each[1:] for each in plan.allocations]
 
 
@@ -264,7 +264,7 @@ def test_launches_that_can_overlap_get_different_semaphores(launches):
     captured, private = zip(*captured, strict=True)
     assert all(private) and not semaphores.buffer_for(0, 7)[1]
     starts = sorted([*eager[:2], *captured])
-    assert min(b - a for a, b in itertools.pairwise(starts)) >= 4 * launch.sync.SLOT_WORDS
+    assert min(b - a for a, b in itertools.pairwise(starts)) >= 4 * launch.sync.SEMAPHORE_WORDS
 
 
 SHAPES = [*PRESETS.values(), Shape(1025, 33, 1024, 16, "float32"), Shape(7168, 2048, 256, 8, "float16")]
@@ -275,7 +275,7 @@ def test_scratch_is_bounded(shape):
     spec, sizes = describe(Options(shape.top_k), plain_tensors(shape, 1), ("y",)), []
     for tokens in (*BUCKETS, 3, 1000, 10**5, 2**20, MAX_TOKENS):
         config = heuristic(CARDS["h100"], shape, bucket(tokens))
-        regions = scratch.layout(spec, config, tokens).regions
+        regions = scratch.workspace(spec, config, tokens).regions
         tables = sum(r.count * 4 for name, r in regions.items() if name not in ("intermediate", "partial"))
         slices = 2 if config.chained and config.few else 1
         products = tokens * shape.top_k * (shape.width + slices * shape.hidden) * spec.dtype.itemsize

@@ -6,7 +6,7 @@ from typing import ClassVar
 from fused_moe.checks import require, require_choice
 from fused_moe.config.config import RESERVED_SHARED, Card, Config, Tile, power_of_two
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 SIZES = (16, 32, 64, 128, 256)
 SWEEPS = (1, 2, 4, 8, 16)
@@ -89,7 +89,7 @@ def fit(config: BackwardConfig, card: Card, shape: Shape) -> BackwardConfig:
 
 def columns(tile: Tile, quantized: bool) -> int:
     """A tile's n for a matrix. Codes are stored in runs of columns that are decoded together."""
-    return max(tile.n, CHUNK) if quantized else tile.n
+    return max(tile.n, FRAGMENT_COLS) if quantized else tile.n
 
 
 def shared_bytes(config: BackwardConfig, shape: Shape, name: str) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 from fused_moe.formats.plain import BITS
 
 BUCKETS = tuple(1 << power for power in range(14))  # 1 to 8192; the last also serves all that is longer
@@ -13,7 +13,7 @@ MAX_FEW_PAIRS = 128
 MAX_DIRECT_PAIRS = 32
 MAX_POSTED_LOGITS = 1024
 EXACT_TOKENS = 8  # up to here activations keep their bits, whatever would be faster
-GROUP = 128  # columns of a token that share a scale, where activations are quantised
+SCALE_GROUP = 128  # columns of a token that share a scale, where activations are quantised
 REGISTERS_PER_SM = 65536
 RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
 
@@ -93,7 +93,7 @@ def few_tokens(config: Config, tokens: int) -> int:
     return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
 
 
-def strip(config: Config, shape: Shape, tokens: int) -> int:
+def direct_columns(config: Config, shape: Shape, tokens: int) -> int:
     """The output columns of a direct item; 0 without `direct`, or if the down tile cannot hold every pair."""
     pairs = few_tokens(config, tokens) * power_of_two(shape.top_k)
     return config.down.n // pairs if config.direct and 0 < pairs <= MAX_DIRECT_PAIRS else 0
@@ -119,8 +119,8 @@ def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
     """
     widest = max((weight_bits(shape, code) for code in codes), default=1)
     shrink = power_of_two(-(-widest // weight_bits(shape, shape.format)))
-    columns = max(tile.k // shrink, CHUNK if any(codes) else 16)
-    sliced = config.sliced and any(codes) and columns >= CHUNK * config.warps
+    columns = max(tile.k // shrink, FRAGMENT_COLS if any(codes) else 16)
+    sliced = config.sliced and any(codes) and columns >= FRAGMENT_COLS * config.warps
     return Step(columns, config.warps if sliced else 1, sliced or config.late)
 
 
@@ -129,9 +129,9 @@ def slices(config: Config, shape: Shape) -> int:
     return -(-shape.width // config.gate_up.n) if config.chained else 1
 
 
-def hidden_group(config: Config) -> int:
-    """`GROUP` for the intermediate. A gate/up item quantises its own columns."""
-    return min(GROUP, config.gate_up.n)
+def intermediate_group(config: Config) -> int:
+    """`SCALE_GROUP` for the intermediate. A gate/up item quantises its own columns."""
+    return min(SCALE_GROUP, config.gate_up.n)
 
 
 def _results_bytes(config: Config, shape: Shape) -> int:
@@ -147,11 +147,11 @@ def _load_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> int:
     if not shape.format:
         return tile.stages * tile.k * (rows + config.rows) * size
     if config.eight_bit:
-        return tile.stages * (GROUP + 4) * (rows + config.rows)
+        return tile.stages * (SCALE_GROUP + 4) * (rows + config.rows)
     bits = weight_bits(shape, shape.format)
     columns, slices, *_ = step(config, tile, shape, [shape.format])
     # A bit a weight stands for the scales. A shared expert may have wider codes, and no shorter step.
-    row = max(columns * (bits + 1), CHUNK * 9 * bool(shape.shared_width)) // 8
+    row = max(columns * (bits + 1), FRAGMENT_COLS * 9 * bool(shape.shared_width)) // 8
     # wgmma reads a step's tokens while the next are loaded. Otherwise all is in registers by then.
     return max(1, tile.stages - (slices > 1)) * (rows * row + config.rows * columns * size)
 
@@ -206,7 +206,7 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     require(config.tail < config.rows, f"tail must be below rows, {config.rows}; got {config.tail}")
     require(not config.few or few_fits(shape, tokens), f"few cannot serve {tokens} tokens of this shape")
     require(
-        not config.direct or (strip(config, shape, tokens) and not shape.format),
+        not config.direct or (direct_columns(config, shape, tokens) and not shape.format),
         f"direct needs few, float weights, and a row of down.n for each of at most {MAX_DIRECT_PAIRS} pairs",
     )
     posts = config.few and tokens * shape.experts <= MAX_POSTED_LOGITS
@@ -215,7 +215,8 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
         require(not (config.direct or config.eight_bit), "chained cannot go with direct or eight_bit")
         require(config.down.k == config.gate_up.n, "chained needs down.k to equal gate_up.n")
         require(
-            not shape.format or config.down.k >= CHUNK, f"chained needs down.k of at least {CHUNK} for codes"
+            not shape.format or config.down.k >= FRAGMENT_COLS,
+            f"chained needs down.k of at least {FRAGMENT_COLS} for codes",
         )
     for name in ("tma", "prefetch", "pdl"):
         require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")

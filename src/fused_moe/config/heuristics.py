@@ -6,8 +6,8 @@ from dataclasses import replace
 from fused_moe.checks import require
 from fused_moe.config.config import (
     EXACT_TOKENS,
-    GROUP,
     RESERVED_SHARED,
+    SCALE_GROUP,
     Card,
     Config,
     Tile,
@@ -18,7 +18,7 @@ from fused_moe.config.config import (
     weight_bits,
 )
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 
 def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
@@ -198,11 +198,13 @@ def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     if config.router_rows > 16:  # a larger tile would leave room for one program only
         config = replace(config, router=Tile(64, 64, 3))
     if per_expert <= 8:
-        return replace(config, rows=16, gate_up=Tile(64, GROUP, 3), down=Tile(256, GROUP, 3))
+        return replace(config, rows=16, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(256, SCALE_GROUP, 3))
     # Two programs beat one of twice the size: each scales its sums while the other multiplies.
     if per_expert > 128 and card.capability == 90:
-        return replace(config, rows=128, tail=64, gate_up=Tile(64, GROUP, 3), down=Tile(128, GROUP, 3))
-    return replace(config, rows=64, gate_up=Tile(64, GROUP, 4), down=Tile(128, GROUP, 4))
+        return replace(
+            config, rows=128, tail=64, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(128, SCALE_GROUP, 3)
+        )
+    return replace(config, rows=64, gate_up=Tile(64, SCALE_GROUP, 4), down=Tile(128, SCALE_GROUP, 4))
 
 
 def fit(config: Config, card: Card, shape: Shape) -> Config:
@@ -218,7 +220,7 @@ def fit(config: Config, card: Card, shape: Shape) -> Config:
         tile = trim(tile, columns, inner)
         if not shape.format:
             return tile
-        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, CHUNK), tile.stages)
+        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, FRAGMENT_COLS), tile.stages)
 
     router = trim(config.router, shape.experts, shape.hidden)
     config = replace(
@@ -229,7 +231,7 @@ def fit(config: Config, card: Card, shape: Shape) -> Config:
         router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
     )
     if config.chained:
-        gate_up = replace(config.gate_up, n=max(config.gate_up.n, CHUNK * bool(shape.format)))
+        gate_up = replace(config.gate_up, n=max(config.gate_up.n, FRAGMENT_COLS * bool(shape.format)))
         config = replace(config, gate_up=gate_up, down=replace(config.down, k=gate_up.n))
     while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
         config = _smaller(config, shape)

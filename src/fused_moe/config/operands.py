@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_moe.config.config import GROUP, Config, Step, hidden_group, step
+from fused_moe.config.config import SCALE_GROUP, Config, Step, intermediate_group, step
 from fused_moe.core.roles import BANKS, PARAMETERS, ROUTED
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
@@ -35,7 +35,7 @@ def eight_bit_banks(spec: Spec, config: Config) -> dict[str, torch.dtype]:
     def suits(name: str) -> bool:
         if (format := formats.get(name)) is None or format.code != code or format.order:
             return False
-        return not format.early() or (format.early() == ["scales"] and format.cols % GROUP == 0)
+        return not format.per_step() or (format.per_step() == ["scales"] and format.cols % SCALE_GROUP == 0)
 
     banks = {bank.prefix: spec.names.intersection(bank.matrices) for bank in BANKS}
     return {bank: _EIGHT_BIT[code] for bank, names in banks.items() if names and all(map(suits, names))}
@@ -48,8 +48,8 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     eight_bit = eight_bit_banks(spec, config)
     for bank in BANKS:
         products = (
-            (bank.matrices[:2], config.gate_up, GROUP),
-            ((bank.down,), config.down, hidden_group(config)),
+            (bank.matrices[:2], config.gate_up, SCALE_GROUP),
+            ((bank.down,), config.down, intermediate_group(config)),
         )
         for names, tile, group in products:
             present = [codes.get(name, "") for name in names if name in spec.names]
@@ -95,7 +95,7 @@ def run(format: Format, step: Step) -> int:
 
 def scales_sums(format: Format | None, step: Step) -> bool:
     """Whether a step's scales multiply its sums, not its weights."""
-    if format is None or not (step.scales_sums and format.grouped) or "mins" in format.early():
+    if format is None or not (step.scales_sums and format.grouped) or "mins" in format.per_step():
         return False
     return run(format, step) * step.split_k >= step.columns
 

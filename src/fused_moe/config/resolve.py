@@ -4,10 +4,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fused_moe.config import operands, tables
-from fused_moe.config.config import GROUP, INTERPRETER, MAX_POSTED_LOGITS, Card, Config, Tile, bucket, check
+from fused_moe.config.config import (
+    INTERPRETER,
+    MAX_POSTED_LOGITS,
+    SCALE_GROUP,
+    Card,
+    Config,
+    Tile,
+    bucket,
+    check,
+)
 from fused_moe.config.heuristics import fit, heuristic
 from fused_moe.core.spec import Shape, Spec, Tensors
-from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 _WIDE = 64  # the fewest rows of wgmma and its successor
 
@@ -61,7 +70,7 @@ def adapt(spec: Spec, tensors: Tensors, tokens: int, config: Config) -> tuple[Co
         tile = Tile(config.router.n, max(16, config.router.k // 4), 2 * config.router.stages)
         change("router", tile, "an fp32 router is split into three parts in registers, in shorter steps")
     if not eight_bit:
-        reason = f"the experts' codes differ, or their scales change within {GROUP} columns"
+        reason = f"the experts' codes differ, or their scales change within {SCALE_GROUP} columns"
         change("eight_bit", False, reason)
     if spec.source != "router" or "router" in dict(spec.ranks):
         change("fma", False, "the logits do not come from a plain router")
@@ -88,8 +97,8 @@ def pin(config: Config, card: Card, shape: Shape) -> Config:
     sizes, K steps, stages, warps, TMA and the schedule stay free, and tuned tables still apply.
     """
     if config.sliced:  # each warp would sum its own columns
-        tile = Tile(_WIDE, 2 * CHUNK, 4)
-        down = replace(tile, n=2 * _WIDE) if config.down.n >= _WIDE else replace(tile, k=4 * CHUNK)
+        tile = Tile(_WIDE, 2 * FRAGMENT_COLS, 4)
+        down = replace(tile, n=2 * _WIDE) if config.down.n >= _WIDE else replace(tile, k=4 * FRAGMENT_COLS)
         config = replace(config, gate_up=tile, down=down, programs=min(config.programs, 2))
     if 90 <= card.capability < 120 and shape.dtype != "float32":
         # Narrower tiles run on mma.sync, and PTX does not promise that it rounds as wgmma does.
@@ -113,7 +122,7 @@ def pin(config: Config, card: Card, shape: Shape) -> Config:
 
 
 def _widen(tile: Tile) -> Tile:
-    return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, CHUNK), tile.stages)
+    return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, FRAGMENT_COLS), tile.stages)
 
 
 def _why_apart(spec: Spec) -> str:

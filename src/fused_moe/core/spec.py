@@ -77,7 +77,7 @@ class Spec:
         return dict(self.options.formats)
 
     @property
-    def has_holes(self) -> bool:
+    def masked(self) -> bool:
         """Whether a token can have fewer than top_k experts in this call."""
         masked = any(getattr(self.options, name) for name in _MASKING)
         return masked or not self.names.isdisjoint(("ids", "expert_map", "valid"))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fused_moe.checks import require, require_choice, require_count
 from fused_moe.formats import packed_orders as orders
-from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP
+from fused_moe.formats.packed_orders import FRAGMENT_COLS, FRAGMENT_ROWS, INTEGERS
 from fused_moe.formats.plain import BITS, SCALE_DTYPES, Grid, Quantized, check_table, check_widths
 
 ORDER = 1  # of the planes; a change to it gets a new number
@@ -46,7 +46,7 @@ class GridLayout:
         """How many of a row's values one word holds, in `to_strips`; 0 if the grid stays row-major."""
         if self.rows > 1 or self.size[1] == 1 or self.dtype.itemsize == 4 or self.cols % 16:
             return 0
-        return 2 if self.dtype.itemsize == 1 and 2 * self.cols <= CHUNK else 1
+        return 2 if self.dtype.itemsize == 1 and 2 * self.cols <= FRAGMENT_COLS else 1
 
     @property
     def container(self) -> torch.dtype:
@@ -58,7 +58,7 @@ class GridLayout:
     def plane(self) -> tuple[tuple[int, int], torch.dtype]:
         if not self.groups:
             return self.size, self.container
-        return (_blocks(self.size[0], STRIP), 8 * _blocks(self.size[1], self.groups)), torch.int32
+        return (_blocks(self.size[0], FRAGMENT_ROWS), 8 * _blocks(self.size[1], self.groups)), torch.int32
 
     def pack(self, values: Tensor) -> Tensor:
         bits = values.view(INTEGERS[self.dtype.itemsize]).to(self.container)
@@ -136,7 +136,7 @@ class Format:
         """How many experts use each matrix of a plane."""
         return self.outer_experts if plane.startswith("outer") else self.experts if plane in GRIDS else 1
 
-    def early(self) -> list[str]:
+    def per_step(self) -> list[str]:
         """The grids that the kernel applies in its K loop. A whole row's scale can wait until after it."""
         layouts = self.layouts().items()
         return [name for name, layout in layouts if self.mins or name == "zeros" or layout.size[1] > 1]
@@ -144,12 +144,12 @@ class Format:
     @property
     def grouped(self) -> bool:
         """Whether the K loop applies any scale or offset."""
-        return any(name != "zeros" for name in self.early())
+        return any(name != "zeros" for name in self.per_step())
 
     @property
     def has_gains(self) -> bool:
         """Whether gains are stored. Large blocks have so few scales that the kernel derives them."""
-        few = self.early() == ["scales"] and self.rows >= 64 and self.cols % 64 == 0
+        few = self.per_step() == ["scales"] and self.rows >= 64 and self.cols % 64 == 0
         return self.grouped and not few
 
     def layouts(self) -> dict[str, GridLayout]:
@@ -211,7 +211,7 @@ def planes_of(format: Format, lead: tuple[int, ...]) -> dict[str, tuple[tuple[in
     """The shape and dtype of each plane of matrices [*lead, n, k]."""
 
     def lanes(bits: int) -> tuple[tuple[int, int], torch.dtype]:
-        return (_blocks(format.n, STRIP), _blocks(format.k, CHUNK) * 32 * bits), torch.int32
+        return (_blocks(format.n, FRAGMENT_ROWS), _blocks(format.k, FRAGMENT_COLS) * 32 * bits), torch.int32
 
     low = format.code_bits
     planes = {"codes": ((format.n, format.k), torch.uint8) if low == 8 else lanes(low)}
@@ -268,7 +268,7 @@ def pack(quantized: Quantized) -> Packed:
         planes = _narrow(format, codes)
     planes |= {name: layout.pack(quantized.grids[name].values) for name, layout in format.layouts().items()}
     if format.has_gains:
-        planes["gains"] = _gains({name: quantized.grids[name] for name in format.early()}, format.n)
+        planes["gains"] = _gains({name: quantized.grids[name] for name in format.per_step()}, format.n)
     if (order := quantized.order) is not None:  # the kernel reads x at these columns, unchecked
         whole = order.is_meta or (order.sort().values == torch.arange(format.k, device=order.device)).all()
         require(whole, f"order must name each of the {format.k} columns once")
@@ -289,9 +289,11 @@ def _narrow(format: Format, codes: Tensor) -> dict[str, Tensor]:
         for name, (size, dtype) in sizes.items()
         if name in ("codes", "high")
     }
-    strips = max(1, _CODES_AT_ONCE // (STRIP * format.k))
+    strips = max(1, _CODES_AT_ONCE // (FRAGMENT_ROWS * format.k))
     for band, *parts in zip(
-        codes.split(strips * STRIP, -2), *(plane.split(strips, -2) for plane in planes.values()), strict=True
+        codes.split(strips * FRAGMENT_ROWS, -2),
+        *(plane.split(strips, -2) for plane in planes.values()),
+        strict=True,
     ):
         words = orders.scatter(format.code, orders.to_lanes(band if format.bits <= 4 else band & 15, 4))
         parts[0].copy_(orders.fold(words, 0, 2) if format.bits < 4 else words)

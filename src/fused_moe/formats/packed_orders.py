@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-STRIP = 16  # rows of a fragment
-CHUNK = 64  # its columns, as stored: a lane's nibbles of them fill one 16-byte load
+FRAGMENT_ROWS = 16  # rows of a fragment
+FRAGMENT_COLS = 64  # its columns, as stored: a lane's nibbles of them fill one 16-byte load
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 # Where the bits of a word's first four e2m1 codes go, so that one rotation and one mask make each a bf16.
@@ -25,32 +25,34 @@ _MOVES = {"e2m1": _E2M1_MOVES, "lut3": _LUT_MOVES, "lut4": _LUT_MOVES}
 
 
 def to_lanes(fields: Tensor, bits: int) -> Tensor:
-    """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, chunks * 32 * bits].
+    """Fields of 1, 2 or 4 bits, one a byte [..., N, K], as words [..., strips, fragments * 32 * bits].
 
-    The words go by (chunk, g, t, word), and a word's fields, from its lowest, by (e, 16 columns, a, h).
+    The words go by (fragment, g, t, word), and a word's fields, from its lowest, by (e, 16 columns, a, h).
     """
-    padded = _pad(fields, STRIP, CHUNK)
-    strips, chunks = padded.shape[-2] // STRIP, padded.shape[-1] // CHUNK
-    low, high = padded.reshape(-1, 2, 8 * chunks * CHUNK).unbind(1)
+    padded = _pad(fields, FRAGMENT_ROWS, FRAGMENT_COLS)
+    strips, fragments = padded.shape[-2] // FRAGMENT_ROWS, padded.shape[-1] // FRAGMENT_COLS
+    low, high = padded.reshape(-1, 2, 8 * fragments * FRAGMENT_COLS).unbind(1)
     # With the two values of e in one int16, there is a quarter as much to move.
-    pairs = (low | high << bits).view(torch.int16).view(-1, 8, chunks, 8, 4).permute(0, 2, 1, 4, 3)
+    pairs = (low | high << bits).view(torch.int16).view(-1, 8, fragments, 8, 4).permute(0, 2, 1, 4, 3)
     first, *others = pairs.reshape(-1, 4 // bits).unbind(-1)
     halves = sum((field << 2 * bits * place for place, field in enumerate(others, 1)), first)
-    return _swap_middle_bytes(halves.view(torch.int32)).view(*fields.shape[:-2], strips, chunks * 32 * bits)
+    return _swap_middle_bytes(halves.view(torch.int32)).view(
+        *fields.shape[:-2], strips, fragments * 32 * bits
+    )
 
 
 def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
-    strips, chunks = words.shape[-2], words.shape[-1] // (32 * bits)
+    strips, fragments = words.shape[-2], words.shape[-1] // (32 * bits)
     halves = _swap_middle_bytes(words.flatten()).view(torch.int16)
     pairs = torch.stack([halves >> shift for shift in range(0, 8, 2 * bits)], -1) if bits < 4 else halves
     both = (
-        pairs.view(-1, chunks, 8, 4, 8)
+        pairs.view(-1, fragments, 8, 4, 8)
         .permute(0, 2, 1, 4, 3)
-        .reshape(-1, 4 * chunks * CHUNK)
+        .reshape(-1, 4 * fragments * FRAGMENT_COLS)
         .view(torch.uint8)
     )
     plain = torch.stack((both, both >> bits), 1).bitwise_and_((1 << bits) - 1)
-    return plain.view(*words.shape[:-2], strips * STRIP, chunks * CHUNK)[..., :n, :k]
+    return plain.view(*words.shape[:-2], strips * FRAGMENT_ROWS, fragments * FRAGMENT_COLS)[..., :n, :k]
 
 
 def scatter(code: str, words: Tensor) -> Tensor:
@@ -80,8 +82,8 @@ def unfold(words: Tensor, first: int, bits: int) -> Tensor:
 
 def to_strips(values: Tensor, groups: int) -> Tensor:
     """A grid as words [..., strips, 8 * words], each with `groups` values of rows g and g + 8."""
-    padded = _pad(values, STRIP, groups)
-    strips, words = padded.shape[-2] // STRIP, padded.shape[-1] // groups
+    padded = _pad(values, FRAGMENT_ROWS, groups)
+    strips, words = padded.shape[-2] // FRAGMENT_ROWS, padded.shape[-1] // groups
     ordered = padded.reshape(-1, 2, 8, words, groups).permute(0, 3, 2, 4, 1).contiguous()
     return ordered.view(*values.shape[:-2], strips, words * 16 * groups).view(torch.int32)
 
@@ -89,7 +91,7 @@ def to_strips(values: Tensor, groups: int) -> Tensor:
 def from_strips(plane: Tensor, groups: int, n: int, columns: int) -> Tensor:
     strips, words = plane.shape[-2], plane.shape[-1] // 8
     ordered = plane.contiguous().view(INTEGERS[2 // groups]).view(-1, words, 8, groups, 2)
-    plain = ordered.permute(0, 4, 2, 1, 3).reshape(*plane.shape[:-2], strips * STRIP, words * groups)
+    plain = ordered.permute(0, 4, 2, 1, 3).reshape(*plane.shape[:-2], strips * FRAGMENT_ROWS, words * groups)
     return plain[..., :n, :columns]
 
 

@@ -65,7 +65,7 @@ def _layer(spec: Spec, tensors: Tensors, start: int, room: routing.Room | None) 
     if "valid" in tensors:
         padding = routing.is_padding(x, tensors["valid"], start)
         ids = ids.masked_fill(padding, -1)
-    if spec.has_holes:
+    if spec.masked:
         weights = weights.where(routing.weighed(spec, ids), 0)
     results |= {"ids": ids, "weights": weights}
     if ROUTED.up not in tensors:

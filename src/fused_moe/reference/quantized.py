@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_moe.formats.packed import Format, GridLayout, Packed
-from fused_moe.formats.packed_orders import CHUNK, INTEGERS, STRIP, gather
+from fused_moe.formats.packed_orders import FRAGMENT_COLS, FRAGMENT_ROWS, INTEGERS, gather
 from fused_moe.reference import workspace
 
 _SUMS_AT_ONCE = 1 << 20
@@ -34,7 +34,7 @@ def most_rows(format: Format) -> int:
 def _block_columns(format: Format) -> int:
     """The longest run of columns that shares every scale and offset, and that one sum can cover."""
     cols = [layout.cols for layout in format.layouts().values() if layout.size[1] > 1]
-    return math.gcd(format.k if format.bits == 8 else CHUNK, *cols)
+    return math.gcd(format.k if format.bits == 8 else FRAGMENT_COLS, *cols)
 
 
 def blockwise_linear(x: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
@@ -44,8 +44,8 @@ def blockwise_linear(x: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
     if len(experts) > most:
         parts = [slice(start, start + most) for start in range(0, len(experts), most)]
         return torch.cat([blockwise_linear(x[part], matrices, experts[part]) for part in parts])
-    if format.bits < 8 and format.k % CHUNK:
-        x = F.pad(x, (0, -format.k % CHUNK))
+    if format.bits < 8 and format.k % FRAGMENT_COLS:
+        x = F.pad(x, (0, -format.k % FRAGMENT_COLS))
     blocks, count = x.unflatten(-1, (-1, step)), math.ceil(format.k / step)
     sums = _sums(blocks, matrices, experts)[:, :count]
     scales, offsets = _scales_and_offsets(matrices, experts, count, step)
@@ -57,7 +57,10 @@ def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
     """[experts, blocks, rows, N]: x [experts, rows, blocks, columns] times the codes, block by block."""
     format, (_, rows, count, step) = matrices.format, blocks.shape
     planes = [matrices.planes[name] for name in ("codes", "high") if name in matrices.planes]
-    height, strip = planes[0].shape[1], 1 if format.bits == 8 else STRIP  # a plane's row holds a strip
+    height, strip = (
+        planes[0].shape[1],
+        1 if format.bits == 8 else FRAGMENT_ROWS,
+    )  # a plane's row holds a strip
     band = math.ceil(height / math.ceil(height * strip * format.k / workspace.BAND_WEIGHTS))
     decoder = _Decoder(format, band * strip, step)
     blocks = blocks * decoder.unit
@@ -76,20 +79,20 @@ def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
 
 
 def _in_stored_order(blocks: Tensor) -> Tensor:
-    """x as [experts, chunks, blocks of a chunk * rows, 64], with its columns in their stored order.
+    """x as [experts, fragments, blocks of a fragment * rows, 64], with its columns in their stored order.
 
-    That order interleaves the blocks of a chunk, so each block gets a copy of x that is zero outside it.
+    That order interleaves the blocks of a fragment, so each block gets a copy of x that is zero outside it.
     """
     columns, in_block = _stored_columns(blocks.shape[-1])
-    chunks = blocks.view(*blocks.shape[:2], -1, 1, CHUNK).permute(0, 2, 3, 1, 4)
-    return chunks[..., columns].where(in_block, 0).flatten(2, 3).contiguous()
+    fragments = blocks.view(*blocks.shape[:2], -1, 1, FRAGMENT_COLS).permute(0, 2, 3, 1, 4)
+    return fragments[..., columns].where(in_block, 0).flatten(2, 3).contiguous()
 
 
 @functools.cache
 def _stored_columns(step: int) -> tuple[Tensor, Tensor]:
-    """The column of each byte of a chunk's row, and a mask [blocks, 1, 64] of the bytes of each block."""
-    columns = torch.arange(CHUNK, device="cpu").view(4, 2, 4, 2).permute(2, 0, 3, 1).flatten()
-    return columns, columns // step == torch.arange(CHUNK // step, device="cpu")[:, None, None]
+    """The column of each byte of a fragment's row, and a mask [blocks, 1, 64] of the bytes of each block."""
+    columns = torch.arange(FRAGMENT_COLS, device="cpu").view(4, 2, 4, 2).permute(2, 0, 3, 1).flatten()
+    return columns, columns // step == torch.arange(FRAGMENT_COLS // step, device="cpu")[:, None, None]
 
 
 class _Decoder:
@@ -102,7 +105,11 @@ class _Decoder:
     def __init__(self, format: Format, rows: int, step: int) -> None:
         self._code, self._bits = format.code, format.bits
         self.unit = _FLOATS[format.code][2] if format.code in _FLOATS else 2.0 ** (format.bits - 8)
-        size = (rows, format.k) if format.bits == 8 else (math.ceil(format.k / CHUNK), rows, CHUNK)
+        size = (
+            (rows, format.k)
+            if format.bits == 8
+            else (math.ceil(format.k / FRAGMENT_COLS), rows, FRAGMENT_COLS)
+        )
         self._bytes = workspace.buffer(size, torch.int8)
         self._wide = workspace.buffer(size if format.code in _FLOATS else (0,), torch.int16)
         self._floats = workspace.buffer(size, torch.float32)
@@ -110,11 +117,11 @@ class _Decoder:
             self._result = self._floats.view(rows, -1, step).permute(1, 2, 0)
         else:
             self._result = self._floats.mT
-            # The words of each half of a strip, as [strips, chunks, 128] like the stored ones.
+            # The words of each half of a strip, as [strips, fragments, 128] like the stored ones.
             self._halves = self._bytes.view(torch.int32).view(size[0], -1, 2, 128).transpose(0, 1).unbind(2)
 
     def __call__(self, low: Tensor, high: Tensor | None = None) -> Tensor:
-        """[blocks, their columns, rows] for 8-bit codes, and [chunks, 64, rows] for narrower ones."""
+        """[blocks, their columns, rows] for 8-bit codes, and [fragments, 64, rows] for narrower ones."""
         codes = self._bytes
         if high is not None:
             self._join_planes(low, high)
@@ -213,4 +220,4 @@ def _transposed(plane: Tensor, layout: GridLayout, n: int) -> Tensor:
     grid = values.new_empty(*values.shape[1:-1], 2, 8)
     for half, source in enumerate(values):  # one copy for both halves would run in much shorter loops
         grid[..., half, :] = source
-    return grid.view(experts, -1, strips * STRIP)[..., :n]
+    return grid.view(experts, -1, strips * FRAGMENT_ROWS)[..., :n]

@@ -97,7 +97,7 @@ def weigh(spec: Spec, logits: Tensor, ids: Tensor, tensors: Tensors) -> Tensor:
     if options.null_experts or options.prune_renormalize:
         counted = weighed(spec, ids)
         absent = ~counted & counted.any(-1, keepdim=True)  # with none counted, a gradient would get 0 / 0
-    ids = ids.clamp(min=0) if spec.has_holes else ids
+    ids = ids.clamp(min=0) if spec.masked else ids
     exact = options.renormalize and not options.epsilon
     logs = log_score(logits.gather(-1, ids)) if exact else log_score(logits).gather(-1, ids)
     logs = logs if absent is None else logs.masked_fill(absent, -math.inf)

@@ -9,15 +9,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_moe.config import lora, operands
 from fused_moe.config.config import (
-    GROUP,
+    SCALE_GROUP,
     Config,
     Step,
+    direct_columns,
     few_tokens,
     fma_rows,
-    hidden_group,
+    intermediate_group,
     power_of_two,
     slices,
-    strip,
 )
 from fused_moe.config.resolve import adapt
 from fused_moe.core.roles import FACTORS, INPUTS, PARAMETERS
@@ -118,7 +118,7 @@ class _Weights:
             **{f"{role}_bias": self.matrix(f"{prefix}{role}_bias") for role in _MATRICES},
             **{f"{role}_adapter": self.adapter(prefix + role) for role in _MATRICES},
             **sizes,
-            scale_group=hidden_group(config) * (prefix in self.eight_bit),
+            scale_group=intermediate_group(config) * (prefix in self.eight_bit),
             interleaved=interleaved is not None,
             gate_to_up=interleaved.gate_to_up if interleaved else 0,
             chained=config.chained and not prefix,
@@ -186,8 +186,8 @@ def _layer(spec: Spec, weights: _Weights) -> bundles.Layer:
         shared_router_adapter=weights.adapter("shared_router"),
         activation=fill(bundles.Activation, options.activation),
         controls=controls,
-        scale_group=GROUP * bool(weights.eight_bit),
-        masked=spec.has_holes,
+        scale_group=SCALE_GROUP * bool(weights.eight_bit),
+        masked=spec.masked,
     )
 
 
@@ -203,10 +203,10 @@ def _tiling(spec: Spec, config: Config, tokens: int, chunked: bool) -> bundles.T
         config,
         **{name: fill(bundles.Tile, getattr(config, name)) for name in ("gate_up", "down", "router")},
         few_tokens=few,
-        single_token=few == 1 and not spec.has_holes,
+        single_token=few == 1 and not spec.masked,
         block_m=config.rows,
         tail_m=0 if few else config.tail,
-        direct_n=strip(config, spec.shape, tokens),
+        direct_n=direct_columns(config, spec.shape, tokens),
         router_m=config.router_rows,
         router_split=lora.router_parts(spec, config),
         fma_n=fma_rows(config, spec.routed, tokens),
@@ -284,7 +284,7 @@ def _plane(packed: Packed, name: str) -> Any:
         rows=layout.rows if layout else 1,
         cols=layout.cols if layout else format.k,
         per_word=layout.groups if layout else 0,
-        per_step=name in format.early(),
+        per_step=name in format.per_step(),
         kind=_kind(getattr(format, name) if name in GRIDS else "float32"),
     )
 

@@ -103,7 +103,7 @@ def _real(
         if BOTH in wanted.split() and (joined := join(named["gate"], named["up"])):
             named[BOTH] = joined[0]
         found = gradients(
-            spec, named, by_output, by_seed, wanted.split(), experts, registry.OVERRIDE.get().wave
+            spec, named, by_output, by_seed, wanted.split(), experts, registry.OVERRIDE.get().chunk
         )
         return [_own(found[name], named[name], seeds) for name in wanted.split()]
 

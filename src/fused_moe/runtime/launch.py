@@ -44,7 +44,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_interpreter_semaphores = torch.zeros(sync.SLOT_WORDS, dtype=torch.int32, device="cpu")
+_interpreter_semaphores = torch.zeros(sync.SEMAPHORE_WORDS, dtype=torch.int32, device="cpu")
 
 
 @contextmanager
@@ -75,9 +75,9 @@ class Launch:
         lead = tuple(first.shape[:-1])
         self.spec, self.config, self.names, self.device = spec, config, tuple(tensors), first.device
         self.tokens = math.prod(lead)
-        self.layout = scratch.layout(spec, config, self.tokens, override.wave)
-        self.setup = config, bucket(self.tokens), self.layout.looped
-        self.tickets = most_tickets(spec, config, self.layout)
+        self.workspace = scratch.workspace(spec, config, self.tokens, override.chunk)
+        self.setup = config, bucket(self.tokens), self.workspace.chunked
+        self.tickets = most_tickets(spec, config, self.workspace)
         self.grid = override.grid or min(card.sms * config.programs, self.tickets)
         require(
             self.tickets + self.grid <= sync.TICKET_MASK.value,
@@ -85,7 +85,7 @@ class Launch:
         )
         self.timeline = override.timeline
         # A masked choice writes no activations, and only a capacity counts what it drops.
-        unwritten = {"activations": spec.has_holes, "dropped": not spec.capacity}
+        unwritten = {"activations": spec.masked, "dropped": not spec.capacity}
         self.allocations = [
             (torch.zeros if unwritten.get(name) else torch.empty, size, dtype)
             for name, (size, dtype) in zip(spec.outputs, spec.output_types(lead), strict=True)
@@ -100,7 +100,7 @@ class Launch:
 
     def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
         outputs = [make(size, dtype=dtype, device=device) for make, size, dtype in self.allocations]
-        return outputs, torch.empty(self.layout.size, dtype=torch.uint8, device=device)
+        return outputs, torch.empty(self.workspace.size, dtype=torch.uint8, device=device)
 
     def operands(self, tensors: Tensors, outputs: list[Tensor], memory: Tensor) -> tuple[Any, ...]:
         """The kernel's first arguments, whose addresses change from call to call."""
@@ -108,7 +108,7 @@ class Launch:
             name: memory[region.offset : region.offset + region.count * region.dtype.itemsize].view(
                 region.dtype
             )
-            for name, region in self.layout.regions.items()
+            for name, region in self.workspace.regions.items()
         }
         return (
             arguments.inputs(tensors),
@@ -124,13 +124,13 @@ class Launch:
         self, tensors: Tensors, outputs: list[Tensor], memory: Tensor, buffer: Tensor
     ) -> tuple[Any, ...]:
         """The kernel's arguments as tensors, the form that Triton compiles and interprets."""
-        scalars = 0, self.tokens, self.layout.wave  # 0: other launches use the semaphore buffer too
+        scalars = 0, self.tokens, self.workspace.chunk  # 0: other launches use the semaphore buffer too
         return *self.operands(tensors, outputs, memory), buffer, *scalars, *self.static(tensors)
 
     def outline(self, tensors: Tensors) -> tuple[Any, ...]:
         """The arguments, with no memory behind the outputs, the scratch and the semaphores."""
         meta = torch.device("meta")
-        buffer = torch.empty(sync.SLOT_WORDS, dtype=torch.int32, device=meta)
+        buffer = torch.empty(sync.SEMAPHORE_WORDS, dtype=torch.int32, device=meta)
         return self.arguments(tensors, *self.allocate(meta), buffer)
 
     def compile(self, tensors: Tensors) -> Any:
@@ -172,9 +172,9 @@ class Compiled(Launch):
         self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
         places = [place for place, name in enumerate(self.names) if name in HELD]
         self.pick_held: Any = operator.itemgetter(*places) if places else lambda _: ()
-        self.counts = self.tokens, self.layout.wave
+        self.counts = self.tokens, self.workspace.chunk
         self.written = [place for place in self.output_places if place is not None]
-        regions = self.layout.regions
+        regions = self.workspace.regions
         self.offsets = [regions[name].offset for name in bundles.Scratch._fields if name in regions]
         outputs, memory = self.allocate(torch.device("meta"))
         self.forms = [(tuple(each.shape), each.stride(), each.dtype) for each in (*outputs, memory)]

@@ -34,7 +34,7 @@ class Override(NamedTuple):
     backend: str | None = None
     config: Config | None = None
     grid: int | None = None  # programs in the launch
-    wave: int | None = None  # most tokens that share the scratch
+    chunk: int | None = None  # most tokens that share the scratch
     backward: BackwardConfig | None = None
     timeline: Any = None  # receives the trace of each launch
 

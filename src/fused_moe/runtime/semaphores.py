@@ -7,10 +7,10 @@ keeps a fresh one for good, because graphs that were captured on one stream may 
 import threading
 from collections.abc import Iterator
 
-from fused_moe.kernels.sync import SLOT_WORDS
+from fused_moe.kernels.sync import SEMAPHORE_WORDS
 from fused_moe.runtime import cuda
 
-_BYTES = 4 * SLOT_WORDS
+_BYTES = 4 * SEMAPHORE_WORDS
 _SLAB_BYTES = (15 << 17) // _BYTES * _BYTES  # just under the driver's 2 MiB page
 _PER_THREAD_STREAM = 2  # CUDA's one handle for every thread's own default stream
 

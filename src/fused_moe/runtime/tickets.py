@@ -6,12 +6,12 @@ from fused_moe.config import lora
 from fused_moe.config.config import Config, slices
 from fused_moe.config.operands import as_run
 from fused_moe.core.spec import Spec
-from fused_moe.runtime.scratch import SPANS, Layout
+from fused_moe.runtime.scratch import SPANS, Workspace
 
 
-def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
-    shape, wave, config = spec.shape, layout.wave, as_run(spec, config)
-    shared_tiles = cdiv(wave, config.rows)
+def most_tickets(spec: Spec, config: Config, workspace: Workspace) -> int:
+    shape, chunk, config = spec.shape, workspace.chunk, as_run(spec, config)
+    shared_tiles = cdiv(chunk, config.rows)
 
     def products(tiles: int, width: int) -> int:
         return tiles * (cdiv(width, config.gate_up.n) + cdiv(shape.hidden, config.down.n)) if width else 0
@@ -19,14 +19,14 @@ def most_tickets(spec: Spec, config: Config, layout: Layout) -> int:
     router_blocks = cdiv(spec.routed, config.router.n) * lora.router_parts(spec, config)
     shrinks = sum(lora.shrinks(spec, config, name) for name, _ in spec.ranks)
     items = {
-        "norm": wave,
-        "logits": cdiv(wave, config.router_rows) * (router_blocks + 1),
+        "norm": chunk,
+        "logits": cdiv(chunk, config.router_rows) * (router_blocks + 1),
         "posted logits": 256 * 2 * config.fma,
-        "quantize": cdiv(wave, 8) * config.eight_bit,
-        "select and assign": 2 * min(wave, SPANS),
-        "shrink": shrinks * max(layout.tiles, shared_tiles),
-        "experts": products(layout.tiles, shape.width) + products(shared_tiles, shape.shared_width),
+        "quantize": cdiv(chunk, 8) * config.eight_bit,
+        "select and assign": 2 * min(chunk, SPANS),
+        "shrink": shrinks * max(workspace.tiles, shared_tiles),
+        "experts": products(workspace.tiles, shape.width) + products(shared_tiles, shape.shared_width),
         "direct": shape.hidden * config.direct,
-        "combine": wave * cdiv(shape.hidden * 2 * slices(config, shape), 256 * config.warps),
+        "combine": chunk * cdiv(shape.hidden * 2 * slices(config, shape), 256 * config.warps),
     }
-    return sum(items.values()) * layout.waves
+    return sum(items.values()) * workspace.chunks

@@ -34,9 +34,9 @@ def warm(sources: Iterable[ExampleCalls], backward: bool = False) -> None:
     launches: dict[object, Any] = {}  # one for each kernel, however many layers share it
     for source in sources:
         # Short token chunks stand in for a call that is long enough to need several.
-        for tokens, wave in [*((tokens, None) for tokens in BUCKETS), (BUCKETS[-1], BUCKETS[-2])]:
+        for tokens, chunk in [*((tokens, None) for tokens in BUCKETS), (BUCKETS[-1], BUCKETS[-2])]:
             for call in map(Call._make, source(tokens)):
-                with registry.override(wave=wave):
+                with registry.override(chunk=chunk):
                     found = [plans.make(call), *(_training_plans(call) if backward else ())]
                 for plan in (plan for plan in found if hasattr(plan, "kernel_key")):
                     launches[plan.kernel_key(call.tensors)] = (plan, call.tensors)

@@ -9,10 +9,10 @@ from dataclasses import fields, replace
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from fused_moe.config.config import EXACT_TOKENS, GROUP, Card, Config, Tile, check
+from fused_moe.config.config import EXACT_TOKENS, SCALE_GROUP, Card, Config, Tile, check
 from fused_moe.config.heuristics import fit
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed_orders import CHUNK
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 Changes = dict[str, Any]  # new values for some fields of a config
 Change = Callable[[Config], Changes]
@@ -79,21 +79,21 @@ def _two_programs(warps: int) -> Change:
 def _sliced(config: Config) -> Changes:
     """Warps that split a tile along K need a deep one. Those that split it along N need a wide one."""
     if config.sliced:
-        tiles = dict.fromkeys(_EXPERTS, Tile(16 * config.warps, 2 * CHUNK, 4))
+        tiles = dict.fromkeys(_EXPERTS, Tile(16 * config.warps, 2 * FRAGMENT_COLS, 4))
         return {"sliced": False, "rows": max(16, config.rows), **tiles}
-    depth = CHUNK * config.warps
+    depth = FRAGMENT_COLS * config.warps
     return {"sliced": True, "gate_up": Tile(32, depth, 4), "down": Tile(64, depth, 4)}
 
 
 def _eight_bit(config: Config) -> Changes:
-    tiles = {name: Tile(max(64, getattr(config, name).n), GROUP, 4) for name in _EXPERTS}
+    tiles = {name: Tile(max(64, getattr(config, name).n), SCALE_GROUP, 4) for name in _EXPERTS}
     return {"eight_bit": not config.eight_bit, "sliced": False, "rows": max(16, config.rows), **tiles}
 
 
 def _late(config: Config) -> Changes:
     """A K step must lie within one group of scales. The down tile gains in width what it loses in depth."""
-    down = Tile(min(256, config.down.n * max(1, config.down.k // GROUP)), GROUP, 4)
-    return {"late": not config.late, "gate_up": replace(config.gate_up, k=GROUP), "down": down}
+    down = Tile(min(256, config.down.n * max(1, config.down.k // SCALE_GROUP)), SCALE_GROUP, 4)
+    return {"late": not config.late, "gate_up": replace(config.gate_up, k=SCALE_GROUP), "down": down}
 
 
 def _chained(config: Config) -> Changes:

@@ -56,7 +56,7 @@ def test_quantised_experts_with_adapters(backend, scheme, dtype):
 @slow
 def test_a_long_input_goes_in_chunks(backend):
     problem = exact.everything(tokens=30, groups=None, capacity_factor=0.7)
-    with registry.override(wave=16):
+    with registry.override(chunk=16):
         problem.forward().check()
 
 

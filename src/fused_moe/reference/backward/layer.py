@@ -222,7 +222,7 @@ def _weights(spec: Spec, values: Named, ids: Tensor, kept: Tensor) -> Named:
         weights = values["weights"].float()
     else:
         weights = routing.weigh(spec, values["logits"].float(), ids, values)
-    results = {"weights": weights.where(routing.weighed(spec, kept), 0) if spec.has_holes else weights}
+    results = {"weights": weights.where(routing.weighed(spec, kept), 0) if spec.masked else weights}
     if spec.identities and "up" in values:
         normed = values["normed"]
         results["identities"] = (routing.identity_weights(spec, ids, weights) * normed).to(normed.dtype)

@@ -82,7 +82,7 @@ def build(
     routes = _given_routes(spec)
     layer, tiling, *_ = arguments.static(routes, _only(tensors, "expert_map"), config, tokens, False)
     banks = [_Bank(request, tensors, found, memory, names) for names in roles.BANKS]
-    regions = scratch.layout(routes, config, tokens, MAX_TOKENS).regions
+    regions = scratch.workspace(routes, config, tokens, MAX_TOKENS).regions
     buffers = {
         name: memory.take(region.dtype, region.count)
         for name, region in regions.items()
@@ -99,7 +99,7 @@ def build(
         semaphores,
         0,  # the semaphores are not private
         tokens,
-        layer._replace(masked=tl.constexpr(spec.has_holes)),
+        layer._replace(masked=tl.constexpr(spec.masked)),
         tiling,
         *(bank.bundle for bank in banks),
         # The shared expert's items are few and long, so they go first.

@@ -34,13 +34,13 @@ class Launch:
             {name: _stand_in(next(blocks), tensor) for name, tensor in each.items()}
             for each in (tensors, self.results)
         )
-        memory, buffer = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SLOT_WORDS]
+        memory, buffer = Memory(next(blocks)), next(blocks).view(torch.int32)[: sync.SEMAPHORE_WORDS]
         self.outline = arguments.build(request, given, found, memory, buffer)
         self.scratch = space[: memory.used]
 
     def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
         found = {name: self.empty(each) for name, each in self.results.items()}
-        if "weights" in found and self.request.spec.has_holes:  # empty pairs write nothing
+        if "weights" in found and self.request.spec.masked:  # empty pairs write nothing
             found["weights"].zero_()
         self.run(tensors, found, self.empty(self.scratch))
         return found | {name: found[name].sum(-1) for name in ROUTING_WEIGHTS if name in found}
