@@ -201,7 +201,7 @@ def test_with_no_arguments_it_checks_a_layer_and_needs_no_extras(tmp_path):
 def test_transformers_races_and_the_line_agrees_with_the_file(bench, tmp_path, capsys):
     code, cases = bench(f"tiny --tokens 8 1 --chart {tmp_path / 'chart.svg'}")
     out = capsys.readouterr().out
-    assert code == 0 and "not raced: vllm, sglang" in out
+    assert code == 0 and "not run: vllm, sglang" in out
     assert (cases[0].weight_bytes, cases[0].flops) == (2 * (4 * 64 + 2 * 3 * 64 * 32), 2 * 2 * 3 * 64 * 32)
     for case in cases:
         times = {name: result.eager.median for name, result in case.results.items()}

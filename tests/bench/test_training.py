@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fused_moe.bench import training
+from fused_moe.bench.peers import qwen3_block
 from fused_moe.bench.weights import random_weights
 from fused_moe.cli.main import main
 from fused_moe.core.spec import Shape
@@ -41,7 +42,8 @@ def test_a_wrong_gradient_fails_the_run(tmp_path):
 def test_a_step_takes_no_more_memory_than_grouped_mm(kernel, tokens):
     """Qwen3-30B's proportions. Only the allocations matter, so neither kernel runs."""
     pytest.importorskip("transformers")
-    layer = random_weights(Shape(512, 192, 32, 8), torch.Generator().manual_seed(0)).layer(8).requires_grad_()
+    weights = random_weights(shape := Shape(512, 192, 32, 8), torch.Generator().manual_seed(0))
+    layer = weights.layer(8).requires_grad_()
     x, seed = torch.randn(2, 1, tokens, 512).bfloat16()
 
     def peak(module):
@@ -51,6 +53,6 @@ def test_a_step_takes_no_more_memory_than_grouped_mm(kernel, tokens):
         for output in arguments(None)[1]:
             output is None or output.zero_()
 
-    theirs = peak(training._block(layer, "grouped_mm", None))
+    theirs = peak(qwen3_block(weights, shape, "grouped_mm").requires_grad_())
     with mock.patch.object(launch.launch, "interpret", only_routes):
         assert peak(layer) <= theirs

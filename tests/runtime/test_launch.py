@@ -21,10 +21,10 @@ from fused_moe.bench.presets import PRESETS
 from fused_moe.config.config import BUCKETS, CARDS, bucket, check
 from fused_moe.config.heuristics import heuristic
 from fused_moe.core.options import Options
+from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import MAX_TOKENS, Shape, describe
 from fused_moe.runtime import cuda, launch, plans, registry, scratch, semaphores
 from fused_moe.runtime.dispatch import run
-from fused_moe.runtime.offline import plain_tensors
 from tests.support import adapted, cases, offline
 
 host_time = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "host_time.py"))
@@ -272,7 +272,7 @@ SHAPES = [*PRESETS.values(), Shape(1025, 33, 1024, 16, "float32"), Shape(7168, 2
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_scratch_is_bounded(shape):
-    spec, sizes = describe(Options(shape.top_k), plain_tensors(shape, 1), ("y",)), []
+    spec, sizes = describe(Options(shape.top_k), plain_call(shape, 1)[1], ("y",)), []
     for tokens in (*BUCKETS, 3, 1000, 10**5, 2**20, MAX_TOKENS):
         config = heuristic(CARDS["h100"], shape, bucket(tokens))
         regions = scratch.workspace(spec, config, tokens).regions

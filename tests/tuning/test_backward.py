@@ -9,8 +9,10 @@ import torch
 from fused_moe.bench.presets import PRESETS
 from fused_moe.bench.workload import WrongOutput
 from fused_moe.cli.main import main
-from fused_moe.config import backward, backward_tables, tables
+from fused_moe.config import backward, tables
 from fused_moe.config.config import CARDS, INTERPRETER
+from fused_moe.core.call import Call
+from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape
 from fused_moe.runtime.backward import plans
 from fused_moe.tuning.backward import BackwardHarness, around
@@ -36,16 +38,20 @@ def test_every_neighbour_is_new_and_legal(card):
                 backward.check(config, card, shape)
 
 
+def chosen(tokens):
+    return plans.config_for(H100, Call(*plain_call(QWEN, tokens)).describe(), tokens)
+
+
 def test_a_table_serves_its_buckets_and_a_damaged_one_costs_a_warning(folder):
-    path, default = folder / backward_tables.file_name(H100, QWEN), backward.heuristic(H100, QWEN, 1024)
+    path, default = folder / tables.BACKWARD.file_name(H100, QWEN), backward.heuristic(H100, QWEN, 1024)
     for tokens, sweep in ((1024, 2), (16, 4)):
-        backward_tables.store(path, H100, QWEN, tokens, replace(default, sweep=sweep), {})
-    assert backward_tables.choose(H100, QWEN, 1000) == (replace(default, sweep=2), str(path))
-    assert backward_tables.choose(H100, QWEN, 2000)[1] == "heuristic"
+        tables.BACKWARD.store(path, H100, QWEN, tokens, replace(default, sweep=sweep), {})
+    assert chosen(1000) == replace(default, sweep=2)
+    assert chosen(2000) == backward.heuristic(H100, QWEN, 2048)
     path.write_text(path.read_text().replace('"sweep": 2', '"sweep": 3'))
-    with pytest.warns(tables.TableWarning, match="bucket 1024 .* sweep"):
-        assert backward_tables.choose(H100, QWEN, 1000) == (default, "heuristic")
-        assert backward_tables.choose(H100, QWEN, 16)[0].sweep == 4
+    with pytest.warns(tables.TableWarning, match="bucket '1024' .* sweep"):
+        assert chosen(1000) == default
+        assert chosen(16).sweep == 4
 
 
 @pytest.mark.interpreter
@@ -67,5 +73,5 @@ def test_the_harness_refuses_a_wrong_gradient():
 def test_the_command_writes_a_table_that_calls_then_use(folder):
     sizes = ["--hidden", "16", "--width", "16", "--experts", "2", "--top-k", "1"]
     assert main(["tune", "--backward", *sizes, "--tokens", "4", "--candidates", "2"]) == 0
-    assert backward_tables.choose(INTERPRETER, TINY, 3)[1].startswith(str(folder))
+    assert tables.BACKWARD.lookup(INTERPRETER, TINY, 4)[1].is_relative_to(folder)
     assert tables.lookup(INTERPRETER, TINY, 4) is None

@@ -13,7 +13,7 @@ import torch
 
 from fused_moe.bench import adapters, costs, floor, timing
 from fused_moe.bench.peers import OURS, Contender, Setting
-from fused_moe.bench.precompile import Entry, precompile
+from fused_moe.bench.precompile import Candidate, precompile
 from fused_moe.bench.results import Case, Result
 from fused_moe.bench.routes import Routing
 from fused_moe.bench.weights import weight_bytes
@@ -104,12 +104,12 @@ class Benchmark:
                     absent[who.name, tokens] = reason(error)
                     continue
                 if kernel if who is OURS else who.compiles:
-                    entries += [Entry(who.name, tokens, setting) for setting in candidates]
+                    entries += [Candidate(who.name, tokens, setting) for setting in candidates]
                 else:
                     settings[who.name, tokens] = candidates
         if kernel and self.lora:
             setting = dict(zip(("rank", "slots"), self.lora, strict=True))
-            entries = [*(Entry(adapters.LORA, tokens, setting) for tokens in self.tokens), *entries]
+            entries = [*(Candidate(adapters.LORA, tokens, setting) for tokens in self.tokens), *entries]
         failures = precompile(self.shape, entries, self.device)
         for place, (name, tokens, setting) in enumerate(entries):
             if place in failures:

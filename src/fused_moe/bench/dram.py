@@ -20,9 +20,9 @@ from fused_moe.bench.weights import weight_bytes
 from fused_moe.bench.workload import Workload
 from fused_moe.checks import require
 from fused_moe.core.spec import Shape
+from fused_moe.runtime import compat
 
 _METRICS = ("dram__bytes_read.sum", "dram__bytes_write.sum")
-_MARKER = "spin_kernel"  # what `torch.cuda._sleep` launches; it separates the contenders' kernels
 _CALLS = 4
 _TIMEOUT = 300
 # One pass reads both counters, so nothing is replayed. By default ncu would flush the cache before every
@@ -53,7 +53,7 @@ def count(cases: Sequence[Case], sources: Mapping[str, str]) -> None:
         _ncu(*_OPTIONS, "--metrics", ",".join(_METRICS), "--export", report, *program)
         totals = split(_ncu("--import", report, "--csv", "--page", "raw", "--print-units", "base"))
         reads = json.loads(task.with_suffix(".out").read_bytes())
-    require(len(totals) == len(jobs), f"ncu saw {len(totals)} of {len(jobs)} groups of kernels")
+    require(len(totals) == len(jobs), f"ncu saw {len(totals)} of {len(jobs)} jobs")
     for (_, _, result), total, (calls, weights) in zip(chosen, totals, reads, strict=True):
         result.extra_dram = (total - weights) / calls
 
@@ -62,7 +62,7 @@ def split(table: str) -> list[float]:
     """The bytes of the kernels after each marker, from ncu's raw CSV page."""
     totals: list[float] = []
     for row in csv.DictReader(line for line in table.splitlines() if line.startswith('"')):
-        if _MARKER in row["Kernel Name"]:
+        if any(marker in row["Kernel Name"] for marker in compat.MARKERS):
             totals.append(0)
         elif totals:
             totals[-1] += sum(float(row[metric].replace(",", "")) for metric in _METRICS)
@@ -97,7 +97,7 @@ def _profile(shape: Shape, jobs: list[list[Any]]) -> list[tuple[int, float]]:
                 call()
             torch.cuda.synchronize()
             with torch.cuda.profiler.profile():
-                torch.cuda._sleep(1)
+                compat.mark()  # it separates the jobs' kernels
                 for call in calls[:_CALLS]:
                     call()
                 torch.cuda.synchronize()

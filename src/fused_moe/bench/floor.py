@@ -8,6 +8,7 @@ import torch
 
 from fused_moe.bench import timing
 from fused_moe.core.spec import EIGHT_BIT, Shape
+from fused_moe.runtime import compat
 
 # The bytes to stream, and the side of the matrices to multiply.
 _SIZES = {"cuda": (1 << 30, 8192), "cpu": (1 << 27, 768)}
@@ -59,7 +60,7 @@ def _products(device: torch.device, operands: str, side: int) -> Iterator[Callab
     yield lambda: a @ b.T
     if operands == "int8" and device.type == "cuda":
         c, d = ((matrix * 16).to(torch.int8) for matrix in (a, b))
-        yield lambda: torch._int_mm(c, d.T)
+        yield lambda: compat.int8_product(c, d.T)
     if operands == "e4m3" and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
         c, d, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device=device)
-        yield lambda: torch._scaled_mm(c, d.T, one, one, out_dtype=dtype, use_fast_accum=True)
+        yield lambda: compat.fp8_product(c, d.T, one)

@@ -91,22 +91,30 @@ class Transformers(_Peer):
             )
 
     def build(self, weights: Weights, shape: Shape) -> Layer:
-        model = import_module(self.modules[0])
-        config = model.Qwen3MoeConfig(
-            hidden_size=shape.hidden,
-            moe_intermediate_size=shape.width,
-            num_experts=shape.experts,
-            num_experts_per_tok=shape.top_k,
-            norm_topk_prob=True,
-            experts_implementation=self._implementation,
-        )
-        with torch.device("meta"):
-            block = model.Qwen3MoeSparseMoeBlock(config)
-        block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj = (
-            nn.Parameter(tensor, requires_grad=False)
-            for tensor in (weights.router, *peer_weights.floats(weights))
-        )
+        block = qwen3_block(weights, shape, self._implementation)
         return lambda x: block(x[None])[0]
+
+
+def qwen3_block(weights: Weights, shape: Shape, implementation: str, liger: bool = False) -> nn.Module:
+    """transformers' block on these weights, frozen. With `liger`, it has that package's experts."""
+    model = import_module(Transformers.modules[0])
+    config = model.Qwen3MoeConfig(
+        hidden_size=shape.hidden,
+        moe_intermediate_size=shape.width,
+        num_experts=shape.experts,
+        num_experts_per_tok=shape.top_k,
+        norm_topk_prob=True,
+        experts_implementation=implementation,
+    )
+    with torch.device("meta"):
+        block = model.Qwen3MoeSparseMoeBlock(config)
+        if liger:
+            block.experts = import_module("liger_kernel.transformers.swiglu").LigerExperts(config)
+    block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj = (
+        nn.Parameter(tensor, requires_grad=False)
+        for tensor in (weights.router, *peer_weights.floats(weights))
+    )
+    return block
 
 
 class _Tiled(_Peer):

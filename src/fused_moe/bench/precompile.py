@@ -22,7 +22,7 @@ _TIMEOUT = 120  # seconds for one job, compiling included
 _CONTEXT_BYTES = 1e9  # of device memory that a process takes for CUDA itself
 
 
-class Entry(NamedTuple):
+class Candidate(NamedTuple):
     """One contender at one setting and token count."""
 
     name: str
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     setting: Setting
 
 
-def precompile(shape: Shape, entries: Sequence[Entry], device: torch.device) -> dict[int, str]:
+def precompile(shape: Shape, entries: Sequence[Candidate], device: torch.device) -> dict[int, str]:
     """Why entries failed, by their place in `entries`. The setting of "lora" is its rank and slots."""
     jobs = {place: (_run, shape, entry, device) for place, entry in enumerate(entries)}
     return in_parallel(jobs, shape, max((entry.tokens for entry in entries), default=1), device)
@@ -63,7 +63,7 @@ def _layer(name: str, shape: Shape, device: torch.device) -> Layer:
 
 
 @torch.no_grad()
-def _run(shape: Shape, entry: Entry, device: torch.device) -> None:
+def _run(shape: Shape, entry: Candidate, device: torch.device) -> None:
     (x,) = _workload(shape, device).batch(entry.tokens, most=1).inputs
     if entry.name == adapters.LORA:
         adapted = adapters.with_adapters(_workload(shape, device).layers[0], **entry.setting)

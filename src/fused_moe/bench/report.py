@@ -16,7 +16,8 @@ _GRAPH = {"eager us": 10, "speed-up ": 10, "launches": 9, "scratch MB": 14}
 def preamble(run: Run) -> Iterator[str]:
     """The machine, and the peers that cannot run on it."""
     yield f"{run.device}; " + ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    yield from _grouped("not raced", run.not_raced)
+    for why in dict.fromkeys(run.not_raced.values()):
+        yield f"not run: {', '.join(name for name in run.not_raced if run.not_raced[name] == why)} ({why})"
 
 
 def heading(run: Run, case: Case) -> Iterator[str]:
@@ -97,8 +98,3 @@ def _speed_up(case: Case, mode: str) -> str:
 
 def _counts(tokens: list[int]) -> str:
     return ", ".join(map(str, tokens))
-
-
-def _grouped(title: str, reasons: dict[str, str]) -> Iterator[str]:
-    for why in dict.fromkeys(reasons.values()):
-        yield f"{title}: {', '.join(name for name in reasons if reasons[name] == why)} ({why})"

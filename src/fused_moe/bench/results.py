@@ -1,16 +1,15 @@
 """What a benchmark found, and its JSON file. Times are in µs and sizes in bytes."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from fused_moe.bench.peers import OURS, Setting
 from fused_moe.bench.timing import Timing
-from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.core.files import Kind, Source
 from fused_moe.core.shapes import format_name
 from fused_moe.core.spec import Shape
-from fused_moe.core.stored import read_stored
+from fused_moe.core.stored import read_stored, write_stored
 
 FORMAT = "fused-moe results"
 VERSION = 1
@@ -93,13 +92,19 @@ class Case:
 
 
 @dataclass
-class Run:
-    """One command's cases, and what they ran on."""
+class Machine:
+    """What a command ran on, and when."""
 
     date: str
     device: str
     versions: dict[str, str]
-    not_raced: dict[str, str]  # peer -> why
+    not_raced: dict[str, str]  # the peers that cannot run there, and why
+
+
+@dataclass
+class Run(Machine):
+    """One command's cases."""
+
     ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by `floor.operands`
     cases: list[Case] = field(default_factory=list)
 
@@ -111,9 +116,7 @@ class _File:
 
 def save(path: Source, runs: Sequence[Run]) -> None:
     """Replace the file in one step, so that a run that is killed leaves its last whole version."""
-    text = json.dumps({"format": FORMAT, "version": VERSION, "runs": [asdict(run) for run in runs]}, indent=1)
-    with replacing(path, RESULTS) as draft:
-        draft.write_text(text + "\n", encoding="utf-8")
+    write_stored(path, RESULTS, {"format": FORMAT, "version": VERSION, "runs": list(runs)})
 
 
 def load(path: Source) -> list[Run]:

@@ -24,8 +24,8 @@ def uniform(shape: Shape, tokens: int, generator: Generator) -> Tensor:
 
 def skewed(shape: Shape, tokens: int, generator: Generator) -> Tensor:
     """The experts' popularity is log-normal."""
-    ranks = torch.randperm(shape.experts, generator=generator, device="cpu")
-    popularity = (_SKEW * torch.special.ndtri((ranks + 0.5) / shape.experts)).exp()
+    places = torch.randperm(shape.experts, generator=generator, device="cpu")
+    popularity = (_SKEW * torch.special.ndtri((places + 0.5) / shape.experts)).exp()
     return _draw(popularity, shape.top_k, tokens, generator)
 
 

@@ -82,7 +82,7 @@ def eager(calls: Calls, device: torch.device, seconds: float = 0.05, give_up: fl
 
 
 def measure(calls: Calls, device: torch.device, seconds: float = 0.05, give_up: float = math.inf) -> Timing:
-    """The time to rank by: graph replay on a GPU, and the host's clock elsewhere."""
+    """The time to compare by: graph replay on a GPU, and the host's clock elsewhere."""
     if device.type == "cuda":
         return Graph(calls).time(seconds, give_up)
     return eager(calls, device, seconds, give_up)

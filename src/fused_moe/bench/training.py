@@ -7,20 +7,19 @@ import timeit
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor, nn
 
-from fused_moe.bench import timing
+from fused_moe.bench import floor, timing
 from fused_moe.bench.benchmark import reason
-from fused_moe.bench.weights import random_weights
+from fused_moe.bench.peers import qwen3_block
+from fused_moe.bench.results import Machine
+from fused_moe.bench.weights import Weights, random_weights
 from fused_moe.checks import require
-from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.core.files import Kind, Source
 from fused_moe.core.spec import Shape
-from fused_moe.core.stored import read_stored
-from fused_moe.core.views import join
+from fused_moe.core.stored import read_stored, write_stored
 from fused_moe.nn.moe import MoE
 from fused_moe.runtime.registry import backend
 
@@ -28,13 +27,13 @@ FORMAT = "fused-moe training results"
 VERSION = 1
 OURS, PATCHED = "MoE", "patched"
 PEERS = {"grouped_mm": "transformers", "liger": "liger-kernel"}  # and the package of each
-Patch = Callable[[nn.Module], object]  # `fused_moe.patch`, which lies on this package's own floor
+Patch = Callable[[nn.Module], object]  # `fused_moe.patch`, which `bench` may not import
 _TURNS = 3  # the contenders take turns, and each keeps its best, in case a neighbour is busy
 _WRONG = 0.25  # of a gradient's norm. In 16 bits a few tokens' routes differ, which explains much less
 
 
 @dataclass
-class Result:
+class TrainingResult:
     """One contender's step."""
 
     ms: float
@@ -43,22 +42,21 @@ class Result:
 
 
 @dataclass
-class Case:
+class TrainingCase:
     """One layer at one token count."""
 
     model: str
     shape: Shape
     tokens: int
     forward_ms: float  # of this package, without gradients
-    results: dict[str, Result]
+    results: dict[str, TrainingResult]
     failures: dict[str, str]
     products: int  # each of the three matrices has two, and a third if it trains
 
     @property
     def teraflops(self) -> float:
         """Of this package."""
-        weights = self.shape.hidden * (self.shape.top_k * self.shape.width + self.shape.shared_width)
-        return 2 * self.products * self.tokens * weights / self.results[OURS].ms / 1e9
+        return floor.flops(self.shape, self.tokens) * self.products / 3 / self.results[OURS].ms / 1e9
 
     def line(self) -> str:
         """The case as a line of the report."""
@@ -71,23 +69,17 @@ class Case:
 
 
 @dataclass
-class Run:
-    """One command's cases, and what they ran on."""
+class TrainingRun(Machine):
+    """One command's cases."""
 
-    date: str
-    device: str
-    versions: dict[str, str]
-    not_raced: dict[str, str]  # peer -> why
-    cases: list[Case]
+    cases: list[TrainingCase]
 
     def save(self, path: Source) -> None:
         """Write it as JSON."""
-        with replacing(path, RESULTS) as draft:
-            text = msgspec.json.encode({"format": FORMAT, "version": VERSION, **vars(self)})
-            draft.write_bytes(msgspec.json.format(text, indent=1) + b"\n")
+        write_stored(path, RESULTS, {"format": FORMAT, "version": VERSION, **vars(self)})
 
 
-RESULTS = Kind("training results", lambda path: read_stored(path, Run, FORMAT, VERSION))
+RESULTS = Kind("training results", lambda path: read_stored(path, TrainingRun, FORMAT, VERSION))
 
 
 def available(names: Sequence[str], device: torch.device) -> tuple[dict[str, str], dict[str, str]]:
@@ -113,12 +105,12 @@ def cases(
     device: torch.device,
     rank: int | None,
     patch: Patch,
-) -> Iterator[Case]:
+) -> Iterator[TrainingCase]:
     """Every float matrix trains or, with a `rank`, only adapters. Peers take plain layers of floats."""
-    layer = random_weights(shape, torch.Generator(device).manual_seed(0)).layer(shape.top_k)
-    plain = not (rank or shape.format or shape.shared_width)
+    weights = random_weights(shape, torch.Generator(device).manual_seed(0))
+    layer, plain = weights.layer(shape.top_k), not (rank or shape.format or shape.shared_width)
     names = [*peers, PATCHED] if peers and plain else []
-    blocks = {name: functools.cache(functools.partial(_block, layer, name, patch)) for name in names}
+    blocks = {name: functools.cache(functools.partial(_block, weights, shape, name, patch)) for name in names}
     if rank:
         layer.add_lora(rank)
     else:
@@ -126,42 +118,23 @@ def cases(
     for tokens in counts:
         generator = torch.Generator(device).manual_seed(tokens)
         x, seed = torch.randn(2, 1, tokens, shape.hidden, generator=generator, device=device).to(layer.dtype)
-        results, failures = _race({**blocks, OURS: lambda: layer}, layer, x.clone().requires_grad_(), seed)
+        results, failures = _compare({**blocks, OURS: lambda: layer}, layer, x.clone().requires_grad_(), seed)
         with torch.no_grad():
             forward = _milliseconds(functools.partial(layer, x), device)
-        yield Case(model, shape, tokens, forward, results, failures, 6 if rank or shape.format else 9)
+        yield TrainingCase(model, shape, tokens, forward, results, failures, 6 if rank or shape.format else 9)
 
 
-def _block(layer: MoE, name: str, patch: Patch) -> nn.Module:
-    """transformers' Qwen3 block on the layer's own weights, with the experts of a peer or of this package."""
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
-
-    shape, tensors = layer.spec.shape, {key: tensor.detach() for key, tensor in layer.tensors.items()}
-    sizes: dict[str, Any] = {"hidden_size": shape.hidden, "moe_intermediate_size": shape.width}
-    sizes |= {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
-    config = Qwen3MoeConfig(**sizes, norm_topk_prob=True, experts_implementation="grouped_mm")
-    with torch.device("meta"):
-        block: Any = Qwen3MoeSparseMoeBlock(config)
-        if name == "liger":
-            from liger_kernel.transformers.swiglu import LigerExperts
-
-            block.experts = LigerExperts(config)
-    joined = join(tensors["gate"], tensors["up"])
-    assert joined is not None
-    weights = {
-        "gate.weight": tensors["router"],
-        "experts.gate_up_proj": joined[0],
-        "experts.down_proj": tensors["down"],
-    }
-    block.load_state_dict(weights, assign=True)
+def _block(weights: Weights, shape: Shape, name: str, patch: Patch) -> nn.Module:
+    """transformers' Qwen3 block, with the experts of a peer or of this package."""
+    block = qwen3_block(weights, shape, "grouped_mm", liger=name == "liger").requires_grad_()
     if name == PATCHED:
         patch(block)
     return block
 
 
-def _race(
+def _compare(
     makers: dict[str, Callable[[], nn.Module]], layer: MoE, x: Tensor, seed: Tensor
-) -> tuple[dict[str, Result], dict[str, str]]:
+) -> tuple[dict[str, TrainingResult], dict[str, str]]:
     with backend("torch"):
         expected = _step(layer, x, seed).float()
     calls, errors, failures = {}, {}, {}
@@ -175,7 +148,9 @@ def _race(
             failures[name] = reason(failure)
     turns = [{name: _milliseconds(call, x.device) for name, call in calls.items()} for _ in range(_TURNS)]
     results = {
-        name: Result(min(turn[name] for turn in turns), peak_bytes(call, x.device) / 2**20, errors[name])
+        name: TrainingResult(
+            min(turn[name] for turn in turns), peak_bytes(call, x.device) / 2**20, errors[name]
+        )
         for name, call in calls.items()
     }
     return results, failures

@@ -55,8 +55,8 @@ class Weights:
         if SHARED.up in self.matrices:
             y += expert(x, SHARED, None)
         for index in ids.unique().tolist():
-            rows, slots = torch.where(ids == index)
-            y[rows] += shares[rows, slots, None] * expert(x[rows], ROUTED, index)
+            rows, choices = torch.where(ids == index)
+            y[rows] += shares[rows, choices, None] * expert(x[rows], ROUTED, index)
         return y
 
 

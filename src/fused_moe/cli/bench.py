@@ -131,8 +131,8 @@ def _run_backward(arguments: argparse.Namespace, device: torch.device) -> int:
     )
     start = _start((), device)[0]
     versions = start.versions | {training.PEERS[name]: version for name, version in peers.items()}
-    outcome = training.Run(start.date, start.device, versions, missing, [])
-    _print([outcome.device, *(f"{name} is not raced: {why}" for name, why in missing.items())])
+    outcome = training.TrainingRun(start.date, start.device, versions, missing, [])
+    _print([outcome.device, *(f"{name} is not run: {why}" for name, why in missing.items())])
     for label, shape in shapes.items():
         for case in training.cases(label, shape, tokens, list(peers), device, arguments.lora, patch):
             outcome.cases.append(case)

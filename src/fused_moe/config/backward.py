@@ -105,8 +105,8 @@ def _results_bytes(config: BackwardConfig, shape: Shape) -> int:
     return min(config.outer_rows * config.outer.n * (4 if shape.dtype == "float32" else 2), 32768)
 
 
-def check(config: BackwardConfig, card: Card, shape: Shape) -> None:
-    """Raise a ValueError that names the field, unless `config` can run."""
+def check(config: BackwardConfig, card: Card, shape: Shape, tokens: int = 0) -> None:
+    """Raise a ValueError that names the field, unless `config` can run. All buckets are alike in that."""
     choices: dict[str, tuple[object, tuple[object, ...]]] = {
         "rows": (config.rows, SIZES),
         "outer_rows": (config.outer_rows, SIZES),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_moe.checks import require, require_choice
+from fused_moe.checks import blaming, require, require_choice
 from fused_moe.core.options import Options
 from fused_moe.core.roles import BANKS, HELD, MATRICES, PLANE_NAMES, ROLES, ROUTERS
 from fused_moe.core.spec import FLOATS, Spec, describe, is_reduced, matrix_of
@@ -66,7 +66,8 @@ def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Opt
         require_choice("a tensor's name", name, HELD)
         if isinstance(value, Quantized | Packed):
             require(ROLES[name].quantizable, f"{name} cannot be quantised; only the experts' matrices can")
-            packed = value if isinstance(value, Packed) else _pack(name, value)
+            with blaming(name):
+                packed = value if isinstance(value, Packed) else pack(value)
             formats[name] = packed.format
             flat |= {PLANE_NAMES[name][plane]: tensor for plane, tensor in packed.planes.items()}
         else:
@@ -76,13 +77,6 @@ def flatten(options: Options, tensors: Mapping[str, Matrix | None]) -> tuple[Opt
             orders = (flat.get(PLANE_NAMES[each]["order"]) for each in (name, other))
             formats[name] = paired(formats[name], *orders)
     return replace(options, formats=tuple(sorted(formats.items()))), flat
-
-
-def _pack(name: str, matrix: Quantized) -> Packed:
-    try:
-        return pack(matrix)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
 
 
 def example_inputs(

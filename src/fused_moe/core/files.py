@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from fused_moe.checks import require
+from fused_moe.checks import blaming, require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,20 +39,24 @@ def local_path(source: Source) -> Path:
 def read_as(path: Source, schema: type[T], limit: int = MAX_BYTES) -> T:
     """A JSON file as any type that msgspec decodes. A ValueError names the file and the key."""
     file = local_path(path)
-    try:
+    with blaming(path):
         require(file.stat().st_size <= limit, f"such a file has at most {limit} bytes")
         return decode(file.read_bytes(), schema)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def decode(text: str | bytes, schema: type[T]) -> T:
     """JSON as any type that msgspec decodes. A ValueError names the key."""
     try:
         # msgspec's own parser refuses byte-order marks, UTF-16 and NaN, and allows a key twice.
-        return msgspec.convert(json.loads(text, object_pairs_hook=_unique), schema, str_keys=True)
+        return convert(json.loads(text, object_pairs_hook=_unique), schema)
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
+
+
+def convert(value: object, schema: type[T]) -> T:
+    """The same for JSON that has been parsed."""
+    try:
+        return msgspec.convert(value, schema, str_keys=True)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
 

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from fused_moe.runtime import compat
+
 # The modules of the decorators that hosts put on their methods.
 _DECORATORS = ("transformers.integrations.moe", "torch.utils._contextlib")
 
 
+@compat.assume_constant_result
 def is_stock(function: Callable[..., Any], home: str) -> bool:
     """Whether a function was written in the module `home`, with no stranger's wrapper around it."""
     return _is_stock(function, home)
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of Dynamo and Triton.
-is_stock._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -142,8 +142,8 @@ def _uses(layer: Held, tokens: Sample, bank: Bank, expert: int) -> tuple[_Use, _
         require(matrix.isfinite().all(), f"{where} holds NaN or infinity, which cannot be quantised")
     x, cost, down = tokens.x, tokens.importance[:, None], matrices.pop(bank.down)
     if bank is ROUTED:
-        rows, slots = (tokens.ids == expert).nonzero(as_tuple=True)
-        x, cost, weights = x[rows].float(), cost[rows], tokens.weights[rows, slots, None]
+        rows, choices = (tokens.ids == expert).nonzero(as_tuple=True)
+        x, cost, weights = x[rows].float(), cost[rows], tokens.weights[rows, choices, None]
         x, cost = (x * weights, cost) if options.weight_on_input else (x, cost * weights.square())
     else:
         x = x.float()

@@ -18,6 +18,7 @@ from fused_moe.core.spec import FLOATS, Spec, matrix_of
 from fused_moe.formats.packed import Packed
 from fused_moe.nn import attributes, initialization, packing
 from fused_moe.nn.lora import Adaptable
+from fused_moe.runtime import compat
 from fused_moe.runtime.explain import explain
 
 
@@ -403,7 +404,7 @@ def _awaits_gradient(tensor: Tensor) -> bool:
     """Whether a backward pass should reach this tensor, or its source, though a module cannot hold it."""
     if isinstance(tensor, nn.Parameter) or not torch.is_grad_enabled():
         return False
-    return tensor.grad_fn is not None or (tensor.requires_grad and tensor._base is None)
+    return tensor.grad_fn is not None or (tensor.requires_grad and not compat.is_view(tensor))
 
 
 def _refuse_gradient(cut: set[str], name: str, _: Tensor) -> None:

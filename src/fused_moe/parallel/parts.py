@@ -11,19 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate, Shard
-from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._foreach_utils import _foreach_supported_types as _clipping_types
-from torch.utils._pytree import tree_map_only
 
 from fused_moe.checks import require
 from fused_moe.parallel.layouts import Layout, Run
+from fused_moe.runtime import compat
 
 # Torch's functions, by name, under the rule that each follows. Any other is refused.
 _OF_THE_SHAPE = {
@@ -73,10 +70,13 @@ class Part(DTensor):
     def follow(self) -> Self:
         """Take the local tensor's dtype and device, which torch's C++ reads from the wrapper."""
         local = self._local_tensor
-        with torch._C.DisableTorchFunctionSubclass():
+
+        def swap() -> None:
             if (self.dtype, self.device) != (local.dtype, local.device):
                 with torch.inference_mode(self.is_inference()):
-                    torch._C._swap_tensor_impl(self, Part(local, self._layout))
+                    compat.swap_contents(self, Part(local, self._layout))
+
+        _on_wrapper(swap)
         return self
 
     def local_of(self, other: Tensor, name: str) -> Tensor:
@@ -154,17 +154,16 @@ class Part(DTensor):
         kwargs, is_property = kwargs or {}, func.__name__ in ("__get__", "__set__", "__delete__")
         name = (func.__self__ if is_property else func).__name__.strip("_")
         if name in _OF_THE_SHAPE:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
+            return _on_wrapper(func, args, kwargs)
         if name in _OF_THE_LOCAL or (name.startswith("is_") and name != "is_nonzero"):
             return _on(Part.to_local, func, args, kwargs)
         if name == "new_empty" and list(args[1:]) == [args[0].shape]:  # as `async_save` starts its copy
             return _like(func(args[0].to_local(), args[0].to_local().shape, **kwargs), args[0])
         if func is torch.autograd.grad:
             return tuple(map(_like, _on(Part.to_local, func, args, kwargs), args[1]))
-        if func is torch._amp_foreach_non_finite_check_and_unscale_:
-            return _unscale(*args, **kwargs)
-        if func is torch._foreach_norm:
+        if name == "amp_foreach_non_finite_check_and_unscale":
+            return _unscale(func, *args, **kwargs)
+        if name == "foreach_norm":
             return [torch.linalg.vector_norm(each, *args[1:], **kwargs) for each in args[0]]
         if name in _NORMS and (norm := _norm(*args, **kwargs)) is not None:
             return norm
@@ -201,9 +200,20 @@ def _is_elementwise(name: str) -> bool:
     return name in _ELEMENTWISE or any(torch.Tag.pointwise in getattr(op, each).tags for each in overloads)
 
 
+def _on_wrapper(func: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Call it with the rules of `Part` switched off."""
+    return Tensor.__torch_function__(func, (), args, kwargs)
+
+
 def _on(plain: Callable[[Part], Tensor], func: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(Part, plain, (args, kwargs))
-    return func(*args, **kwargs)
+    """Call it with `plain(part)` in the place of each part."""
+
+    def convert(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(convert, value))
+        return plain(value) if isinstance(value, Part) else value
+
+    return func(*convert(args), **{name: convert(value) for name, value in kwargs.items()})
 
 
 def _like(result: Any, part: Any) -> Any:
@@ -266,9 +276,9 @@ def _norm(part: Part, ord: Any = 2, dim: Any = None, keepdim: bool = False, **ot
     return torch.linalg.vector_norm(part._layout.gather(rows), order).to(dtype)
 
 
-def _unscale(gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
+def _unscale(func: Any, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
     """`GradScaler` skips a step, and lowers its scale, on every rank if one overflowed."""
-    _on(Part.to_local, torch._amp_foreach_non_finite_check_and_unscale_, (gradients, found, inverse), {})
+    _on(Part.to_local, func, (gradients, found, inverse), {})
     for group in dict.fromkeys(each._layout.ranks() for each in gradients if isinstance(each, Part)):
         dist.all_reduce(found, dist.ReduceOp.MAX, group)
 
@@ -296,8 +306,6 @@ def _moment(part: Part, value: Tensor, name: str) -> Tensor:
 
 
 register_optimizer_step_pre_hook(_adopt_state)
-# torch.compile would apply DTensor's rules. It leaves a function that meets a part to run eagerly.
-torch._dynamo.config.nontraceable_tensor_subclasses.add(Part)
-# One tensor of a type that is not listed would send all of a model's through the slow loop.
-_optimizer_types.append(Part)
-_clipping_types.append(Part)  # type: ignore[arg-type]
+compat.register_tensor_class(
+    Part
+)  # torch.compile would apply DTensor's rules, and optimisers their slow loop

@@ -1,7 +1,6 @@
 """Which ranks hold each expert of a layer, where a token goes for it, and the file that says so."""
 
 import functools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
@@ -10,10 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fused_moe.checks import require
-from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.checks import blaming, require
+from fused_moe.core.files import Kind, Source
 from fused_moe.core.spec import MAX_EXPERTS
-from fused_moe.core.stored import read_stored
+from fused_moe.core.stored import read_stored, write_stored
 
 VERSION = 1
 MAX_RANKS = 1024
@@ -142,20 +141,17 @@ def save_placements(placements: Sequence[Placement], path: Source) -> None:
     ((_, nodes, slots),) = layouts
     maps = [each.physical_to_logical for each in placements]
     content = {"version": VERSION, "nodes": nodes, "slots": slots, "physical_to_logical_map": maps}
-    with replacing(path, PLACEMENTS) as draft:
-        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
+    write_stored(path, PLACEMENTS, content, indent=None)
 
 
 def load_placements(path: Source) -> list[Placement]:
     """The placement of each layer, from a file of `fused-moe place`."""
     file = read_stored(path, _File, None, VERSION)
-    try:
+    with blaming(path):
         layers = [Placement.from_map(each, file.slots, file.nodes) for each in file.physical_to_logical_map]
         require(layers, "it has no layers")
         experts = sorted({each.experts for each in layers})
         require(len(experts) == 1, f"its layers have {experts} experts")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return layers
 
 

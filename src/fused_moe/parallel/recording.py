@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.routes import read_routes
 from fused_moe.checkpoints.safetensors.reader import open_file
-from fused_moe.checks import require
+from fused_moe.checks import blaming, require
 from fused_moe.core.files import Kind, Source, local_path, replacing
 from fused_moe.core.spec import MAX_EXPERTS
 from fused_moe.parallel import heatmap
@@ -111,7 +111,7 @@ class Recording:
             version = (file.metadata() or {}).get(_KEY)
             tensors = {name: file.get_tensor(name) for name in _AXES if version and name in file.keys()}  # noqa: SIM118
         ids = read_routes(path) if version is None else None
-        try:
+        with blaming(path):
             if ids is not None:
                 return cls.from_routes(ids, experts)
             require(version == VERSION, f"its version is {version!r}, and this release reads {VERSION!r}")
@@ -122,8 +122,6 @@ class Recording:
                 experts in (None, recording.experts), f"it has {recording.experts} experts, not {experts}"
             )
             return recording
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
 
     def save(self, path: Source) -> None:
         """Write a safetensors file for `load`. It replaces only a recording."""

@@ -1,19 +1,26 @@
-"""The private calls into torch and Triton that save host time, each with a public way in case it goes.
+"""The private calls into torch and Triton, each with a public way in case it goes.
 
-None exists for `parallel.parts`, a subclass of DTensor, nor for reading `nn.Module`'s own dicts and methods.
+Two things have none, and stay where they are used: the dicts and methods of `nn.Module` that start with an
+underscore, and `Tensor._make_wrapper_subclass`, which torch documents as the way to subclass a tensor.
 """
 
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 from torch.autograd import forward_ad
+from torch.nn import functional
+from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MARKERS = ("spin_kernel", "tril_indices_kernel")  # the names of the kernels that `mark` may launch
 
 
 def _private(name: str, fallback: Any = None) -> Any:
@@ -34,6 +41,8 @@ current_stream = _private(
 )
 empty_strided = _private("torch:_C._dynamo.guards._empty_strided_cuda", _empty_strided)
 deterministic = _private("torch:_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+# The public one refuses a tensor that anything else refers to.
+swap_contents = _private("torch:_C._swap_tensor_impl", torch.utils.swap_tensors)
 
 _Guards = _private("torch:_C._dynamo.guards.TensorGuards")
 _graph_task = _private("torch:_C._current_graph_task_id")
@@ -84,6 +93,72 @@ def _after_autograd(keys: DispatchKeySet) -> DispatchKeySet:
     if _keys_below_autograd is None:
         return keys.remove(DispatchKey.AutogradFunctionality).remove(DispatchKey.AutogradOther)
     return keys & _keys_below_autograd
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view of another tensor. A no is always safe."""
+    return _private("torch:Tensor._base") is not None and tensor._base is not None
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The live dicts of the forward and backward hooks that apply to every module."""
+
+    def by_handle(kind: str) -> Any:
+        register = getattr(torch_module, f"register_module_{kind.replace('backward', 'full_backward')}_hook")
+        with register(lambda *_: None) as handle:
+            return handle.hooks_dict_ref()
+
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    found = {kind: _private(f"torch.nn.modules.module:_global_{kind}_hooks") for kind in kinds}
+    return tuple(by_handle(kind) if hooks is None else hooks for kind, hooks in found.items())
+
+
+def assume_constant_result(function: F) -> F:
+    """As torch's own, which would import Dynamo and so Triton. If Dynamo ignores the mark, it only traces."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def register_tensor_class(kind: type[Tensor]) -> None:
+    """Let optimisers and clipping take it in their fast lists, and keep `torch.compile` from tracing it."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        _private(f"{module}:_foreach_supported_types", []).append(kind)
+    _private("torch._dynamo:config.nontraceable_tensor_subclasses", set()).add(kind)
+
+
+def int8_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, to time the tensor cores. The public way multiplies floats."""
+    return _private("torch:_int_mm", lambda a, b: a.float() @ b.float())(a, b)
+
+
+def fp8_product(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+    """`a @ b` in bfloat16 with fast accumulation, where both have this one scale."""
+    if product := _private("torch:_scaled_mm"):
+        return product(a, b, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
+    whole = functional.ScalingType.TensorWise
+    return functional.scaled_mm(a, b, scale, whole, scale, whole, use_fast_accum=True)
+
+
+def mark() -> None:
+    """Launch a kernel that no layer uses, which a profiler's list then shows."""
+    _private("torch.cuda:_sleep", lambda size: torch.tril_indices(size, size, device="cuda"))(1)
+
+
+@contextlib.contextmanager
+def triton_driver(driver: Any) -> Iterator[None]:
+    """Put it in the place of Triton's own for a while, in every thread."""
+    from triton.runtime import driver as current
+
+    previous = _private("triton.runtime:driver._active", current)
+    if previous is current:  # the public way starts the real driver, and raises if there is no GPU
+        previous = None
+        with contextlib.suppress(RuntimeError):
+            previous = current.active
+    current.set_active(driver)
+    try:
+        yield
+    finally:
+        current.set_active(previous)
 
 
 def specialization(arguments: tuple[Any, ...]) -> Hashable:

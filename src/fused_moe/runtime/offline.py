@@ -3,14 +3,11 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
-from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from fused_moe.config.backward import BackwardConfig
@@ -18,8 +15,9 @@ from fused_moe.config.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Con
 from fused_moe.core.options import Options
 from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape, Tensors, describe
+from fused_moe.runtime import compat
 from fused_moe.runtime.backward import launch as backward_launch
-from fused_moe.runtime.backward.arguments import Request
+from fused_moe.runtime.backward.arguments import BackwardRequest
 from fused_moe.runtime.backward.examples import Example
 from fused_moe.runtime.backward.plans import operands
 from fused_moe.runtime.launch import Launch
@@ -49,37 +47,20 @@ class _OfflineDriver:
         return 0
 
 
-def plain_tensors(shape: Shape, tokens: int) -> dict[str, Tensor]:
-    """The tensors of `plain_call`."""
-    return plain_call(shape, tokens)[1]
-
-
 def compile_call(
     card: Card, config: Config, options: Options, tensors: Tensors, outputs: tuple[str, ...] = ("y",)
 ) -> Any:
     """The compiled kernel for a call."""
-    with _compiling_for(card):
+    with compat.triton_driver(_OfflineDriver(card)):
         return Launch(describe(options, tensors, outputs), tensors, config, card).compile(tensors)
 
 
 def compile_backward(card: Card, config: BackwardConfig, example: Example) -> Any:
     """The compiled backward kernel for an example."""
     tensors, joined = operands(*example)
-    request = Request(example.spec, frozenset(example.wanted), joined, config, card)
-    with _compiling_for(card):
+    request = BackwardRequest(example.spec, frozenset(example.wanted), joined, config, card)
+    with compat.triton_driver(_OfflineDriver(card)):
         return backward_launch.Launch(request, tensors).compile()
-
-
-@contextmanager
-def _compiling_for(card: Card) -> Iterator[None]:
-    """Triton's driver is swapped meanwhile, for every thread."""
-    driver = triton.runtime.driver
-    previous = driver._active
-    driver.set_active(_OfflineDriver(card))
-    try:
-        yield
-    finally:
-        driver.set_active(previous)
 
 
 def build(card: Card, shape: Shape, config: Config, tokens: int) -> Resources:

@@ -1,8 +1,8 @@
 """`tune --backward`: the backward kernel's moves, and the jobs that compile, check and time its configs."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from fused_moe.bench import routes, timing
-from fused_moe.bench.pool import watched
 from fused_moe.bench.weights import random_weights
 from fused_moe.bench.workload import WrongOutput
-from fused_moe.config import backward, backward_tables
+from fused_moe.config import backward, tables
 from fused_moe.config.backward import TILES, BackwardConfig
 from fused_moe.config.config import Card, Tile
 from fused_moe.core.call import Call
@@ -24,7 +23,7 @@ from fused_moe.reference.backward import experts as reference
 from fused_moe.runtime import registry
 from fused_moe.runtime.backward import plans
 from fused_moe.runtime.backward.examples import Example, example
-from fused_moe.tuning.harness import SECONDS, Harness, Timer, poisoned_allocations
+from fused_moe.tuning.harness import Harness, poisoned_allocations
 from fused_moe.tuning.search import Space
 
 if TYPE_CHECKING:
@@ -97,22 +96,20 @@ def around(
     return tuple((name, each) for name, each in found if each != config and serves(each, card, shape, tokens))
 
 
-SPACE = Space(backward.heuristic, around, serves, backward_tables)
+SPACE = Space(backward.heuristic, around, serves, tables.BACKWARD)
 
 
 @dataclass(frozen=True)
 class BackwardHarness(Harness):
     """It times the experts' backward pass of the plain layer, with every gradient that it can have."""
 
-    def build(self, config: Any, tokens: int) -> "Resources | None":
-        if self.device.type != "cuda":
-            return None  # the interpreter compiles nothing
+    forces = "backward"
+
+    def _compile(self, config: Any, tokens: int) -> "Resources":
         from fused_moe.runtime import offline
 
-        kernel = offline.compile_backward(
-            self.card, config, _example(Call(*plain_call(self.shape, 2)), "meta")
-        )
-        return offline.resources(kernel, self.card)
+        given = _example(Call(*plain_call(self.shape, 2)), "meta")
+        return offline.resources(offline.compile_backward(self.card, config, given), self.card)
 
     def prepare(self) -> None:
         _layer(self.shape, self.device)
@@ -129,28 +126,11 @@ class BackwardHarness(Harness):
             if not (error < _TOLERANCE and found[name].isfinite().all()):
                 raise WrongOutput(f"the gradient of {name} is wrong")
 
-    def timer(self, tokens: int, config: Any) -> Timer:
-        self.check(tokens, config)
-        inputs = [_inputs(self.shape, self.device, tokens, turn) for turn in range(2)]
-        calls = [functools.partial(_discarding, each) for each in inputs]
-        with self._running(config):
-            graph = timing.Graph(calls) if self.device.type == "cuda" else None
+    def _timed_calls(self, tokens: int, config: Any) -> timing.Calls:
+        return [functools.partial(_discarding, _inputs(self.shape, self.device, tokens, n)) for n in range(2)]
 
-        def timer(give_up: float) -> float:
-            with self._running(config):
-                if graph is None:  # the interpreter is slow, and its times mean nothing, so one call will do
-                    return timing.eager(calls[:1], self.device, give_up=0).median
-                return graph.time(SECONDS, give_up).median
-
-        timer.inputs = inputs  # type: ignore[attr-defined]  # a graph does not keep what it reads alive
-        return timer
-
-    @contextmanager
-    def _running(self, config: Any) -> Iterator[None]:
-        with watched(self.timeout), registry.override(backend="triton", backward=config), torch.no_grad():
-            yield
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+    def _check_replay(self, tokens: int, graph: timing.Graph) -> None:
+        """These calls keep no gradient to check."""
 
 
 def _discarding(given: Example) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 
@@ -35,11 +35,13 @@ class Harness:
     shape: Shape
     device: torch.device
     timeout: float  # seconds after which a kernel counts as hung
+    forces: ClassVar[str] = "config"  # the field of `registry.Override` that takes the configs
 
     def build(self, config: Config, tokens: int) -> "Resources | None":
-        """Compile into Triton's disk cache, where the timing process finds it."""
-        if self.device.type != "cuda":
-            return None  # the interpreter compiles nothing
+        """Compile into Triton's disk cache, where the timing process finds it. The interpreter needs none."""
+        return self._compile(config, tokens) if self.device.type == "cuda" else None
+
+    def _compile(self, config: Config, tokens: int) -> "Resources":
         from fused_moe.runtime import offline
 
         # A large layer takes its longest calls in chunks of tokens, with another kernel than shorter calls.
@@ -81,21 +83,26 @@ class Harness:
     def timer(self, tokens: int, config: Config) -> Timer:
         """A timer for a config whose output is right."""
         self.check(tokens, config)
-        batch = _batch(self.shape, self.device, tokens)
-        calls = batch.calls(self.layers(config))
-        graph = None
+        calls, graph = self._timed_calls(tokens, config), None
         if self.device.type == "cuda":
             with self._running(config):
                 graph = timing.Graph(calls)
-            batch.judge(graph.outputs)  # launches that follow each other closely can fail where one does not
+            self._check_replay(tokens, graph)
 
-        def timer(give_up: float) -> float:
+        def timer(give_up: float) -> float:  # it holds the calls, and so keeps alive what the graph reads
             with self._running(config):
                 if graph is None:  # the interpreter is slow, and its times mean nothing, so one call will do
                     return timing.eager(calls[:1], self.device, give_up=0).median
                 return graph.time(SECONDS, give_up).median
 
         return timer
+
+    def _timed_calls(self, tokens: int, config: Config) -> timing.Calls:
+        return _batch(self.shape, self.device, tokens).calls(self.layers(config))
+
+    def _check_replay(self, tokens: int, graph: timing.Graph) -> None:
+        """Launches that follow each other closely can fail where one does not."""
+        _batch(self.shape, self.device, tokens).judge(graph.outputs)
 
     def layers(self, config: Config) -> Sequence[Layer]:
         """The copies of the layer that the calls rotate through."""
@@ -111,7 +118,8 @@ class Harness:
 
     @contextmanager
     def _running(self, config: Config) -> Iterator[None]:
-        with watched(self.timeout), registry.override(backend="triton", config=config), torch.no_grad():
+        forced = {"backend": "triton", self.forces: config}
+        with watched(self.timeout), registry.override(**forced), torch.no_grad():
             yield
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)

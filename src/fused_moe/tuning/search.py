@@ -52,10 +52,10 @@ class Space(NamedTuple):
     default: Callable[[Card, Shape, int], Any]
     around: Callable[[Any, Card, Shape, int], Sequence[tuple[str, Any]]]  # as in `neighbours`
     serves: Callable[[Any, Card, Shape, int], bool]
-    tables: Any  # the module that stores them
+    tables: tables.Tables[Any]
 
 
-FORWARD = Space(heuristic, neighbours.around, neighbours.serves, tables)
+FORWARD = Space(heuristic, neighbours.around, neighbours.serves, tables.FORWARD)
 
 
 class Search:

@@ -11,10 +11,10 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from fused_moe.checks import require
 from fused_moe.integrations.stock import home_of, is_off, is_stock, names_in, optional_names_in
+from fused_moe.runtime import compat
 
 Function = Callable[..., Any]
 
@@ -31,12 +31,7 @@ _IMPLEMENTATIONS = (
     None, "eager", "auto", "grouped_mm", "batched_mm", "deepgemm", "deepgemm_megamoe", "sonicmoe",
     "fused_moe",
 )  # fmt: skip
-_GLOBAL_HOOKS = (
-    torch_module._global_forward_hooks,
-    torch_module._global_forward_pre_hooks,
-    torch_module._global_backward_hooks,
-    torch_module._global_backward_pre_hooks,
-)
+_GLOBAL_HOOKS = compat.global_hooks()
 _REPLACED = "has had its {} replaced, as router replay, tensor parallelism and hub kernels do"
 _SKIPPED = "has a {}, which one launch would skip"
 

@@ -33,7 +33,7 @@ _TMA = forward.Descriptors._fields
 
 
 @dataclass(frozen=True)
-class Request:
+class BackwardRequest:
     """What one launch computes.
 
     It reads what `reference.backward.experts.gradients` does. If gate and up are `joined`, BOTH is there too.
@@ -59,7 +59,7 @@ class Memory:
         return self.block[start : start + length].view(dtype).view(size)
 
 
-def results(request: Request, tensors: Tensors) -> dict[str, Tensor]:
+def results(request: BackwardRequest, tensors: Tensors) -> dict[str, Tensor]:
     """The launch's results, on the meta device. A routing weight's gradient comes as terms to be added."""
     shape, found = request.spec.shape, {}
     for name in sorted(request.wanted):
@@ -75,7 +75,7 @@ def results(request: Request, tensors: Tensors) -> dict[str, Tensor]:
 
 
 def build(
-    request: Request, tensors: Tensors, found: Tensors, memory: Memory, semaphores: Tensor
+    request: BackwardRequest, tensors: Tensors, found: Tensors, memory: Memory, semaphores: Tensor
 ) -> tuple[Any, ...]:
     """The kernel's arguments. Each tensor among them is a view of a given one."""
     spec, config, tokens = request.spec, request.config.forward(), len(tensors["x"])
@@ -119,11 +119,11 @@ def _given_routes(spec: Spec) -> Spec:
     return Spec(replace(spec.shape, format=""), spec.routed, options, "ids", names, ("y",))
 
 
-def _weighs_bias(request: Request) -> bool:
+def _weighs_bias(request: BackwardRequest) -> bool:
     return "down_bias" in request.spec.names and not request.spec.options.weight_on_input
 
 
-def _tile(request: Request, tile: Tile, matrices: Sequence[str]) -> Tile:
+def _tile(request: BackwardRequest, tile: Tile, matrices: Sequence[str]) -> Tile:
     return replace(tile, n=tiles.columns(tile, not request.spec.formats.keys().isdisjoint(matrices)))
 
 
@@ -170,7 +170,7 @@ class _Bank:
     """The routed experts' or the shared one's bundles. Only what is wanted gets memory and work."""
 
     def __init__(
-        self, request: Request, tensors: Tensors, found: Tensors, memory: Memory, names: roles.Bank
+        self, request: BackwardRequest, tensors: Tensors, found: Tensors, memory: Memory, names: roles.Bank
     ) -> None:
         self.request, self.tensors, self.found, self.memory, self.names = (
             request,

@@ -13,7 +13,7 @@ from fused_moe.kernels import sync
 from fused_moe.kernels.backward.layer import moe_backward
 from fused_moe.runtime import compat, cuda, launch, registry, semaphores
 from fused_moe.runtime.backward import arguments
-from fused_moe.runtime.backward.arguments import ROUTING_WEIGHTS, Memory, Request
+from fused_moe.runtime.backward.arguments import ROUTING_WEIGHTS, BackwardRequest, Memory
 from fused_moe.runtime.launcher import Launcher, flatten, launcher_of
 
 _APART = 1 << 44  # bytes from one stand-in to the next, which is more than any tensor has
@@ -23,7 +23,7 @@ _PRIVATE, _TOKENS = map(moe_backward.arg_names.index, ("private", "tokens"))
 class Launch:
     """What backward passes of one layout, token count and config have in common."""
 
-    def __init__(self, request: Request, tensors: Tensors) -> None:
+    def __init__(self, request: BackwardRequest, tensors: Tensors) -> None:
         self.request, self.device = request, tensors["x"].device
         self.grid = registry.OVERRIDE.get().grid or request.card.sms * request.config.programs
         self.results = arguments.results(request, tensors)
@@ -92,7 +92,7 @@ class Interpreted(Launch):
 class Compiled(Launch):
     """Launches with integer addresses, which it writes into a copy of the stand-ins' flat arguments."""
 
-    def __init__(self, request: Request, tensors: Tensors) -> None:
+    def __init__(self, request: BackwardRequest, tensors: Tensors) -> None:
         super().__init__(request, tensors)
         self.index: Any = cuda.index_of(self.device)
         self.values, self.private = flatten(self.outline), len(flatten(self.outline[:_PRIVATE]))
@@ -142,6 +142,6 @@ def _moved(value: Any, address: int) -> Any:
     return address
 
 
-def plan(request: Request, tensors: Tensors) -> Launch:
+def plan(request: BackwardRequest, tensors: Tensors) -> Launch:
     """The plan for tensors of these layouts."""
     return (Interpreted if registry.interpreting() else Compiled)(request, tensors)

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_moe.config import backward_tables
+from fused_moe.config import backward, tables
+from fused_moe.config.config import Card, bucket
 from fused_moe.core.roles import ROLES, SAVED
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join
@@ -50,7 +51,14 @@ def make(spec: Spec, tensors: Tensors, wanted: Collection[str], joined: Any) -> 
         return functools.partial(reference.gradients, spec, wanted=wanted)
     from fused_moe.runtime.backward import arguments, launch  # import Triton
 
-    config = backward_tables.choose(card, spec.shape, len(x), spec.routed, registry.OVERRIDE.get().backward)[
-        0
-    ]
-    return launch.plan(arguments.Request(spec, frozenset(wanted), joined, config, card), tensors)
+    request = arguments.BackwardRequest(spec, frozenset(wanted), joined, config_for(card, spec, len(x)), card)
+    return launch.plan(request, tensors)
+
+
+def config_for(card: Card, spec: Spec, tokens: int) -> backward.BackwardConfig:
+    """The forced config, or else a table's, or else the heuristic's."""
+    if (forced := registry.OVERRIDE.get().backward) is not None:
+        backward.check(forced, card, spec.shape)
+        return forced
+    found = tables.BACKWARD.lookup(card, spec.shape, bucket(tokens))
+    return found[0] if found else backward.heuristic(card, spec.shape, bucket(tokens), spec.routed)
