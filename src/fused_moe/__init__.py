@@ -3,10 +3,10 @@
 from fused_moe import timeline
 from fused_moe.core.options import Activation, Groups
 from fused_moe.formats.plain import Grid, Quantized
+from fused_moe.integrations.transformers import register as _register_with_transformers
 from fused_moe.integrations.transformers.patch import patch, unpatch
 from fused_moe.integrations.transformers.pretrained import from_pretrained
 from fused_moe.integrations.transformers.quantization import dequantize, quantize
-from fused_moe.integrations.transformers.registration import register as _register_with_transformers
 from fused_moe.nn.balance import GlobalBalance, balance_loss
 from fused_moe.nn.block import Block
 from fused_moe.nn.flops import register as _register_with_flop_counter

@@ -1,3 +1,5 @@
+"""`python -m fused_moe`."""
+
 import sys
 
 from fused_moe.cli.main import main

@@ -15,7 +15,7 @@ from fused_moe.formats.packed import unpack
 from fused_moe.integrations import sglang, vllm
 from fused_moe.integrations.serving import known, storage
 from fused_moe.integrations.serving.host import Outcome
-from fused_moe.integrations.serving.weights import Slice, Weights
+from fused_moe.integrations.serving.weights import HostWeights, Slice
 from fused_moe.integrations.sglang.reloads import Reloads
 from tests.support.served import GROUP, draw_experts
 
@@ -52,7 +52,7 @@ def stacked(tensors, transposed):
 def test_experts_keep_their_worth_and_their_own_bytes(format, padded):
     experts = draw_experts(format, E, H, WIDTH * (1 + padded))
     layer, hidden = stacked(experts.tensors, STORAGE[format].transposed), H - 64 * padded
-    weights = Weights(layer, STORAGE[format], Slice(hidden, WIDTH))
+    weights = HostWeights(layer, STORAGE[format], Slice(hidden, WIDTH))
     assert weights.repack(layer) == (padded or STORAGE[format].scheme.encoding != "bytes")
     for parameter in layer.parameters():  # as a load balancer would move them
         parameter.copy_(parameter[[1, 0]])
@@ -75,7 +75,7 @@ def test_experts_keep_their_worth_and_their_own_bytes(format, padded):
 def test_parameters_that_do_not_fit_are_refused_untouched(stored, width, reason):
     layer = stacked(draw_experts("ct mxfp4", E, H, width).tensors, False)
     with pytest.raises(ValueError, match=reason):
-        Weights(layer, stored, Slice(H, width))
+        HostWeights(layer, stored, Slice(H, width))
 
 
 def test_an_update_of_repacked_experts_must_be_whole():

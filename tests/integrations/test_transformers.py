@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from fused_moe import Recorder, quantize
+from fused_moe.integrations.transformers import register
 from fused_moe.integrations.transformers.patch import patch, unpatch
-from fused_moe.integrations.transformers.registration import register
 from fused_moe.runtime.dispatch import decode
 from tests.support.tiny_models import HIDDEN, Ops, block_of, error, randomized, tiny_model, transformers
 
@@ -504,7 +504,7 @@ def test_the_sentinel_of_expert_parallelism_is_an_empty_slot():
 
 @pytest.mark.parametrize("ours_first", [True, False])
 def test_registration_in_either_import_order(ours_first):
-    ours = "from fused_moe.integrations.transformers.registration import register; register()"
+    ours = "from fused_moe.integrations.transformers import register; register()"
     alone = "assert not {'transformers', 'triton'} & set(sys.modules)"
     theirs = "from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as known"
     steps = [ours, alone, theirs] if ours_first else [theirs, ours]

@@ -1,0 +1,1 @@
+"""`fused-moe bench`: checks and times this package and its peers on random layers."""

@@ -32,7 +32,7 @@ def reason(error: BaseException) -> str:
 
 
 def _optional(count: Callable[[costs.Call], int], call: costs.Call) -> int | None:
-    """A figure whose failure must not cost the timings."""
+    """`count(call)`, or None and a warning if that fails, so that the timings are not lost."""
     try:
         return count(call)
     except Exception as error:
@@ -87,6 +87,7 @@ class Benchmark:
 
     @property
     def interpreted(self) -> bool:
+        """Whether the kernel runs in Triton's interpreter."""
         return registry.choose(self.shape, 1, self.device).card is registry.INTERPRETER
 
     def _runnable(self) -> tuple[dict[tuple[str, int], list[Setting]], dict[tuple[str, int], str]]:

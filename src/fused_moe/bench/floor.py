@@ -33,7 +33,7 @@ def flops(shape: Shape, tokens: int) -> int:
 
 def operands(shape: Shape) -> str:
     """What the tensor cores multiply: the layer's dtype, or its 8-bit code if it quantises activations."""
-    return shape.dtype if shape.format == shape.code else shape.code
+    return shape.code if shape.quantizes_activations else shape.dtype
 
 
 @functools.cache

@@ -23,7 +23,7 @@ class Scaled(NamedTuple):
 
 
 def floats(weights: Weights) -> tuple[Tensor, Tensor]:
-    """Views, not copies."""
+    """Gate above up, and down, as views of the float weights."""
     matrices: dict[str, Any] = weights.matrices
     joined = join(matrices["gate"], matrices["up"])
     assert joined is not None
@@ -31,7 +31,7 @@ def floats(weights: Weights) -> tuple[Tensor, Tensor]:
 
 
 def fp8(weights: Weights) -> Iterator[Scaled]:
-    """With a scale for each block."""
+    """FP8, with a scale for each block."""
     for codes, scales in _plain(weights, slice(None)):
         yield Scaled(codes.view(torch.float8_e4m3fn), scales)
 

@@ -43,6 +43,7 @@ class Contender:
         """Raise a ValueError if it cannot take this call."""
 
     def build(self, weights: Weights, shape: Shape) -> Layer:
+        """Its layer on these weights."""
         return weights.layer(shape.top_k)
 
     def settings(self, shape: Shape, tokens: int, limit: int) -> list[Setting]:

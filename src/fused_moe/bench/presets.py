@@ -7,9 +7,9 @@ from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.files import local_path
 from fused_moe.core.options import MAX_TOP_K
 from fused_moe.core.shapes import FORMATS
-from fused_moe.core.spec import FLOATS, MAX_EXPERTS, Shape
+from fused_moe.core.spec import FLOAT_NAMES, MAX_EXPERTS, Shape
 
-DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in FLOATS)
+DTYPES = tuple(FLOAT_NAMES.values())
 PRESETS = {
     "granite-1b": Shape(1024, 512, 32, 8),
     "qwen3.5-35b": Shape(2048, 512, 256, 8),

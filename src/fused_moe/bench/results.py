@@ -68,6 +68,7 @@ class Case:
 
     @property
     def ours(self) -> Result | None:
+        """This package's result."""
         return self.results.get(OURS.name)
 
     @property
@@ -82,6 +83,7 @@ class Case:
         return {name: timing.median for name, timing in timings.items() if timing}
 
     def best_peer(self, mode: str) -> str | None:
+        """The name of the fastest peer, if any has a time."""
         times = self.times(mode)
         return min((name for name in times if name != OURS.name), key=times.__getitem__, default=None)
 

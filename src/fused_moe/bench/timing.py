@@ -25,6 +25,7 @@ class Timing:
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
+        """From the µs of each round."""
         if len(samples) == 1:
             return cls(samples[0], 0.0, 1)
         low, median, high = statistics.quantiles(samples, method="inclusive")

@@ -31,6 +31,7 @@ class Weights:
     quantize_activations: bool = False
 
     def layer(self, top_k: int) -> MoE:
+        """This package's layer, which shares them."""
         options = Options(top_k, quantize_activations=self.quantize_activations)
         return MoE.from_tensors(options, {"router": self.router, **self.matrices})
 
@@ -106,7 +107,7 @@ def random_weights(shape: Shape, generator: torch.Generator) -> Weights:
     router = floats(shape.experts, shape.hidden)
     if shape.experts <= shape.hidden:  # orthonormal rows let a workload set each logit on its own
         router.copy_(torch.linalg.qr(router.T.float().cpu()).Q.T)
-    return Weights(router, plain_matrices(shape, floats, quantized), shape.format != shape.code)
+    return Weights(router, plain_matrices(shape, floats, quantized), shape.quantizes_activations)
 
 
 def _rounded(floats: Tensor, code: str) -> Quantized:

@@ -63,6 +63,7 @@ class Batch:
     depth: int  # layers that the calls rotate through
 
     def calls(self, layers: Sequence[Layer]) -> list[Callable[[], Tensor]]:
+        """One for each input."""
         return [functools.partial(layers[i % self.depth], x) for i, x in enumerate(self.inputs)]
 
     def check(self, layers: Sequence[Layer], coarse: bool = False) -> float:

@@ -110,6 +110,16 @@ def example_call(
     return Call(options, example_inputs(options, known, tokens, dtype) | known, outputs)
 
 
+def example_routes(
+    x: Tensor, top_k: int, ids: torch.dtype = torch.int32, weights: torch.dtype = torch.float32
+) -> dict[str, Tensor]:
+    """Uninitialised ids and weights of these dtypes, for x [T, H]."""
+    return {
+        "ids": x.new_empty(len(x), top_k, dtype=ids),
+        "weights": x.new_empty(len(x), top_k, dtype=weights),
+    }
+
+
 def implied_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype | None:
     """The only dtype that x can have beside these tensors, if they leave no choice."""
     for name in (*MATRICES, *ROUTERS):

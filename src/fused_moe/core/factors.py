@@ -18,24 +18,30 @@ class Factors(NamedTuple):
 
     @property
     def rank(self) -> int:
+        """With any padding."""
         return self.a.shape[-2]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the matrix that it updates."""
         return (*self.b.shape[:-1], self.a.shape[-1])
 
     @property
     def is_finite(self) -> bool:
+        """Whether neither factor holds NaN or infinity."""
         return bool(self.a.isfinite().all() and self.b.isfinite().all())
 
     def transposed(self) -> "Factors":
+        """The update of the transposed matrix."""
         return Factors(self.b.mT, self.a.mT, self.scale)
 
     def padded(self, rank: int) -> "Factors":
+        """The same update with a larger rank."""
         more = rank - self.rank
         return Factors(F.pad(self.a, (0, 0, 0, more)), F.pad(self.b, (0, more)), self.scale)
 
     def rescaled(self, scale: float) -> "Factors":
+        """The same update with another scale."""
         return self if scale == self.scale else Factors(self.a, self.b.float() * (self.scale / scale), scale)
 
 
@@ -46,6 +52,7 @@ def unstack(flat: Factors, experts: int, grouped: bool = False) -> Factors:
 
 
 def restack(each: Factors) -> Factors:
+    """The inverse of `unstack`."""
     return Factors(each.a.flatten(0, 1), each.b.permute(1, 2, 0).flatten(1), each.scale)
 
 

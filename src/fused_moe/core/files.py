@@ -1,6 +1,7 @@
 """Users' files. A save leaves the old contents or the new, even if it is killed, and spares foreign files."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from fused_moe.checks import blaming, require
+from fused_moe.checks import blaming, require, require_choice
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +33,7 @@ class Kind(NamedTuple):
 
 
 def local_path(source: Source) -> Path:
+    """A path as a user typed it, with ~ expanded."""
     require(os.fspath(source), "the path is empty")
     return Path(os.path.expanduser(source))
 
@@ -62,7 +64,7 @@ def convert(value: object, schema: type[T]) -> T:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would let the last of two equal keys win in silence."""
+    """Refuse a key that appears twice. `json` would keep the last in silence."""
     values: dict[str, Any] = {}
     for key, value in pairs:
         require(key not in values, f"the key {key!r} appears twice")
@@ -147,10 +149,19 @@ def _is_chart(path: Path) -> bool:
     return path.stat().st_size <= MAX_BYTES and b"https://matplotlib.org" in path.read_bytes()
 
 
-CHART = Kind("chart", _is_chart)  # Matplotlib signs its PNG, SVG and PDF
+CHART = Kind("chart", _is_chart)  # Matplotlib signs its files
+CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def require_chart(path: Path, what: str) -> None:
+    """Raise a ValueError unless a chart, which it calls `what`, can be drawn and written there."""
+    require_choice(f"the suffix of {what}", path.suffix.lower(), CHART_SUFFIXES)
+    require(importlib.util.find_spec("matplotlib"), f"{what} needs matplotlib: pip install matplotlib")
+    require_writable(path, CHART)
 
 
 def save_figure(figure: "Figure", path: Source, **options: Any) -> None:
+    """Write a chart in the format of its suffix. It replaces only a chart."""
     with replacing(path, CHART) as draft:
         figure.savefig(draft, format=Path(path).suffix[1:].lower() or None, **options)
 

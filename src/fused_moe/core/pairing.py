@@ -24,7 +24,8 @@ def empty(size: Sequence[int], dtype: torch.dtype, device: torch.device) -> dict
     """An uninitialised gate and up."""
     both = torch.empty(2, *size, dtype=dtype, device=device)
     if both.is_cpu and type(both) is Tensor:
-        # `share_memory_` frees what a storage held. Through a slice, it cannot free what `export` handed out.
+        # `share_memory_` frees a storage's old memory, which tensors from `export` may still use.
+        # A slice of the storage does not own that memory, so the layer gets one.
         whole = both.untyped_storage()
         storage = whole[:]
         storage.whole = weakref.ref(whole)
@@ -65,7 +66,7 @@ def arrangement(parameters: Parameters) -> tuple[bool, ...]:
 
 
 def restore(parameters: Parameters, original: tuple[bool, ...]) -> None:
-    """`deepcopy` and `pickle` copy each parameter on its own."""
+    """Put a copy's gate and up together again, since `deepcopy` and `pickle` copy each on its own."""
     if original and arrangement(parameters) != original:
         gather(parameters)
 
@@ -76,7 +77,7 @@ def export(parameters: Parameters, state: dict[str, Any], prefix: str) -> None:
     safetensors' `save_model` refuses a part of a storage, and accelerate drops the second of two parts.
     """
     for name, parameter in _pair(parameters).items():
-        if state[prefix + name] is not parameter:  # or the caller asked for the parameters themselves
+        if state[prefix + name] is not parameter:  # with `keep_vars` it is the parameter
             _hand_over(parameter, state[prefix + name])
 
 
@@ -85,7 +86,7 @@ def assigned(parameters: Parameters, state: Mapping[str, Any], prefix: str) -> N
     pair = _pair(parameters)
     given = {name: state[prefix + name] for name in pair if prefix + name in state}
     shared = [name for name, tensor in given.items() if tensor is pair[name] or _is_exported(tensor)]
-    for name in shared:  # with another layer, which decides where they lie
+    for name in shared:  # another layer holds these too, so they must stay where they are
         pair[name].data = _exported.get(given[name], given[name]).data
     if given and not shared and not rows_apart(*pair.values()):
         gather(pair)

@@ -38,6 +38,7 @@ class Bank:
 
     @property
     def matrices(self) -> tuple[str, str, str]:
+        """Gate, up and down."""
         return self.gate, self.up, self.down
 
 

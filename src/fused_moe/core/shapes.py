@@ -58,6 +58,6 @@ def plain_call(shape: Shape, tokens: int) -> tuple[Options, dict[str, Tensor]]:
         return torch.empty(size, dtype=dtype, device="meta")
 
     matrices = plain_matrices(shape, floats, lambda *size: outline(size, TYPICAL[shape.code], dtype))
-    options = Options(shape.top_k, quantize_activations=shape.format != shape.code)
+    options = Options(shape.top_k, quantize_activations=shape.quantizes_activations)
     options, flat = flatten(options, {"router": floats(shape.experts, shape.hidden), **matrices})
     return options, {"x": floats(tokens, shape.hidden), **flat}

@@ -29,6 +29,7 @@ MAX_EXPERTS = 1024
 MAX_TOKENS = 1 << 24
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOAT_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}  # as `Shape.dtype` has them
 INTEGERS = (torch.int32, torch.int64)
 
 EIGHT_BIT = ("e4m3", "int8")  # the codes that activations can be quantised to
@@ -52,7 +53,13 @@ class Shape:
 
     @property
     def code(self) -> str:
+        """`format` without "-a8"."""
         return self.format.removesuffix("-a8")
+
+    @property
+    def quantizes_activations(self) -> bool:
+        """Whether the format has "-a8"."""
+        return self.format != self.code
 
 
 @dataclass(frozen=True)
@@ -70,10 +77,12 @@ class Spec:
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of x."""
         return getattr(torch, self.shape.dtype)
 
     @property
     def formats(self) -> dict[str, Format]:
+        """Of the quantised matrices, by name."""
         return dict(self.options.formats)
 
     @property
@@ -101,6 +110,7 @@ class Spec:
         return Fraction(factor).limit_denominator(10**6) * self.shape.top_k / self.routed
 
     def output_types(self, lead: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The size and dtype of each output, for inputs with these leading dimensions."""
         sizes = {"H": self.shape.hidden, "I": self.shape.width, "K": self.shape.top_k, "R": self.routed}
         for axis, bank, width in zip("PQ", BANKS, (self.shape.width, self.shape.shared_width), strict=True):
             sizes[axis] = width * (1 + (bank.gate in self.names))
@@ -137,7 +147,7 @@ def describe(options: Options, tensors: Tensors, outputs: tuple[str, ...]) -> Sp
         require(count <= MAX_EXPERTS, f"a layer may have at most {MAX_EXPERTS} experts; got {count}")
     if source != "ids":
         _check_choice(options, routed)
-    dtype = str(principal(tensors).dtype).removeprefix("torch.")
+    dtype = FLOAT_NAMES[principal(tensors).dtype]
     hidden, width, shared_width = (sizes.get(axis, 0) for axis in "HIS")
     shape = Shape(hidden, width, experts, options.top_k, dtype, shared_width, _label(options))
     return Spec(shape, routed, options, source, frozenset(tensors), outputs, *_adapters(tensors, sizes))

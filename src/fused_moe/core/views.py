@@ -19,7 +19,7 @@ def split(both: Tensor, interleaved: bool, dim: int = 1) -> tuple[Tensor, ...]:
 
 
 class _Split(torch.autograd.Function):
-    """Torch would copy the two gradients into one, though the backward pass leaves them in one already."""
+    """`split`, whose backward pass copies nothing if the two gradients already lie in one tensor."""
 
     @staticmethod
     def forward(ctx: Any, both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:

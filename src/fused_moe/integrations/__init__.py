@@ -1,0 +1,1 @@
+"""Runs the MoE layers of other libraries: transformers, vLLM and SGLang."""

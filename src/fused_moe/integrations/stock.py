@@ -57,5 +57,5 @@ def _codes(function: Callable[..., Any]) -> list[CodeType]:
 
 
 def is_off(value: object) -> bool:
-    """Hosts add a feature with one of these as its default."""
+    """Whether a setting is None or False, which is how a host's new features start."""
     return value is None or value is False

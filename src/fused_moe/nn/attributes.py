@@ -39,7 +39,7 @@ def computes(layer: nn.Module) -> bool:
 
 
 def with_computed(layer: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
-    """`stored` with those tensors, in place of what they are computed from."""
+    """`stored`, with each computed tensor in place of those that it is computed from."""
     parametrized: Any = layer._modules.get("parametrizations", ())
     names = [*parametrized, *(name for name in HELD if name in layer.__dict__)]
     kept = {name: tensor for name, tensor in stored.items() if not _is_source(name)}
@@ -47,7 +47,7 @@ def with_computed(layer: nn.Module, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def recompute(layer: nn.Module) -> None:
-    """These hooks run before a call only, so a step, a move or a load leaves their results stale."""
+    """Run the hooks of pruning and weight norms, whose results a step, a move or a load leaves stale."""
     for hook in layer._forward_pre_hooks.values():
         if isinstance(hook, BasePruningMethod | WeightNorm):
             hook(layer, ())

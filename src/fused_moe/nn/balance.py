@@ -53,6 +53,7 @@ class GlobalBalance(nn.Module):
         self._awaited = self._overtaken = False
 
     def forward(self, logits: Tensor, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """As `balance_loss`. In eval mode it is just that."""
         if not self.training:
             return balance_loss(logits, ids, mask, score=self.score, null_experts=self.null_experts)
         counts, scores = _tally(logits, ids, mask, self.score, self.null_experts)
@@ -60,12 +61,12 @@ class GlobalBalance(nn.Module):
             self._add(counts)
         else:
             self._check_repeat(counts)
-        # The graph keeps these counts. A checkpoint would put those of a later call in their place.
+        # These hooks bypass activation checkpointing, which would recompute with a later call's counts.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             return _loss(self._counts, scores / self._tokens, self.null_experts)
 
     def _check_repeat(self, counts: Tensor) -> None:
-        """A reentrant checkpoint builds its graph only now, when just the latest call's counts are left."""
+        """A reentrant checkpoint repeats the call in the backward pass, and needs its counts unchanged."""
         self._awaited = False
         if self._overtaken and not torch.equal(counts, self._own):
             raise RuntimeError(
@@ -86,15 +87,20 @@ class GlobalBalance(nn.Module):
         self._tokens = counts[-1].clamp(min=1).float() / ranks
 
 
+def count_routes(ids: Tensor, experts: int, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each expert's tokens among int64 ids [T, k], and [T, 1] whether a token chose any. It does not sync."""
+    chosen = (ids >= 0) & (ids < experts)
+    if mask is not None:
+        chosen &= mask.reshape(-1, 1).to(ids.device) != 0
+    counts = ids.new_zeros(experts).scatter_add(0, ids.where(chosen, 0).flatten(), chosen.flatten().long())
+    return counts, chosen.any(-1, keepdim=True)
+
+
 def _tally(logits: Tensor, ids: Tensor, mask: Tensor | None, score: str, nulls: int) -> tuple[Tensor, Tensor]:
     """The tokens of each expert followed by the number of all, and the sum of each expert's scores."""
     _check(logits, ids, mask, score, nulls)
     experts, ids = logits.shape[-1], ids.reshape(-1, ids.shape[-1]).long()
-    chosen = (ids >= 0) & (ids < experts)
-    if mask is not None:
-        chosen &= mask.reshape(-1, 1).to(ids.device) != 0
-    real = chosen.any(-1, keepdim=True)
-    counts = ids.new_zeros(experts).scatter_add(0, ids.where(chosen, 0).flatten(), chosen.flatten().long())
+    counts, real = count_routes(ids, experts, mask)
     scores = LOG_SCORES[score](logits.reshape(-1, experts).float().where(real, 0)).softmax(-1)
     return torch.cat((counts, real.sum(0))), (scores * real).sum(0)
 

@@ -23,7 +23,7 @@ from fused_moe.formats.packed import Packed, pack, stack
 from fused_moe.formats.plain import WIDTHS, Quantized
 from fused_moe.formats.rounding import TYPICAL, outline
 from fused_moe.nn.moe import MoE
-from fused_moe.nn.quantization import copy_of_the_rest
+from fused_moe.nn.quantization import copy_of_the_rest, require_floats
 from fused_moe.reference.experts import activate
 
 _SPAN_BYTES = 8  # what a matrix's place in the pool takes
@@ -46,8 +46,7 @@ class Sample(NamedTuple):
 @torch.no_grad()
 def quantize(layer: MoE, bits: float, calibration: Iterable[Tensor | Mapping[str, Tensor]]) -> MoE:
     """A copy of `layer` whose expert matrices, the shared expert's too, hold `bits` a weight on average."""
-    require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
-    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
+    require_floats(layer)
     require(not layer.tensors["up"].is_meta, "a layer on the meta device has no values to calibrate")
     choices([layer], bits)  # it refuses a wrong number before any batch runs
     (matrices,) = calibrated([layer], [sample(layer, batches_of(calibration))], bits)
@@ -83,7 +82,7 @@ def sample(layer: MoE, batches: Iterable[Tensor | Mapping[str, Tensor]]) -> Samp
 
 
 def choices(layers: Sequence[Held], bits: float) -> list[int]:
-    """The widths to choose among. A matrix's loop is as slow as its widest expert, so none is far above."""
+    """The bit widths to choose among. None is far above `bits`, since the widest expert sets the speed."""
     number = isinstance(bits, int | float) and not isinstance(bits, bool) and math.isfinite(bits)
     require(number, f"bits must be a number; got {bits!r}")
     spent = _sizes(layers, WIDTHS).sum(0) * 8 / _weights(layers)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.core.call import Call, by_token
+from fused_moe.core.call import Call, by_token, example_routes
 from fused_moe.core.options import Options
 from fused_moe.runtime.dispatch import run
 
@@ -34,8 +34,9 @@ class HashRouter:
 
     def example_calls(self, call: Call) -> list[Call]:
         """For `warmup`: the layer's `call` as it is with these routes, and the call that makes them."""
-        x, top_k = call.tensors["x"], self.rule.top_k
-        weights = x.new_empty(len(x), top_k, dtype=torch.float32)
-        tensors = {name: each for name, each in call.tensors.items() if name != "logits"}
-        tensors |= {"ids": torch.empty_like(weights, dtype=torch.int64), "weights": weights}
-        return [Call(call.options, tensors), Call(self.rule, {"logits": weights}, ("ids", "weights"))]
+        routes = example_routes(call.tensors["x"], self.rule.top_k, torch.int64)
+        tensors = {name: each for name, each in call.tensors.items() if name != "logits"} | routes
+        return [
+            Call(call.options, tensors),
+            Call(self.rule, {"logits": routes["weights"]}, ("ids", "weights")),
+        ]

@@ -49,6 +49,7 @@ _kept: WeakKeyDictionary[Optimizer, list[_Kept]] = WeakKeyDictionary()
 
 
 def protect(layer: nn.Module) -> None:
+    """From now on, no optimiser moves the layer's unused slots."""
     _add_hooks()
     _layers.add(layer)
 
@@ -69,7 +70,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _evaluate(closure: Callable[[], Any], kept: list[_Kept]) -> Any:
-    """A closure makes the gradients within the step, and by its end some optimisers have overwritten them."""
+    """Look at the gradients as soon as a closure has made them, since some optimisers overwrite them."""
     loss = closure()
     for each in kept:
         each.find_used()
@@ -95,7 +96,7 @@ def _stepped(optimizer: Optimizer) -> Iterator[list[Tensor]]:
 
 
 def _check_state(factor: Tensor, state: dict[str, Any]) -> None:
-    """The optimiser would fail too, but halfway through its step."""
+    """Refuse a state of the factor's old shape now. The optimiser would fail halfway through its step."""
     advice = "call reserve_lora before training"
     for each in state.values():
         if isinstance(each, Tensor) and each.ndim == factor.ndim:

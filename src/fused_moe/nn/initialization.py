@@ -5,25 +5,36 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checks import require
+from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core import pairing
-from fused_moe.core.roles import MATRICES, PARAMETERS, ROUTERS
+from fused_moe.core.roles import MATRICES, PARAMETERS, ROUTED, ROUTERS, SHARED
+from fused_moe.core.spec import FLOATS
 
 
-def parameter(*size: int, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
-    """Uninitialised, and trainable."""
-    return nn.Parameter(torch.empty(size, dtype=dtype, device=device))
-
-
-def gate_and_up(
-    *size: int, gated: bool, dtype: torch.dtype, device: torch.device
-) -> tuple[nn.Parameter | None, nn.Parameter]:
-    """In one allocation, if they are those of routed experts."""
-    if gated and len(size) == 3:
-        gate, up = pairing.empty(size, dtype, device).values()
-        return nn.Parameter(gate), nn.Parameter(up)
-    up = parameter(*size, dtype=dtype, device=device)
-    return parameter(*size, dtype=dtype, device=device) if gated else None, up
+def new_tensors(
+    hidden: int,
+    width: int,
+    experts: int,
+    weightless: int,
+    shared_width: int,
+    gated: bool,
+    device: torch.device | str | int | None,
+    dtype: torch.dtype | None,
+) -> dict[str, nn.Parameter]:
+    """The router and the matrices of `MoE.from_sizes`, initialised and trainable."""
+    for name, size in dict(
+        hidden=hidden, width=width, experts=experts, shared_width=shared_width or 1
+    ).items():
+        require_count(name, size)
+    require_choice("dtype", dtype, (None, *FLOATS))
+    like = torch.empty(0, device=device, dtype=dtype)
+    sizes = {"R": experts + weightless, "E": experts, "H": hidden, "I": width, "S": shared_width}
+    tensors = pairing.empty((experts, width, hidden), like.dtype, like.device) if gated else {}
+    for name in ("router", *ROUTED.matrices, *(SHARED.matrices if shared_width else ())):
+        if name not in tensors and (gated or name not in (ROUTED.gate, SHARED.gate)):
+            tensors[name] = like.new_empty([sizes[axis] for axis in PARAMETERS[name]])
+    reset(tensors, 0)
+    return {name: nn.Parameter(tensor) for name, tensor in tensors.items()}
 
 
 @torch.no_grad()

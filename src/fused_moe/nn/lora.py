@@ -16,25 +16,16 @@ from fused_moe.core.origin import Origin, matrix_sizes
 from fused_moe.core.roles import ADAPTERS, FACTORS, MATRICES, RANKS
 from fused_moe.core.spec import Spec
 from fused_moe.nn import idle_slots as idle
-from fused_moe.nn.layer import Layer
+from fused_moe.nn.holder import Holder
 
 MAX_SLOTS = 1024
 _ALIGNMENT = 8  # of a stored rank, so that B's rows start on 16 bytes
 
 
-class Adaptable(Layer):
+class Adaptable(Holder):
     """The part of `MoE` that manages its adapters."""
 
     origin = Origin()
-    _slotted = False  # it has, or has had, slots
-
-    @property
-    def spec(self) -> Spec:
-        raise NotImplementedError
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        raise NotImplementedError
 
     def load_lora(
         self,
@@ -115,7 +106,7 @@ class Adaptable(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._slotted:  # a copy registers no parameter
+        if self._adapted():  # a copy gets its parameters without `register_parameter`
             idle.protect(self)
 
     def _adapted(self) -> list[str]:
@@ -175,7 +166,6 @@ class Adaptable(Layer):
                     require(not self._graphed, f"{key} must grow, but a CUDA graph holds the layer; {advice}")
                     grown[key] = _enlarged(old, shape, kind, self.tensors["up"].device)
         for key, tensor in grown.items():
-            self._slotted = True
             if (old := self._parameters.get(key)) is not None and old.requires_grad:
                 _replace_data(old, tensor)  # an optimiser must not be left with a stale parameter
             elif tensor.ndim > 1:
@@ -195,7 +185,7 @@ def aligned(rank: int) -> int:
 
 
 def _replace_data(parameter: Tensor, data: Tensor) -> None:
-    """While a graph holds a parameter, autograd keeps its old shape, and would mix the slots' gradients."""
+    """Resize a parameter in place. An older autograd graph would mix up the slots, so it is made to raise."""
 
     def refuse(_: object) -> None:
         holder = "an earlier result or DistributedDataParallel"

@@ -27,8 +27,7 @@ def quantize(layer: MoE, format: str, *, quantize_activations: bool = False) -> 
     """
     require(isinstance(layer, MoE), f"quantize takes a fused_moe.MoE; got {type(layer).__name__}")
     check_format(format, quantize_activations)
-    require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
-    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
+    require_floats(layer)
     options, tensors = replace(layer.options, quantize_activations=quantize_activations), layer.tensors
     matrices = {name: _quantized(name, tensors[name], format) for name in MATRICES if name in tensors}
     return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, layer.dtype, layer.origin)
@@ -46,6 +45,12 @@ def dequantize(layer: MoE) -> MoE:
             matrices[name] = torch.empty(matrix.shape, dtype=dtype, device=device)
         decode_into(matrix, matrices[name])
     return MoE.from_tensors(options, copy_of_the_rest(layer) | matrices, origin=layer.origin)
+
+
+def require_floats(layer: MoE) -> None:
+    """Raise a ValueError unless the layer has whole matrices of floats to round."""
+    require(not layer.options.formats, "this layer is quantised already; pass fused_moe.dequantize(layer)")
+    require(not layer.spec.reduced, "a layer of reduced rank cannot be quantised")
 
 
 def check_format(format: str, quantize_activations: bool) -> None:
@@ -68,7 +73,7 @@ def round_experts(tensors: Mapping[str, Tensor], format: str) -> dict[str, Packe
 
 
 def copy_of_the_rest(layer: MoE) -> dict[str, Tensor]:
-    """Shared parameters would let `.to()` on one layer change the other."""
+    """Copies of all but the experts' matrices. Shared, they would let `.to()` change both layers."""
     names = PARAMETERS.keys() - MATRICES
     return {name: tensor.detach().clone() for name, tensor in layer.tensors.items() if name in names}
 

@@ -18,12 +18,15 @@ from fused_moe.nn.quantization import copy_of_the_rest
 
 @dataclass(frozen=True)
 class Reduction:
+    """What `reduce_rank` cost and saved."""
+
     errors: dict[str, float]  # of each reduced matrix over all its experts, relative to its Frobenius norm
     bytes_before: int  # of the layer
     bytes_after: int
 
     @property
     def bytes_saved(self) -> int:
+        """Before less after."""
         return self.bytes_before - self.bytes_after
 
     def __str__(self) -> str:

@@ -38,6 +38,7 @@ def swap(rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Grou
 
 
 def row_bytes(tensors: Sequence[Tensor]) -> int:
+    """Of one row of these matrices as `as_one` sends it, with its padding."""
     size = sum(map(_width, tensors))
     return size + -size % _ROW_ALIGNMENT
 
@@ -48,7 +49,7 @@ def _width(tensor: Tensor) -> int:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Flat, and a view where it can be. One element counts as contiguous with any stride."""
+    """Its bytes, as a view if possible. `contiguous` would leave one element with any stride."""
     flat = tensor.flatten()
     if flat.stride(0) != 1:
         flat = flat.clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_count
-from fused_moe.core.call import Call, example_inputs, inputs_of
+from fused_moe.core.call import Call, example_inputs, example_routes, inputs_of
 from fused_moe.core.files import Source
 from fused_moe.core.options import Options, options_with
 from fused_moe.core.roles import Stage
@@ -19,7 +19,7 @@ from fused_moe.nn import io
 from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Exact, Exchange, Fixed, Group, Traffic
-from fused_moe.parallel.layouts import Layout
+from fused_moe.parallel.partitions import Partition
 from fused_moe.parallel.placement import Placement, load_placements
 from fused_moe.parallel.state import Split
 from fused_moe.reference.routing import room_for
@@ -91,7 +91,7 @@ class ExpertParallel(shards.Shard):
         formats = (held.formats.get(shards.matrix_name(name)) for held in ranks)
         if any(each and (each.widths or max(each.experts, each.outer_experts) > 1) for each in formats):
             return self._end_to_end(name, ranks)  # experts share their scales, or a pool of bits
-        return Split(Layout.of_experts(self.group, self.placement.ranks))
+        return Split(Partition.of_experts(self.group, self.placement.ranks))
 
     @torch.inference_mode(False)
     def _derive(self) -> None:
@@ -99,11 +99,11 @@ class ExpertParallel(shards.Shard):
         (fresh,) = subset.map_on(self.local.tensors["up"].device).values()
         held = self.local.get_buffer("expert_map")
         if held.is_meta or held.device != fresh.device or held.tolist() != subset.expert_map:
-            self.local.expert_map = fresh  # only then, since a CUDA graph may read the one that is held
+            self.local.expert_map = fresh  # only if it differs, since a CUDA graph may read the old one
 
     def _plan(self) -> None:
         layer, self._spec = self.local, self.local.spec
-        options = replace(layer.options, capacity_factor=None)  # no launch sees all of this rank's choices
+        options = replace(layer.options, capacity_factor=None)  # `forward` applies it, before tokens travel
         plain = Options(**{name: getattr(options, name) for name in options_with(Stage.EXPERTS)})
         formats = tuple(pair for pair in options.formats if pair[0] in shards.EXPERT_TENSORS)
         self._expert_options = replace(plain, formats=formats)
@@ -148,7 +148,7 @@ class ExpertParallel(shards.Shard):
         rows, weights, ids = (_rows(each) for each in (home.get("normed", x), home["weights"], ids))
         if self._has_replicas or max_tokens is None:
             ranks, slots = self.placement.dispatch(ids, self.rank)
-        if self._has_replicas:  # one number for a rank and a slot, so that a row is the same wherever it goes
+        if self._has_replicas:  # an id now names a rank and a slot, so all ranks can be sent the same row
             ids = torch.add(slots, ranks, alpha=self._stride).int()
         message = rows, weights, ids
         trip = Exact(ranks, message, self.group) if max_tokens is None else self._fixed(len(rows), max_tokens)
@@ -168,8 +168,8 @@ class ExpertParallel(shards.Shard):
         """What `warmup` compiles."""
         (common, experts), top_k = self._tensors(), self.local.options.top_k
         inputs = example_inputs(self.local.options, self.local.tensors, tokens, self.local.dtype)
-        routes = (inputs["x"].new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
-        arrived = self._arrived(*exchange.as_one([inputs["x"], *routes], torch.empty_like))
+        ids, weights = example_routes(inputs["x"], top_k).values()
+        arrived = self._arrived(*exchange.as_one([inputs["x"], weights, ids], torch.empty_like))
         return [self._home_call(inputs | common, experts, ()), Call(self._expert_options, arrived | experts)]
 
     def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -229,14 +229,8 @@ class ExpertParallel(shards.Shard):
         common[self.rank] = set(copied)
         order, counts = [expert for each in common for expert in sorted(each)], list(map(len, common))
         device = gradients[0].device
-        sent, kept, targets = (
-            torch.tensor(values, dtype=torch.int64, device=device)
-            for values in (
-                [slots[e] for e in order],
-                [slots[e] for e in copied],
-                list(map(copied.index, order)),
-            )
-        )
+        indices = [slots[e] for e in order], [slots[e] for e in copied], list(map(copied.index, order))
+        sent, kept, targets = (torch.tensor(each, dtype=torch.int64, device=device) for each in indices)
 
         def whole(gradient: Tensor) -> Tensor:
             parts = exchange.swap(gradient[sent], counts, counts, self.group)

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate, 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fused_moe.checks import require
-from fused_moe.parallel.layouts import Layout, Run
+from fused_moe.parallel.partitions import Partition, Segment
 from fused_moe.runtime import compat
 
 # Torch's functions, by name, under the rule that each follows. Any other is refused.
@@ -57,14 +57,16 @@ class _Irregular(Shard):
 class Part(DTensor):
     """It has the whole tensor's shape, and the values of `to_local()`."""
 
-    _layout: Layout
+    _partition: Partition
     resumed = False  # from a `state_dict` of version 0.2.0, so the optimiser's will be a rank's too
 
-    def __new__(cls, local: Tensor, layout: Layout) -> Self:
-        return Tensor._make_wrapper_subclass(cls, layout.shape(local), dtype=local.dtype, device=local.device)
+    def __new__(cls, local: Tensor, partition: Partition) -> Self:
+        return Tensor._make_wrapper_subclass(
+            cls, partition.shape(local), dtype=local.dtype, device=local.device
+        )
 
-    def __init__(self, local: Tensor, layout: Layout) -> None:
-        self._local_tensor, self._layout = local, layout
+    def __init__(self, local: Tensor, partition: Partition) -> None:
+        self._local_tensor, self._partition = local, partition
         self._is_param = isinstance(local, nn.Parameter)
 
     def follow(self) -> Self:
@@ -74,7 +76,7 @@ class Part(DTensor):
         def swap() -> None:
             if (self.dtype, self.device) != (local.dtype, local.device):
                 with torch.inference_mode(self.is_inference()):
-                    compat.swap_contents(self, Part(local, self._layout))
+                    compat.swap_contents(self, Part(local, self._partition))
 
         _on_wrapper(swap)
         return self
@@ -83,20 +85,21 @@ class Part(DTensor):
         """What corresponds to `to_local()` in a part, a DTensor or a whole tensor."""
         if isinstance(other, Part):
             advice = "torch.distributed.checkpoint moves a layer between ranks and placements"
-            require(other._layout == self._layout, f"{name} was given the part of another rank; {advice}")
+            same = other._partition == self._partition
+            require(same, f"{name} was given the part of another rank; {advice}")
             return other._local_tensor
         require(
             other.shape == self.shape, f"{name} needs a tensor {list(self.shape)}; got {list(other.shape)}"
         )
-        return self._layout.cut(other.full_tensor() if isinstance(other, DTensor) else other)
+        return self._partition.cut(other.full_tensor() if isinstance(other, DTensor) else other)
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(self._layout.group or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        return DeviceMesh.from_group(self._partition.group or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        return ((Shard if self._layout.even else _Irregular)(self._layout.dim),)
+        return ((Shard if self._partition.even else _Irregular)(self._partition.dim),)
 
     @property
     def _spec(self) -> NoReturn:  # type: ignore[override]
@@ -107,7 +110,7 @@ class Part(DTensor):
         return self._local_tensor
 
     def full_tensor(self) -> Tensor:  # type: ignore[override]
-        return self._layout.gather(self._local_tensor)
+        return self._partition.gather(self._local_tensor)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
         whole = DTensor.from_local(self.full_tensor(), self.device_mesh, [Replicate()])
@@ -117,20 +120,20 @@ class Part(DTensor):
         return f"Part(shape={list(self.shape)}, local={self._local_tensor.detach()})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
-        return Part(copy.deepcopy(self._local_tensor, memo), self._layout)
+        return Part(copy.deepcopy(self._local_tensor, memo), self._partition)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        layout = self._layout
-        runs = (list(map(tuple, each)) for each in (layout.held, layout.owned))
-        return restore_part, (self._local_tensor, layout.dim, layout.length, *runs, layout.even)
+        partition = self._partition
+        segments = (list(map(tuple, each)) for each in (partition.held, partition.owned))
+        return restore_part, (self._local_tensor, partition.dim, partition.length, *segments, partition.even)
 
-    def _chunk(self, run: Run) -> ChunkStorageMetadata:
+    def _chunk(self, segment: Segment) -> ChunkStorageMetadata:
         offsets, sizes = [0] * self.ndim, list(self.shape)
-        offsets[self._layout.dim], sizes[self._layout.dim] = run.whole, run.length
+        offsets[self._partition.dim], sizes[self._partition.dim] = segment.whole, segment.length
         return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return list(map(self._chunk, self._layout.held))
+        return list(map(self._chunk, self._partition.held))
 
     def __create_write_items__(self, fqn: str, object: Any) -> list[WriteItem]:
         properties = TensorProperties.create_from_tensor(self._local_tensor)
@@ -140,13 +143,13 @@ class Part(DTensor):
                 WriteItemType.SHARD,
                 tensor_data=TensorWriteData(chunk, properties, self.shape),
             )
-            for chunk in map(self._chunk, self._layout.owned)
+            for chunk in map(self._chunk, self._partition.owned)
         ]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
-        dim = self._layout.dim
-        run = next(run for run in self._layout.held if index.offset and run.whole == index.offset[dim])
-        return self._local_tensor.detach().narrow(dim, run.local, run.length)
+        dim, held = self._partition.dim, self._partition.held
+        segment = next(each for each in held if index.offset and each.whole == index.offset[dim])
+        return self._local_tensor.detach().narrow(dim, segment.local, segment.length)
 
     @classmethod
     @torch.compiler.disable
@@ -182,8 +185,8 @@ class Part(DTensor):
 
 def restore_part(local: Tensor, dim: int, length: int, held: Any, owned: Any, even: bool) -> Part:
     """Files of `torch.save` name this function, so it must keep its name, its module and its arguments."""
-    held, owned = (tuple(map(Run._make, runs)) for runs in (held, owned))
-    return Part(local, Layout(None, dim, length, held, owned, even, stored=True))
+    held, owned = (tuple(map(Segment._make, segments)) for segments in (held, owned))
+    return Part(local, Partition(None, dim, length, held, owned, even, stored=True))
 
 
 def _refuse(name: str) -> NoReturn:
@@ -219,7 +222,7 @@ def _on(plain: Callable[[Part], Tensor], func: Any, args: Any, kwargs: Any) -> A
 def _like(result: Any, part: Any) -> Any:
     if not (isinstance(result, Tensor) and isinstance(part, Part)):
         return result
-    return part if result is part._local_tensor else Part(result, part._layout)
+    return part if result is part._local_tensor else Part(result, part._partition)
 
 
 def _operands(func: Any, name: str, values: Sequence[Any]) -> tuple[Part | None, Sequence[Any]]:
@@ -270,16 +273,16 @@ def _norm(part: Part, ord: Any = 2, dim: Any = None, keepdim: bool = False, **ot
     if dim is not None or keepdim or order in (0, "nuc") or part.ndim < 2 or others.get("out") is not None:
         return None
     local, dtype = part._local_tensor, others.get("dtype") or part.dtype
-    across = [axis for axis in range(part.ndim) if axis != part._layout.dim]
+    across = [axis for axis in range(part.ndim) if axis != part._partition.dim]
     wide = torch.promote_types(dtype, torch.float32)
     rows = torch.linalg.vector_norm(local, order, across, keepdim=True, dtype=wide)
-    return torch.linalg.vector_norm(part._layout.gather(rows), order).to(dtype)
+    return torch.linalg.vector_norm(part._partition.gather(rows), order).to(dtype)
 
 
 def _unscale(func: Any, gradients: Sequence[Tensor], found: Tensor, inverse: Tensor) -> None:
     """`GradScaler` skips a step, and lowers its scale, on every rank if one overflowed."""
     _on(Part.to_local, func, (gradients, found, inverse), {})
-    for group in dict.fromkeys(each._layout.ranks() for each in gradients if isinstance(each, Part)):
+    for group in dict.fromkeys(each._partition.ranks() for each in gradients if isinstance(each, Part)):
         dist.all_reduce(found, dist.ReduceOp.MAX, group)
 
 
@@ -289,7 +292,7 @@ def _adopt_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not isinstance(part, Part):
             continue
         for name, value in state.items():
-            if isinstance(value, Part) and value._layout is part._layout:
+            if isinstance(value, Part) and value._partition is part._partition:
                 continue
             if isinstance(value, Tensor) and value.ndim == part.ndim:
                 state[name] = _like(_moment(part, value, name), part)
@@ -299,7 +302,7 @@ def _moment(part: Part, value: Tensor, name: str) -> Tensor:
     """Version 0.2.0 stored a rank's optimiser state as plain tensors, and one process stores whole ones."""
     if type(value) is not Tensor or value.shape != part.to_local().shape:
         return part.local_of(value, name)
-    reordered = value.shape == part.shape and any(run.whole != run.local for run in part._layout.held)
+    reordered = value.shape == part.shape and any(each.whole != each.local for each in part._partition.held)
     problem = f"this rank holds every expert, so the optimiser's {name} could be in its order or the layer's"
     require(part.resumed or not reordered, f"{problem}; load it with torch.distributed.checkpoint")
     return value

@@ -64,6 +64,7 @@ class Placement:
 
     @functools.cached_property
     def experts(self) -> int:
+        """The number of different experts."""
         return max(self.physical_to_logical) + 1
 
     def dispatch(self, ids: Tensor, source_rank: int | Tensor) -> tuple[Tensor, Tensor]:

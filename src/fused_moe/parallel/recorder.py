@@ -27,7 +27,7 @@ _captured_under: WeakKeyDictionary[Any, WeakSet["Recorder"]] = WeakKeyDictionary
 
 
 class _Hook(functools.partial[Any]):
-    """Unlike a closure, it follows its module into a copy."""
+    """Marks our hooks. Unlike a closure, a partial is copied along with its module."""
 
 
 class Recorder:

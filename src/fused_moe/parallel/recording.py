@@ -26,7 +26,7 @@ class Recording:
     """Integer tensors on the CPU.
 
     counts      [L, E]          tokens that chose each expert
-    routes      [L, S, k]       a uniform sample of tokens, rank by rank and in order; -1 is an empty slot
+    routes      [L, S, k]       a uniform sample of tokens, rank by rank and in order; -1 is no expert
     sampled     [ranks]         how many of those each rank held
     together    [L, E, E]       tokens that chose both experts; the diagonal is zero
     successive  [L - 1, E, E]   tokens that chose the row's expert, and the column's in the next layer

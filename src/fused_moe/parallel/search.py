@@ -168,6 +168,7 @@ def descend(
 
 
 def moved(ranks: Array, moves: Moves) -> Array:
+    """Each copy's rank after these moves."""
     after = ranks.copy()
     after[moves[0]] = ranks[moves[1]]
     return after

@@ -18,8 +18,8 @@ from fused_moe.nn import packing
 from fused_moe.nn.layer import Layer
 from fused_moe.nn.moe import MoE
 from fused_moe.parallel.exchange import Group, as_bytes
-from fused_moe.parallel.layouts import Layout
-from fused_moe.parallel.state import Registry, Split
+from fused_moe.parallel.partitions import Partition
+from fused_moe.parallel.state import Split, SplitDict
 
 # A layer that uses anything with no stage is refused, since that could be lost or applied twice.
 _TENSORS = {name: ROLES[name].stage for name in HELD if name not in ADAPTERS}
@@ -73,8 +73,8 @@ class Shard(Layer):
         splits = {name: split for name in names if (split := self._split(name, ranks))}
         self._formats = tuple((name, self._whole_format(name, ranks)) for name in ranks[0].formats)
         trained = {name: splits.pop(name) for name in self.local._parameters if name in splits}
-        vars(self)["_parameters"] = Registry(self.local._parameters, trained, ())
-        vars(self)["_buffers"] = Registry(self.local._buffers, splits, (packing.NAME, *self._derived))
+        vars(self)["_parameters"] = SplitDict(self.local._parameters, trained, ())
+        vars(self)["_buffers"] = SplitDict(self.local._buffers, splits, (packing.NAME, *self._derived))
 
     def _split(self, name: str, ranks: Sequence[Held]) -> Split | None:
         """How a local tensor lies in the whole. None if every rank has it all."""
@@ -84,12 +84,14 @@ class Shard(Layer):
         return ranks[0].formats[matrix]
 
     def _end_to_end(self, name: str, ranks: Sequence[Held]) -> Split:
-        """For a plane that is packed for its rank. The name keeps it from loading under any other split."""
-        layout = Layout.of_slices(self.group, 0, [math.prod(held.shapes.get(name, [0])) for held in ranks])
+        """Concatenate planes that are packed rank by rank. The key names the split, so no other loads it."""
+        lengths = [math.prod(held.shapes.get(name, [0])) for held in ranks]
         formats = (held.formats[matrix_name(name)] for held in ranks)
         sizes = [(each.n, each.k, each.experts, each.outer_experts, *each.widths) for each in formats]
         split = zlib.crc32(repr([sizes, [held.part for held in ranks]]).encode())
-        return Split(layout, f"_packed_for_{len(ranks)}_ranks_{split:08x}")
+        return Split(
+            Partition.of_slices(self.group, 0, lengths), f"_packed_for_{len(ranks)}_ranks_{split:08x}"
+        )
 
     def _plan(self) -> None:
         """Derive what a call needs from the local layer's options and the names of its tensors."""
@@ -110,7 +112,7 @@ class Shard(Layer):
             self._planned = outline
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in KNOWN and name != packing.NAME and not any(name in each for each in self._registries()):
+        if name in KNOWN and name != packing.NAME and not any(name in each for each in self._dicts()):
             raise AttributeError(f"a call would ignore {name} of a split layer; set it on layer.local")
         super().__setattr__(name, value)
 
@@ -121,11 +123,11 @@ class Shard(Layer):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.local._apply(fn, recurse)
         self._derive()
-        for registry in self._registries():
-            registry.follow()
+        for held in self._dicts():
+            held.follow()
         return self
 
-    def _registries(self) -> tuple[Registry, Registry]:
+    def _dicts(self) -> tuple[SplitDict, SplitDict]:
         return vars(self)["_parameters"], vars(self)["_buffers"]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -149,11 +151,11 @@ class Shard(Layer):
         packing.check(self._formats, state.pop(packing.NAME, None), prefix=prefix)
         tensors: dict[str, Any] = {}
         for key, value in state.items():
-            registry = next((each for each in self._registries() if key in each), None)
+            held = next((each for each in self._dicts() if key in each), None)
             advice = "load the whole layer, and split that"
-            foreign = registry is None and key in self.local.tensors
+            foreign = held is None and key in self.local.tensors
             require(not foreign, f"{prefix}{key} cannot be cut for this rank as it is packed; {advice}")
-            tensors |= {key: value} if registry is None else registry.to_local(key, value, prefix)
+            tensors |= {key: value} if held is None else held.to_local(key, value, prefix)
         return tensors
 
     def _from_one_rank(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -180,6 +182,7 @@ def in_use(layer: MoE) -> list[str]:
 
 
 def require_known(layer: MoE, owner: nn.Module) -> None:
+    """Raise a ValueError unless `owner` can split everything that the layer uses."""
     kind = type(owner).__name__
     require(isinstance(layer, MoE), f"{kind} takes a fused_moe.MoE; got {type(layer).__name__}")
     require(type(layer).forward is MoE.forward, f"{kind} would skip the forward of {type(layer).__name__}")
@@ -190,6 +193,7 @@ def require_known(layer: MoE, owner: nn.Module) -> None:
 
 
 def check_outputs(outputs: Collection[str]) -> None:
+    """Raise a ValueError unless a split layer has these outputs."""
     listed = not isinstance(outputs, str) and all(name in OUTPUTS for name in outputs)
     require(listed, f"the outputs of a parallel layer may list {', '.join(OUTPUTS)}; got {outputs!r}")
 

@@ -18,7 +18,7 @@ from fused_moe.parallel.traffic import Prediction, distances, predict, shares, t
 MAX_REPLICAS = 1024
 
 _QUICK, _THOROUGH = (search.swaps,), (search.swaps, search.cycles)
-_PENALTIES = (0.03, 0.2, 1.5)  # on overload. Cheap at first, so that experts can find their company.
+_PENALTIES = (0.03, 0.2, 1.5)  # on overload; low at first, so that related experts can move together
 _FORBIDDING = 1e3
 _PATIENCE = 12  # fruitless attempts after which a layer is left alone
 _STRETCH, _STRETCHES = 256, 16  # the fewest tokens in a stretch of the sample, and the most stretches
@@ -28,6 +28,8 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """A placement for each layer, and what it should gain."""
+
     placements: list[Placement]
     before: Prediction  # of contiguous placement
     after: Prediction
@@ -133,7 +135,7 @@ class _Layer:
         elif len(self.experts) > self.placement.experts:
             sent = tokens_sent(self.placement, self.ids, self.sources).numpy()
             traffic = self.unit * (sent * _distances(self.placement)).sum()
-        else:  # every rank is as far as another, but for the luck of which tokens it held
+        else:  # without replicas, distance depends only on which rank happened to hold a token
             traffic = self.unit * int(tokens_sent(self.placement, self.ids, self.sources).sum())
         drift = np.square(np.eye(self.size)[self.ranks].T @ self.drift(self.used())).sum()
         return round(max(self.imbalance - limit, 0), 9), round(traffic + drift, 9)
@@ -154,7 +156,7 @@ class _Model:
         for index, contiguous in enumerate(imbalances):
             until = _share_of(deadline, 2 * (len(imbalances) - index))
             best = layer = _Layer(self.recording, index, self._dealt(index))
-            # Twice also because moving a replica shifts its load a little.
+            # The second pass also corrects for replicas, whose loads shift a little when they move.
             for finders in (_QUICK, _THOROUGH):
                 if time.monotonic() < until and best.imbalance > 1 + tolerance / 2:
                     costs = [layer.rules, search.squares(layer.loads[:, None])]
@@ -178,7 +180,7 @@ class _Model:
             sweep += 1
 
     def _attempt(self, index: int, sweep: int, until: float, deadline: float) -> bool:
-        """Only the swaps that shed the last overload go on past `until`: without them all is in vain."""
+        """Try to improve one layer by `until`. Only the swaps that remove the last overload may run later."""
         best = layer = _Layer(self.recording, index, self.placements[index])
         prices, limit = self._prices(index, both_sides=sweep > 0), self.limits[index]
         score = best.score(prices, limit)
@@ -205,11 +207,8 @@ class _Model:
 
     def _dealt(self, index: int) -> Placement:
         """Replicate the experts with the most tokens a copy, and deal all out like cards, hottest first."""
-        counts, size, nodes = (
-            self.recording.counts[index].numpy(),
-            len(self.contiguous.ranks),
-            self.contiguous.nodes,
-        )
+        counts = self.recording.counts[index].numpy()
+        size, nodes = len(self.contiguous.ranks), self.contiguous.nodes
         copies = np.ones(len(counts), int)
         for _ in range(self.replicas):
             copies[np.where(copies < size, counts / copies, -1).argmax()] += 1

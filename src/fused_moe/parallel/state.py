@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fused_moe.parallel.layouts import Layout
+from fused_moe.parallel.partitions import Partition
 
 if TYPE_CHECKING:
     from fused_moe.parallel.parts import Part
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 class Split(NamedTuple):
     """A tensor that differs from rank to rank."""
 
-    layout: Layout
+    partition: Partition
     suffix: str = ""  # if it is no slice of the whole: the ranks' are then laid end to end, under this name
 
     def part(self, tensor: Tensor) -> "Part":
+        """The local tensor as a part of the whole."""
         from fused_moe.parallel.parts import Part  # DTensor is slow to import
 
-        return Part(tensor.flatten() if self.suffix else tensor, self.layout)
+        return Part(tensor.flatten() if self.suffix else tensor, self.partition)
 
 
 def _restore_part(*arguments: Any) -> Tensor:
@@ -34,7 +35,7 @@ def _restore_part(*arguments: Any) -> Tensor:
 torch.serialization.add_safe_globals([(_restore_part, "fused_moe.parallel.parts.restore_part")])
 
 
-class Registry(MutableMapping[str, Any]):
+class SplitDict(MutableMapping[str, Any]):
     """Stands in for a module's `_parameters` or `_buffers`. It reads and writes those of the local layer."""
 
     def __init__(self, local: dict[str, Any], splits: dict[str, Split], hidden: tuple[str, ...]) -> None:
@@ -69,7 +70,7 @@ class Registry(MutableMapping[str, Any]):
         part = self._parts.get(key)
         if part is None or part.to_local() is not tensor:
             part = self._parts[key] = self._splits[name].part(tensor)
-        part._layout = self._splits[name].layout  # one that was assigned may have come from a file
+        part._partition = self._splits[name].partition  # one that was assigned may have come from a file
         return part.follow()
 
     def __setitem__(self, key: str, value: Any) -> None:

@@ -29,11 +29,12 @@ class Tally:
             self.numbers = torch.zeros(sample + 1, dtype=torch.int64)  # of the sampled tokens, from 1
 
     def reset(self) -> None:
+        """In place, since a CUDA graph may hold the addresses."""
         for tensor in (self.tokens, self.counts, self.together, self.arrivals, self.numbers):
             tensor.zero_()
 
     def add(self, ids: Tensor, before: Tensor | None) -> None:
-        """Count ids [T, k], in which `experts` is an empty slot. `before` has the previous layer's."""
+        """Count ids [T, k], where `experts` is a masked choice. `before` has the previous layer's."""
         if is_capturing(ids):
             _CAPTURED.add(self)
         self.counts.index_add_(0, ids.flatten(), ids.new_ones(()).expand(ids.numel()))

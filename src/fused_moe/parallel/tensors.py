@@ -17,7 +17,7 @@ from fused_moe.formats.plain import Grid, Quantized
 from fused_moe.nn.moe import MoE
 from fused_moe.parallel import exchange, shards
 from fused_moe.parallel.exchange import Group
-from fused_moe.parallel.layouts import Layout
+from fused_moe.parallel.partitions import Partition
 from fused_moe.parallel.placement import even_slots
 from fused_moe.parallel.state import Split
 from fused_moe.reference.routing import is_padding
@@ -63,7 +63,7 @@ class TensorParallel(shards.Shard):
             ):
                 return None  # one block spans the width
         lengths = [held.shapes[name][dim] for held in ranks]
-        return Split(Layout.of_slices(self.group, dim % len(ranks[0].shapes[name]), lengths))
+        return Split(Partition.of_slices(self.group, dim % len(ranks[0].shapes[name]), lengths))
 
     def _whole_format(self, matrix: str, ranks: Sequence[shards.Held]) -> Format:
         return self._whole_formats[matrix]
@@ -130,7 +130,7 @@ class TensorParallel(shards.Shard):
 
 
 def _is_row_major(format: Format) -> bool:
-    """Then the planes of a slice are slices of the planes."""
+    """Whether slicing a matrix of this format is the same as slicing its planes."""
     grids = format.layouts().values()
     return (
         format.code_bits == 8

@@ -34,10 +34,12 @@ class Prediction:
 
     @property
     def between_ranks(self) -> float:
+        """All that leaves its rank."""
         return float(self.sent.sum(0)[distances(self.loads.shape[1], self.nodes) > 0].sum())
 
     @property
     def between_nodes(self) -> float:
+        """All that leaves its node."""
         return float(self.sent.sum(0)[distances(self.loads.shape[1], self.nodes) == NODE_COST].sum())
 
     @property

@@ -28,7 +28,7 @@ def cast_call(call: Call, device: str) -> list[Tensor]:
         ]
         named = named | {name: named[name].to(dtype) for name in cast}
         residual = None if x.dtype == dtype else options.residual
-        if residual is not None:  # a wide residual stream must not be rounded
+        if residual is not None:  # it is added afterwards, so that an fp32 x is not rounded
             options = _without_residual(options)
         results = dict(zip(outputs, run(options, named, outputs), strict=True))
         results |= {name: result.to(x.dtype) for name, result in results.items() if result.dtype == dtype}
@@ -50,7 +50,7 @@ def _experts(named: dict[str, Tensor]) -> list[str]:
 
 
 def _working_dtype(named: dict[str, Tensor], lower: torch.dtype) -> torch.dtype | None:
-    """None where nothing is cast."""
+    """The dtype in which the experts run, or None if nothing is cast."""
     x = named.get("x")
     if x is None or x.dtype not in FLOATS:
         return None
@@ -59,5 +59,5 @@ def _working_dtype(named: dict[str, Tensor], lower: torch.dtype) -> torch.dtype 
         return narrow[0]
     if x.dtype != torch.float32:
         return x.dtype
-    # Frozen fp32 experts are no master weights, and casting them all would cost a short call far more time.
+    # Only trained experts are cast. For frozen ones, a cast in each call would cost more than it saves.
     return lower if any(named[name].requires_grad for name in _experts(named)) else None

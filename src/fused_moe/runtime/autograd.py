@@ -74,7 +74,7 @@ class _Layer(torch.autograd.Function):
 
 @contextlib.contextmanager
 def _plain_autograd(device: torch.device) -> Iterator[None]:
-    """An op may be entered with autograd switched off in the dispatcher, or with autocast on."""
+    """Undo what the op's caller may have set: autograd switched off in the dispatcher, or autocast."""
     with (
         torch.inference_mode(False),  # which switches autograd back on
         torch.autocast(device.type, enabled=False),
@@ -110,13 +110,13 @@ def _real(
 
 @functools.lru_cache(maxsize=1024)
 def _describe(names: str, options: str, sizes: tuple[tuple[int, ...], ...], dtypes: tuple[Any, ...]) -> Spec:
-    """Validating takes as long as ten launches, during which a GPU would idle."""
+    """Cached, because validating takes as long as ten launches, during which the GPU would idle."""
     stand_ins = [torch.empty(s, dtype=dtype, device="meta") for s, dtype in zip(sizes, dtypes, strict=True)]
     return dispatch.decode(stand_ins, names, options, "y" if "up" in names.split() else "ids").describe()
 
 
 def _own(gradient: Tensor, tensor: Tensor, seeds: list[Tensor]) -> Tensor:
-    """An op's result has the layout that its fake kernel gives, and shares no memory with its arguments."""
+    """The gradient, copied unless it has the fake kernel's layout and shares no memory with a seed."""
     fits = (
         gradient.stride() == torch.empty_like(tensor, device="meta").stride()
         and not gradient.storage_offset()

@@ -46,7 +46,10 @@ def attach_thread(index: int) -> None:
 
 
 def zeroed(index: int, size: int) -> int:
-    """Memory for good. It is taken past torch, whose graph pools reject survivors, even during a capture."""
+    """Allocate zeroed memory that is never freed, even while a graph is being captured.
+
+    It comes straight from the driver, because a graph's pool in torch refuses memory that outlives it.
+    """
     from cuda.bindings import driver
 
     _call(driver.cuCtxPushCurrent, _primary_context(index))

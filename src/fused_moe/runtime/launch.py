@@ -92,13 +92,14 @@ class Launch:
         ]
         places = {name: place for place, name in enumerate(spec.outputs)}
         if spec.options.norm is not None:
-            places.setdefault("normed", places["y"])  # the combine overwrites it after its last reader
+            places.setdefault("normed", places["y"])  # y is written only after "normed" was last read
         if self.timeline is not None:
             places["trace"] = len(self.allocations)
             self.allocations.append((torch.zeros, (self.tickets + self.grid, sync.RECORD.value), torch.int64))
         self.output_places = [places.get(name) for name in bundles.Outputs._fields]
 
     def allocate(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
+        """The outputs, and the scratch as bytes."""
         outputs = [make(size, dtype=dtype, device=device) for make, size, dtype in self.allocations]
         return outputs, torch.empty(self.workspace.size, dtype=torch.uint8, device=device)
 
@@ -146,6 +147,7 @@ class Launch:
         )
 
     def finish(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Hand any trace to its timeline, and return the other outputs."""
         if self.timeline is not None:
             self.timeline.add(outputs.pop())
         return outputs
@@ -163,7 +165,7 @@ class Interpreted(Launch):
 
 
 class Compiled(Launch):
-    """Launches with integer addresses, past Triton's argument binder and its driver query for each tensor."""
+    """Launches with integer addresses, to skip Triton's argument binder and its query for each tensor."""
 
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         super().__init__(spec, tensors, config, card)
@@ -213,6 +215,7 @@ class Compiled(Launch):
         return outputs if self.timeline is None else self.finish(outputs)
 
     def load(self, tensors: Tensors) -> Launcher:
+        """Compile the kernel, and load it onto the current device."""
         with compile_lock:
             return launcher_of(self.compile(tensors), self.outline(tensors))
 

@@ -20,6 +20,7 @@ _ROUTING = 'str score="softmax", bool renormalize=True, Tensor? select_bias=None
 _EXPERTS = "Tensor? gate, Tensor up, Tensor down"
 _ACTIVATION = 'str activation="silu"'
 _requires_grad = operator.attrgetter("requires_grad")
+BINDERS: dict[str, Callable[..., Encoded]] = {}  # by op: turns its arguments into those of `layer`
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,6 +88,7 @@ def _layer(*encoded: Any) -> Any:
 
 def _implement(name: str, bind: Callable[..., Encoded], pack: Callable[[list[Tensor]], Any]) -> None:
     """`bind` turns an op's arguments into those of `layer`, and `pack` the outputs into its result."""
+    BINDERS[name] = bind
 
     def real(*args: Any) -> Any:
         return pack(execute(*bind(*args)))
@@ -130,10 +132,3 @@ _define(
     f"experts(Tensor x, Tensor ids, Tensor weights, {_EXPERTS}, {_ACTIVATION}) -> Tensor", _experts, _only
 )
 _implement("layer", _layer, list)
-# For each op, what turns its arguments into those of `layer`
-BINDERS: dict[str, Callable[..., Encoded]] = {
-    "moe": _moe,
-    "route": _route,
-    "experts": _experts,
-    "layer": _layer,
-}

@@ -18,7 +18,7 @@ from fused_moe.runtime.registry import OVERRIDE, backend_variable
 Plan = Callable[[Sequence[Tensor], list[int]], list[Tensor]]
 
 _MAX_PLANS = 4096
-# What a call is looked up by -> the layouts of its tensors -> a quick test for those, and their plan
+# By a call's key, and then by the layouts of its tensors: a quick test for those layouts, and the plan
 _plans: dict[Hashable, dict[Hashable, tuple[Callable[..., bool], Plan]]] = {}
 
 
@@ -39,7 +39,7 @@ def _make_encoded(texts: tuple[str, str, str], tensors: Sequence[Tensor]) -> Pla
 
 def _lookup(what: Hashable, tensors: Sequence[Tensor], addresses: list[int], make: Callable[..., Any]) -> Any:
     alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 for address in addresses)
-    # With the layouts, this is all that validation, the registry and the compiler read.
+    # Validation, the registry and the compiler depend on nothing but this key and the layouts.
     key = what, len(tensors), tensors[0].shape, alignment, OVERRIDE.get(), backend_variable()
     known = _plans.get(key, {})
     for fits, plan in known.values():

@@ -134,7 +134,7 @@ class BackwardHarness(Harness):
 
 
 def _discarding(given: Example) -> None:
-    """The gradients are as large as the layer, so a graph's calls take turns with one set."""
+    """Run the pass and free its gradients, so that a graph holds only one set of them."""
     plans.experts(*given)
 
 

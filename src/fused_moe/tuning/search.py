@@ -43,6 +43,7 @@ class Trial:
 
     @functools.cached_property
     def kernel(self) -> Kernel:
+        """The compile that it needs."""
         return kernel_for(self.config, self.tokens)
 
 

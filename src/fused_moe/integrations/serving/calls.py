@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_moe.checks import require
 from fused_moe.core.call import Call
 from fused_moe.core.options import Groups, Options
-from fused_moe.core.spec import FLOATS, MAX_EXPERTS, Shape
+from fused_moe.core.spec import FLOAT_NAMES, MAX_EXPERTS, Shape
 from fused_moe.integrations.serving.weights import Slice
 from fused_moe.runtime import registry
 
@@ -45,8 +45,8 @@ def require_kernel(
 ) -> None:
     """Raise unless the kernel can run here. The torch fallback would be slower than any host's own path."""
     require(experts <= MAX_EXPERTS, f"it has {experts} experts, and the kernel takes at most {MAX_EXPERTS}")
-    require(dtype in FLOATS, f"its activations are {dtype}")
-    shape = Shape(part.hidden, part.width, experts, options.top_k, str(dtype).removeprefix("torch."))
+    require(dtype in FLOAT_NAMES, f"its activations are {dtype}")
+    shape = Shape(part.hidden, part.width, experts, options.top_k, FLOAT_NAMES[dtype])
     choice = registry.choose(shape, 1, device)
     require(choice.backend == "triton", choice.declined.get("triton", ""))
 
@@ -64,9 +64,3 @@ def example_calls(
 def example_logits(x: Tensor, experts: int, dtype: torch.dtype) -> list[dict[str, Tensor]]:
     """In fp32 too, since not every model declares the type of its logits."""
     return [{"logits": x.new_empty(len(x), experts, dtype=each)} for each in {dtype, torch.float32}]
-
-
-def example_ids(x: Tensor, top_k: int, dtype: torch.dtype = torch.int32) -> list[dict[str, Tensor]]:
-    """Routes that the host chose."""
-    size = len(x), top_k
-    return [{"ids": x.new_empty(size, dtype=dtype), "weights": x.new_empty(size, dtype=torch.float32)}]

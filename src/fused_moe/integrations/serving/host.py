@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,16 @@ class Outcome(NamedTuple):
 
     taken: bool
     detail: str  # what the launch covers, or why the layer was left
+
+    @classmethod
+    def of(cls, take: Callable[[], str]) -> "Outcome":
+        """`take` returns what the launch covers, or raises a ValueError that says why the layer is left."""
+        try:
+            return cls(True, take())
+        except ValueError as reason:
+            return cls(False, str(reason))
+        except AttributeError as change:
+            return cls(False, f"this version's layers differ from those tested: {change}")
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class _Place:
         return each[:, : math.prod(self.size)].unflatten(1, self.size)
 
 
-class Weights:
+class HostWeights:
     """Reads the parameters of one layer. It holds none of them, since a host may replace any."""
 
     def __init__(self, layer: nn.Module, storage: Storage, part: Slice) -> None:

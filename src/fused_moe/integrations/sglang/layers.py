@@ -15,7 +15,7 @@ from fused_moe.core.options import Activation, Options
 from fused_moe.integrations.serving import storage
 from fused_moe.integrations.serving.calls import with_routing
 from fused_moe.integrations.serving.known import is_known_model, require_known, require_none, unknown_settings
-from fused_moe.integrations.serving.weights import Slice, Weights
+from fused_moe.integrations.serving.weights import HostWeights, Slice
 from fused_moe.integrations.sglang import settings as known
 from fused_moe.integrations.sglang.formats import owner_of, storage_of
 from fused_moe.integrations.stock import home_of, is_stock
@@ -43,14 +43,16 @@ def check_supported(model: nn.Module, block: nn.Module, layer: Any) -> None:
     )
 
 
-def read_weights(layer: Any) -> Weights:
+def read_weights(layer: Any) -> HostWeights:
     """Call it while the layer has SGLang's own method."""
     owner, config = owner_of(layer), layer.moe_runner_config
     stored = storage_of(owner)
     require_known((owner, known.METHOD), (config, known.CONFIG))
     interleaved = config.gemm1_alpha is not None and config.gate_up_interleaved
     width = stored.width(layer.intermediate_size_per_partition)
-    weights = Weights(layer, stored, Slice(layer.hidden_size_unpadded, width, config.is_gated, interleaved))
+    weights = HostWeights(
+        layer, stored, Slice(layer.hidden_size_unpadded, width, config.is_gated, interleaved)
+    )
     require_known((layer, {*known.LAYER, *weights.parameters}))
     return weights
 
@@ -86,7 +88,7 @@ def _activation(config: Any, on_triton: bool) -> Activation:
     return Activation(limit=cap, clamp_after=True)
 
 
-def output_scale(layer: Any, weights: Weights) -> float:
+def output_scale(layer: Any, weights: HostWeights) -> float:
     """What SGLang's runner would multiply the result by."""
     scale = layer.moe_runner_config.routed_scaling_factor
     if scale is None:

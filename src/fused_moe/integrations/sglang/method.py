@@ -12,11 +12,11 @@ from sglang.srt.runtime_context import get_device
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fused_moe.core.call import Call
+from fused_moe.core.call import Call, example_routes
 from fused_moe.core.options import Options
-from fused_moe.integrations.serving.calls import example_calls, example_ids, example_logits, require_kernel
+from fused_moe.integrations.serving.calls import example_calls, example_logits, require_kernel
 from fused_moe.integrations.serving.known import mixed_into
-from fused_moe.integrations.serving.weights import Weights
+from fused_moe.integrations.serving.weights import HostWeights
 from fused_moe.integrations.sglang import layers
 from fused_moe.integrations.sglang.reloads import Reloads
 from fused_moe.runtime import dispatch, warming
@@ -25,7 +25,7 @@ from fused_moe.runtime import dispatch, warming
 class FusedMethod(FusedMoEMethodBase):
     """Mixed into SGLang's own method, which has made the parameters and still guides their loader."""
 
-    weights: Weights
+    weights: HostWeights
     reloads: Reloads
     options: Options  # of a call that brings its routes
     routing: Options | None  # of one that brings logits
@@ -91,7 +91,9 @@ class FusedMethod(FusedMoEMethodBase):
     def _example_calls(self, layer: Any, tokens: int) -> list[Call]:
         x = self.weights.example_tokens(layer, tokens, layer.params_dtype)
         if self.routing is None:
-            return example_calls(self.options, self._tensors(layer), x, example_ids(x, self.options.top_k))
+            return example_calls(
+                self.options, self._tensors(layer), x, [example_routes(x, self.options.top_k)]
+            )
         valid = x.new_empty((), dtype=torch.int32) if enable_num_token_non_padded() else None
         tensors = {**self._routing_tensors(layer, valid), **self._tensors(layer)}
         return example_calls(self.routing, tensors, x, example_logits(x, layer.num_experts, x.dtype))

@@ -42,19 +42,14 @@ def _take_layers(model: nn.Module, model_config: Any, load_config: Any, quant_co
     }
     source = getattr(load_config.load_format, "value", load_config.load_format)
     if source in LOAD_FORMATS:
-        SGLANG.report([_take(model, block, layer) for layer, block in layers.items()])
+        SGLANG.report([Outcome.of(functools.partial(_take, model, layers[each], each)) for each in layers])
     else:
         SGLANG.report([Outcome(False, f"its load format is {source}")] * len(layers))
 
 
-def _take(model: nn.Module, block: nn.Module, layer: Any) -> Outcome:
-    try:
-        layer.quant_method = method = FusedMethod.replacing(model, block, layer)
-    except ValueError as reason:
-        return Outcome(False, str(reason))
-    except AttributeError as change:
-        return Outcome(False, f"this version's layers differ from those tested: {change}")
-    return Outcome(True, "top-k + experts" if method.routing else "experts")
+def _take(model: nn.Module, block: nn.Module, layer: Any) -> str:
+    layer.quant_method = method = FusedMethod.replacing(model, block, layer)
+    return "top-k + experts" if method.routing else "experts"
 
 
 def _note_load(

@@ -10,8 +10,7 @@ from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checks import require
 from fused_moe.core.call import example_call
 from fused_moe.core.options import Options
-from fused_moe.integrations.fp8 import BlockFp8
-from fused_moe.integrations.transformers.plan import FP8_SETTINGS, SCALES, blocks_of, is_fp8
+from fused_moe.integrations.transformers.fp8 import FP8_SETTINGS, SCALES, BlockFp8, is_fp8, scale_blocks
 from fused_moe.integrations.transformers.probe import check_experts, identify
 from fused_moe.integrations.transformers.snapshot import (
     FUNCTIONS,
@@ -96,7 +95,7 @@ def plan_experts(module: Any, top_k: int) -> ExpertsPlan:
     )
     outline = {key: tensor.detach().to("meta") for key, tensor in plan.tensors(module).items()}
     if quantized:
-        blocks = {key: size for role in quantized for key, size in blocks_of(module, role).items()}
+        blocks = {key: size for role in quantized for key, size in scale_blocks(module, role).items()}
         fp8, dtype = BlockFp8(blocks, outline), module.config.dtype or torch.bfloat16
         plan, outline = replace(plan, options=fp8.add_to(options), fp8=fp8, dtype=dtype), fp8.tensors(outline)
     example_call(plan.options, outline, 0, plan.dtype).describe()

@@ -44,7 +44,7 @@ def _update_plan(module: Any, top_k: int) -> str | None:
         plan = _study(module, top_k)
     except ValueError as error:
         return str(error)
-    # Whatever has become of the module's `forward`, it is what calls us.
+    # The module's `forward` is the caller and is not skipped, so it may have been replaced.
     methods = tuple(method for method in plan.experts.methods if method[0] != "forward")
     module._fused_moe_plan = plan = replace(plan, experts=replace(plan.experts, methods=methods))
     return plan.problem(module)  # type: ignore[no-any-return]

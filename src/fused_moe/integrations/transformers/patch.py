@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import FAMILIES, Family
 from fused_moe.checks import require
-from fused_moe.core.call import Call, example_call
+from fused_moe.core.call import Call, example_call, example_routes
 from fused_moe.integrations.transformers.compressed import decompress
 from fused_moe.integrations.transformers.experts import ExpertsPlan, plan_experts
 from fused_moe.integrations.transformers.packed import as_floats, unpack_all, with_packing
@@ -161,11 +161,11 @@ class FusedExperts(Fused):
         """For `warmup`. Some routers give their weights in fp32, and others in the model's dtype."""
         plan = self._fused_plan
         options, tensors, _ = example_call(plan.options, plan.tensors(self), tokens, plan.dtype)
-        x, size = tensors["x"], (tokens, options.top_k)
-        del tensors["logits"]
-        tensors["ids"] = x.new_empty(size, dtype=torch.int64)
+        x, _ = tensors["x"], tensors.pop("logits")
         dtypes = () if x.is_meta else dict.fromkeys((torch.float32, x.dtype))
-        return [Call(options, tensors | {"weights": x.new_empty(size, dtype=dtype)}) for dtype in dtypes]
+        return [
+            Call(options, tensors | example_routes(x, options.top_k, torch.int64, each)) for each in dtypes
+        ]
 
     def _route_sizes(self) -> tuple[int, int]:
         return len(self._fused_plan.tensors(self)["down"]), self._fused_plan.options.top_k
@@ -214,12 +214,8 @@ class FusedBlock(Fused):
         return (*returns, "logits") if recording and "logits" not in returns else returns, recording
 
     def _adapters(self, modules: list[nn.Module], wrapped: Wrapped) -> dict[str, Tensor] | None:
-        return adapter_tensors(
-            wrapped,
-            self._family.memory,
-            self._fused_plan.tensors(self._family, modules),
-            self._fused_plan.dtype,
-        )
+        plan, family = self._fused_plan, self._family
+        return adapter_tensors(wrapped, family.memory, plan.tensors(family, modules), plan.dtype)
 
     def _launch(
         self,

@@ -12,8 +12,8 @@ from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.call import example_call
 from fused_moe.core.options import Activation, Options
-from fused_moe.core.roles import halves_of, role_of
-from fused_moe.integrations.fp8 import BlockFp8
+from fused_moe.core.roles import role_of
+from fused_moe.integrations.transformers.fp8 import FP8_SETTINGS, SCALES, BlockFp8, is_fp8, scale_blocks
 from fused_moe.integrations.transformers.peft import Wrapped, inside
 from fused_moe.integrations.transformers.probe import (
     ALPHAS,
@@ -34,7 +34,6 @@ from fused_moe.integrations.transformers.snapshot import (
 )
 from fused_moe.nn.hashing import HashRouter
 
-SCALES = "_scale_inv"  # after the name of a weight, in transformers' FP8 modules
 # Attributes of a block, its router or its experts -> the keys of the config that they were copied from.
 _ROUTING = {
     "top_k": "num_experts_per_tok",
@@ -53,7 +52,6 @@ _ROUTING = {
     "num_shared_experts": "num_shared_experts",
     "shared_expert_combination_strategy": "shared_expert_combination_strategy",
 }
-FP8_SETTINGS = ("block_size", "activation_scheme")
 _SCORE = "score_fn"  # a module of DeepSeek-V4's router, which `check_arithmetic` runs
 # What else a block's code may read, besides its family's tensors and the modules that hold them.
 _KNOWN = (
@@ -74,7 +72,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Plan:
-    """Refers to no module and no weight, so it is copied with its block."""
+    """How one launch stands in for a block. It refers to no module or weight, so copies can share it."""
 
     options: Options
     stock: type  # the block's class in transformers
@@ -107,6 +105,7 @@ class Plan:
         return modules
 
     def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
+        """The block's tensors by their names in a call. `modules` is the result of that method."""
         stored = {
             role: weight_of(module, attribute)
             for place, module in zip(self.places, modules, strict=True)
@@ -117,6 +116,7 @@ class Plan:
 
 
 def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
+    """The plan of a block of the class `stock`, or a ValueError that says why there is none."""
     tensors = dict(block.named_parameters(remove_duplicate=False)) | dict(block.named_buffers())
     if hashed := (table := family.outside.get("hash_table", "")) in tensors:
         family = family.without("select_bias").naming(hash_table=table)
@@ -125,7 +125,7 @@ def make_plan(block: nn.Module, family: Family, stock: type) -> Plan:
     places = _places(block, family, stock, roles)
     plain = replace(family.routing(_settings(block, family)), activation=_activation(block, family))
     options, plan = plain, Plan(plain, stock, places, hash_router=HashRouter.of(plain) if hashed else None)
-    # Jitter is refused only in a call.
+    # A block that adds noise in training may be patched. Only a call in training mode is refused.
     quiet = tuple(replace(place, snapshot=replace(place.snapshot, jitters=False)) for place in places)
     modules = replace(plan, places=quiet).modules(block, [])
     # Offloaded tensors are on the meta device until they are called, so only the others must share one.
@@ -148,9 +148,8 @@ def _fp8_blocks(family: Family, block: nn.Module, roles: dict[str, str]) -> dict
     for name in roles:
         if name.endswith(SCALES):
             require(not family.memory.transposed, "transformers' FP8 experts do not fit this family's block")
-            blocks |= blocks_of(
-                block.get_submodule(name.rpartition(".")[0]), roles[name.removesuffix(SCALES)]
-            )
+            holder = block.get_submodule(name.rpartition(".")[0])
+            blocks |= scale_blocks(holder, roles[name.removesuffix(SCALES)])
     return blocks
 
 
@@ -218,23 +217,3 @@ def _activation(block: nn.Module, family: Family) -> Activation:
     found = {identify(module, family.memory.gated) for module in owners}
     require(len(found) == 1, "its routed and shared experts have different activations")
     return found.pop()
-
-
-def is_fp8(module: nn.Module) -> bool:
-    """Whether it is one of transformers' fine-grained FP8 modules."""
-    kind = type(module)
-    home = kind.__module__ == "transformers.integrations.finegrained_fp8"
-    return home and kind.__name__ in ("FP8Experts", "FP8Linear")
-
-
-def blocks_of(module: Any, role: str) -> dict[str, tuple[int, int]]:
-    """The block of each matrix in a role's tensor."""
-    require(module.block_size, f"{role} has one FP8 scale; only scales in blocks are supported")
-    fp4 = getattr(getattr(module, "down_proj", None), "dtype", None) == torch.int8
-    require(not fp4, f"{role} is torch.int8, as FP4 experts are; fused_moe.from_pretrained repacks those")
-    rows, cols = module.block_size
-    matrices = halves_of(role)
-    require(
-        len(matrices) == 1 or module.intermediate_dim % rows == 0, f"a block of {rows} rows spans gate and up"
-    )
-    return dict.fromkeys(matrices, (rows, cols))

@@ -29,6 +29,7 @@ _TOLERANCE = 1e-2  # torch may be set to multiply fp32 matrices in bf16
 
 
 def function_of(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """The module's activation function, if it holds one."""
     return next((getattr(module, name) for name in FUNCTIONS if hasattr(module, name)), None)
 
 
@@ -65,7 +66,7 @@ def identify(module: nn.Module, gated: bool) -> Activation:
 def _theirs(module: nn.Module, pairs: Tensor, gated: bool) -> Tensor | None:
     function, apply_gate = function_of(module), getattr(module, "_apply_gate", None)
     if isinstance(function, nn.Module) and (function.state_dict() or function._modules):
-        return None  # it learns, or has parts that may change, so today's values prove nothing
+        return None  # it has parameters or submodules, so it may compute something else later
     if is_clamped_mlp(module):
         both = torch.eye(2, dtype=pairs.dtype)
         picks = {"gate_up": both, "gate": both[:1], "up": both[1:], "down": both[:1, :1]}

@@ -132,7 +132,7 @@ def _attributes(module: nn.Module, code: list[Function]) -> set[str]:
 
 
 def _unbound(value: Any) -> Any:
-    """torch.compile takes no two partial functions or methods for equal."""
+    """What to compare in its place: under torch.compile, no two partials or methods are equal."""
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     return value.__func__ if isinstance(value, MethodType) else value
@@ -144,6 +144,7 @@ def _gate(module: Any) -> Any:
 
 
 def hook_problem(module: nn.Module, records: bool = False) -> str | None:
+    """Why the module may not be skipped, if a hook is the reason."""
     hooks = module._forward_hooks
     if module._forward_pre_hooks or (hooks and not (records and all(map(_is_recorder, hooks.values())))):
         return _SKIPPED.format("forward hook")
@@ -183,19 +184,21 @@ def is_overridden(module: nn.Module, name: str) -> bool:
 
 
 def check_global_hooks() -> None:
-    """torch's own, such as the flop counter's, only watch."""
+    """Refuse hooks on all modules, except torch's own, such as the flop counter's, which only watch."""
     for hooks in _GLOBAL_HOOKS:
         if hooks and not all(getattr(hook, "__module__", "").startswith("torch.") for hook in hooks.values()):
             raise ValueError("a global module hook is registered, which one launch would skip in a block")
 
 
 def check_implementation(experts: Any) -> None:
+    """Raise unless the experts run on one of transformers' own implementations."""
     name = experts.config._experts_implementation if hasattr(experts, "config") else None
     if name not in _IMPLEMENTATIONS:
         raise ValueError(f"the experts_implementation is {name!r}, whose code one launch would skip")
 
 
 def weight_of(module: nn.Module, name: str) -> Tensor:
+    """A parameter or buffer, or a ValueError if it is of a foreign class."""
     tensor: Any = module._parameters.get(name)  # a module's own `__getattr__` costs each call a microsecond
     if type(tensor) is nn.Parameter:
         return tensor

@@ -17,9 +17,9 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceNoOP,
 )
 
-from fused_moe.core.call import Call
+from fused_moe.core.call import Call, example_routes
 from fused_moe.core.options import Options
-from fused_moe.integrations.serving.calls import example_calls, example_ids
+from fused_moe.integrations.serving.calls import example_calls
 from fused_moe.integrations.vllm.lora import adapter_tensors
 from fused_moe.runtime import dispatch, warming
 
@@ -150,7 +150,7 @@ class FusedExperts(LoRAExpertsMixin, mk.FusedMoEExpertsModular):
             adapters = self._adapters(0)
             if adapters:
                 adapters["adapters"] = adapters["adapters"].new_empty(len(x), 1)
-            return [route | adapters for route in example_ids(x, top_k, dtype)]
+            return [example_routes(x, top_k, dtype) | adapters]
 
         method.warm(_with_top_k(method.options, top_k), self._layer(), routes)
 
@@ -202,6 +202,6 @@ class BatchedExperts(FusedExperts):
         def calls(tokens: int) -> list[Call]:
             x = self._method.weights.example_tokens(self._layer(), tokens, self.moe_config.in_dtype)
             tensors = self._tensors(x.new_empty((), dtype=torch.int32))
-            return example_calls(self._options, tensors, x, example_ids(x, 1))
+            return example_calls(self._options, tensors, x, [example_routes(x, 1)])
 
         warming.warm([calls])

@@ -17,7 +17,7 @@ from fused_moe.checks import require
 from fused_moe.core.options import Activation, Options
 from fused_moe.integrations.serving.calls import with_routing
 from fused_moe.integrations.serving.known import is_known_model, require_known, require_none, unknown_settings
-from fused_moe.integrations.serving.weights import Slice, Weights
+from fused_moe.integrations.serving.weights import HostWeights, Slice
 from fused_moe.integrations.stock import home_of, is_stock
 from fused_moe.integrations.vllm import settings as known
 from fused_moe.integrations.vllm.formats import storage_of
@@ -62,7 +62,7 @@ def check_supported(layer: RoutedExperts, config: VllmConfig) -> None:
     )
 
 
-def read_weights(layer: RoutedExperts, config: VllmConfig) -> Weights:
+def read_weights(layer: RoutedExperts, config: VllmConfig) -> HostWeights:
     """Call it while the layer has vLLM's own method."""
     moe, stored = layer.moe_config, storage_of(layer.quant_method)
     exact = stored.scheme is not None and envs.VLLM_STRICT_QUANT_SCHEME
@@ -76,10 +76,10 @@ def read_weights(layer: RoutedExperts, config: VllmConfig) -> Weights:
         )
     width = stored.width(moe.intermediate_size // moe.tp_size)
     interleaved = moe.activation.value == "swigluoai"
-    return Weights(layer, stored, Slice(moe.hidden_dim_unpadded, width, moe.is_act_and_mul, interleaved))
+    return HostWeights(layer, stored, Slice(moe.hidden_dim_unpadded, width, moe.is_act_and_mul, interleaved))
 
 
-def check_settings(layer: RoutedExperts, method: Any, weights: Weights) -> None:
+def check_settings(layer: RoutedExperts, method: Any, weights: HostWeights) -> None:
     """Raise if the layer, or vLLM's method for it, has a setting that the plugin does not know."""
     moe = layer.moe_config
     _activation(moe)  # for its clearer reasons

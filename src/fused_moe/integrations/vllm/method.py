@@ -16,7 +16,7 @@ from fused_moe.core.call import Call
 from fused_moe.core.options import Options
 from fused_moe.integrations.serving.calls import example_calls, require_kernel
 from fused_moe.integrations.serving.known import mixed_into
-from fused_moe.integrations.serving.weights import Weights
+from fused_moe.integrations.serving.weights import HostWeights
 from fused_moe.integrations.vllm import layers
 from fused_moe.integrations.vllm.experts import make_kernel
 from fused_moe.integrations.vllm.padding import count_tokens
@@ -27,7 +27,7 @@ class FusedMethod(FusedMoEMethodBase):
     """Mixed into vLLM's own method, which has made the parameters and still guides their loader."""
 
     moe_kernel: Any  # vLLM's wrapper around our experts, where tokens travel or adapters apply
-    weights: Weights
+    weights: HostWeights
     options: Options  # of a call that brings its routes
     routing: Options | None  # of one that brings logits
     _runner: Any

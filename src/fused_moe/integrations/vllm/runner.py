@@ -17,8 +17,9 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
+from fused_moe.core.call import example_routes
 from fused_moe.core.options import Activation, Options
-from fused_moe.integrations.serving.calls import example_ids, example_logits
+from fused_moe.integrations.serving.calls import example_logits
 from fused_moe.integrations.serving.host import Outcome
 from fused_moe.integrations.serving.known import unknown_settings
 from fused_moe.integrations.stock import home_of, is_stock, names_in
@@ -34,13 +35,11 @@ class FusedRunner(MoERunner):
         self._fuses_gate = False
         self._with_shared: Options | None = None  # of a call that covers the shared expert too
         self._adapted = get_current_vllm_config().lora_config is not None  # LoRA may wrap any linear later
-        self.outcome = Outcome(True, "experts")
-        try:
-            self._replace_quant_method(FusedMethod.replacing(self))
-        except ValueError as reason:
-            self.outcome = Outcome(False, str(reason))
-        except AttributeError as change:
-            self.outcome = Outcome(False, f"this version's layers differ from those tested: {change}")
+        self.outcome = Outcome.of(self._take_experts)
+
+    def _take_experts(self) -> str:
+        self._replace_quant_method(FusedMethod.replacing(self))
+        return "experts"
 
     def hand_back(self, stock: Any, reason: str) -> None:
         """Give the layer its own method again, before anything has changed its weights."""
@@ -55,7 +54,7 @@ class FusedRunner(MoERunner):
         if not isinstance(method, FusedMethod) or method.moe_kernel is not None:
             return
         if method.routing is None:
-            method.warm(method.options, layer, lambda x: example_ids(x, layer.top_k))
+            method.warm(method.options, layer, lambda x: [example_routes(x, layer.top_k)])
             return
         self._fuses_gate = self._can_fuse_gate()
         self._with_shared = None

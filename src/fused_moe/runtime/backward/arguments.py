@@ -103,8 +103,8 @@ def build(
         tiling,
         *(bank.bundle for bank in banks),
         # The shared expert's items are few and long, so they go first.
-        _groups([outer for bank in reversed(banks) for outer in bank.early], _loop_of),
-        _groups([outer for bank in reversed(banks) for outer in bank.late], _loop_of),
+        _loops([outer for bank in reversed(banks) for outer in bank.early], _loop_of),
+        _loops([outer for bank in reversed(banks) for outer in bank.late], _loop_of),
         *map(banks[0].descriptors.get, _TMA),
     )
 
@@ -135,12 +135,12 @@ def _several(each: Sequence[Any]) -> bundles.Several:
     return fill(bundles.Several, each=tuple(each), length=len(each))
 
 
-def _groups(each: Sequence[Any], key: Callable[[Any], Hashable]) -> bundles.Several:
-    """Those with one key share a loop."""
-    groups: dict[Hashable, list[Any]] = {}
+def _loops(each: Sequence[Any], key: Callable[[Any], Hashable]) -> bundles.Several:
+    """Sort bundles by key. The kernel runs those with one key in one loop."""
+    loops: dict[Hashable, list[Any]] = {}
     for bundle in each:
-        groups.setdefault(key(bundle), []).append(bundle)
-    return _several([_several(group) for group in groups.values()])
+        loops.setdefault(key(bundle), []).append(bundle)
+    return _several([_several(loop) for loop in loops.values()])
 
 
 def _loop_of(outer: bundles.Outer) -> Hashable:
@@ -172,19 +172,13 @@ class _Bank:
     def __init__(
         self, request: BackwardRequest, tensors: Tensors, found: Tensors, memory: Memory, names: roles.Bank
     ) -> None:
-        self.request, self.tensors, self.found, self.memory, self.names = (
-            request,
-            tensors,
-            found,
-            memory,
-            names,
-        )
+        self.request, self.tensors, self.found = request, tensors, found
+        self.memory, self.names = memory, names
         self.spec, self.config, self.routed = request.spec, request.config, names is roles.ROUTED
         self.partial: Tensor | None = None
         self.descriptors: dict[str, TensorDescriptor] = {}
-        self.early: list[
-            bundles.Outer
-        ] = []  # those that read the intermediate, or share a loop with one that does
+        # Matrices' gradients. The early ones read the intermediate, or share a loop with one that does.
+        self.early: list[bundles.Outer] = []
         self.late: list[bundles.Outer] = []
         self.shrinks: tuple[list[bundles.Shrink], ...] = [], []  # before and after "through down"
         own = {name for name in request.wanted if name in roles.ROLES and roles.ROLES[name].bank is names}
@@ -258,8 +252,8 @@ class _Bank:
             intermediate=intermediate,
             down=down,
             gate_up=gate_up,
-            first_shrinks=_groups(self.shrinks[0], specialization),
-            second_shrinks=_groups(self.shrinks[1], specialization),
+            first_shrinks=_loops(self.shrinks[0], specialization),
+            second_shrinks=_loops(self.shrinks[1], specialization),
             bias_tile=fill(bundles.Tile, tiles.narrow_tile(self.config, shape, 1, shape.hidden, 4)),
             width=width,
             weight_on_input=on_input,
@@ -317,13 +311,13 @@ class _Bank:
         return matrix_bundle(matrix, "ENK" if self.routed else "NK", Step(step, 1))
 
     def _term(self, name: str, matrix: Tensor | Packed, rows: Any, tile: Tile) -> bundles.Term:
-        stored, slot = self._matrix(matrix, tile.n), "up" if name == BOTH else name
-        if self.config.tma and slot in _TMA and isinstance(matrix, Tensor) and operands.suits_tma(matrix):
-            self.descriptors[slot] = TensorDescriptor.from_tensor(matrix, [1, tile.k, tile.n])
+        stored, key = self._matrix(matrix, tile.n), "up" if name == BOTH else name
+        if self.config.tma and key in _TMA and isinstance(matrix, Tensor) and operands.suits_tma(matrix):
+            self.descriptors[key] = TensorDescriptor.from_tensor(matrix, [1, tile.k, tile.n])
         transposed = fill(
             forward.Transposed, ptr=stored.ptr, stored=stored, step=0, split_k=1, as_halves=False, code=0
         )
-        tma = _TMA.index(slot) if slot in self.descriptors else -1
+        tma = _TMA.index(key) if key in self.descriptors else -1
         return fill(bundles.Term, rows=rows, matrix=transposed, tma=tma)
 
     def _adapter(self, name: str, transposed: bool, columns: int) -> forward.Adapter:

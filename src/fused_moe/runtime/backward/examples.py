@@ -13,7 +13,7 @@ from fused_moe.core.spec import Spec
 from fused_moe.reference.backward.layer import of_experts, saved_outputs, wanted_of
 from fused_moe.runtime.backward import plans
 
-INPUTS = ("x", "logits", "weights")  # they come from the model's earlier layers, so they are taken to train
+_TRAINED = ("x", "logits", "weights")  # they come from the model's earlier layers, so they are taken to train
 
 
 class Example(NamedTuple):
@@ -43,5 +43,5 @@ def example(call: Call, trained: Collection[str], device: Any = "meta") -> Examp
     }
     if "shared_router" in spec.names:
         by_token["shared_weights"] = torch.empty(len(x), 1, dtype=torch.float32, device=device)
-    wanted = of_experts(spec, wanted_of(call.tensors, {*INPUTS, *trained}))
+    wanted = of_experts(spec, wanted_of(call.tensors, {*_TRAINED, *trained}))
     return Example(spec, {name: each.detach() for name, each in call.tensors.items()} | by_token, wanted)

@@ -27,7 +27,8 @@ class Launch:
         self.request, self.device = request, tensors["x"].device
         self.grid = registry.OVERRIDE.get().grid or request.card.sms * request.config.programs
         self.results = arguments.results(request, tensors)
-        # The arguments are made once, from stand-ins whose addresses tell which tensor each is a view of.
+        # The arguments are built once, on meta tensors that lie `_APART` bytes from each other. So each
+        # address tells which tensor it is in and where, and a launch only adds the real tensors' addresses.
         space = torch.empty(_APART * (len(tensors) + len(self.results) + 3), dtype=torch.uint8, device="meta")
         blocks = iter(space.split(_APART)[1:])
         given, found = (

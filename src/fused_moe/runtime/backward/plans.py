@@ -36,7 +36,7 @@ def operands(spec: Spec, tensors: Tensors, wanted: Collection[str]) -> tuple[dic
     if not (joined := floats and join(read["gate"], read["up"])):
         return read, ()
     both, *halves = joined
-    # Rows that alternate are better taken apart, unless that leaves no contiguous axis.
+    # Interleaved gate and up are faster as two matrices, unless neither would have a contiguous axis.
     if halves[0].step is None or both.stride(1) == 1 or BOTH in wanted:
         return read | {BOTH: both}, tuple((half.start, half.stop, half.step) for half in halves)
     return read, ()

@@ -1,4 +1,4 @@
-"""`Layout`: where one rank's tensor lies in the tensor that one process would hold."""
+"""`Partition`: where one rank's tensor lies in the tensor that one process would hold."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,35 +13,41 @@ from fused_moe.parallel import exchange
 from fused_moe.parallel.exchange import Group
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
+    """Consecutive places along the split dimension."""
+
     whole: int  # where it starts in the whole tensor
     local: int  # and in the rank's
     length: int
 
 
 @dataclass(frozen=True)
-class Layout:
+class Partition:
+    """The segments that one rank holds."""
+
     group: Group = field(compare=False)
     dim: int  # the dimension that is split
     length: int  # of that dimension in the whole tensor
-    held: tuple[Run, ...]
-    owned: tuple[Run, ...] = field(compare=False)  # those that no lower rank holds too
+    held: tuple[Segment, ...]
+    owned: tuple[Segment, ...] = field(compare=False)  # those that no lower rank holds too
     even: bool = field(compare=False)  # the ranks' parts are those of `torch.chunk`
     stored: bool = field(default=False, compare=False)  # it was unpickled, and so has lost its group
 
     @classmethod
     def of_slices(cls, group: Group, dim: int, lengths: Sequence[int]) -> Self:
+        """Each rank holds the next slice of `dim`."""
         rank = dist.get_rank(group)
-        runs = (Run(sum(lengths[:rank]), 0, lengths[rank]),)
-        return cls(group, dim, sum(lengths), runs, runs, _is_even(lengths))
+        segments = (Segment(sum(lengths[:rank]), 0, lengths[rank]),)
+        return cls(group, dim, sum(lengths), segments, segments, _is_even(lengths))
 
     @classmethod
     def of_experts(cls, group: Group, ranks: Sequence[Sequence[int]]) -> Self:
+        """Each rank holds the experts that `ranks` lists for it."""
         rank, everyone = dist.get_rank(group), [expert for held in ranks for expert in held]
         earlier, slots = set[int]().union(*ranks[:rank]), list(enumerate(ranks[rank]))
-        owned = _runs((slot, expert) for slot, expert in slots if expert not in earlier)
-        copies = _runs((slot, expert) for slot, expert in slots if expert in earlier)
-        held = tuple(sorted(owned + copies, key=lambda run: run.local))
+        owned = _segments((slot, expert) for slot, expert in slots if expert not in earlier)
+        copies = _segments((slot, expert) for slot, expert in slots if expert in earlier)
+        held = tuple(sorted(owned + copies, key=lambda each: each.local))
         even = everyone == list(range(len(everyone))) and all(ranks) and _is_even(list(map(len, ranks)))
         return cls(group, 0, max(everyone) + 1, held, owned, even)
 
@@ -49,6 +55,7 @@ class Layout:
         return self  # a process group cannot be copied
 
     def ranks(self) -> Group:
+        """The process group, or a ValueError if it has been lost."""
         require(
             not self.stored, "this part came from a file, and knows no other ranks; load it into its layer"
         )
@@ -60,8 +67,8 @@ class Layout:
 
     def cut(self, whole: Tensor) -> Tensor:
         """A copy of this rank's part. A rank with no experts has one that it never uses."""
-        runs = self.held or [Run(0, 0, 1)]
-        return torch.cat([whole.narrow(self.dim, run.whole, run.length) for run in runs], self.dim)
+        segments = self.held or [Segment(0, 0, 1)]
+        return torch.cat([whole.narrow(self.dim, each.whole, each.length) for each in segments], self.dim)
 
     def gather(self, local: Tensor) -> Tensor:
         """The whole tensor. Every rank must call it."""
@@ -76,14 +83,14 @@ class Layout:
         return exchange.linear(join, lambda gradients: [self.cut(gradients[0])], local)[0]
 
 
-def _runs(slots: Iterable[tuple[int, int]]) -> tuple[Run, ...]:
-    runs: list[Run] = []
+def _segments(slots: Iterable[tuple[int, int]]) -> tuple[Segment, ...]:
+    segments: list[Segment] = []
     for slot, expert in slots:
-        if runs and expert - runs[-1].whole == slot - runs[-1].local == runs[-1].length:
-            runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
+        if segments and expert - segments[-1].whole == slot - segments[-1].local == segments[-1].length:
+            segments[-1] = segments[-1]._replace(length=segments[-1].length + 1)
         else:
-            runs.append(Run(expert, slot, 1))
-    return tuple(runs)
+            segments.append(Segment(expert, slot, 1))
+    return tuple(segments)
 
 
 def _is_even(lengths: Sequence[int]) -> bool:

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fused_moe.checks import require
 from fused_moe.core.options import Options
-from fused_moe.core.roles import PLANE_NAMES
+from fused_moe.core.roles import PLANE_NAMES, halves_of
 from fused_moe.formats.packed import Format, pack
 from fused_moe.formats.plain import Grid, Quantized
 
+SCALES = "_scale_inv"  # after the name of a weight
+FP8_SETTINGS = ("block_size", "activation_scheme")
 Blocks = Mapping[str, tuple[int, int]]  # by matrix, the rows and columns that share a scale
 
 
@@ -28,11 +31,12 @@ class BlockFp8:
         self._views: dict[str, Tensor] = {}  # of the scales, which so keep their addresses
 
     def add_to(self, options: Options) -> Options:
-        """transformers quantises the activations of such experts."""
+        """`options` with the formats, and with quantised activations, as transformers runs such experts."""
         formats = tuple(sorted(self._formats.items()))
         return replace(options, formats=formats, quantize_activations="up" in self._blocks)
 
     def tensors(self, views: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`views`, with each FP8 matrix as its planes."""
         scales = [views[f"{name}_scales"] for name in self._blocks]
         if torch.compiler.is_compiling() or scales[0].is_meta:
             return {**views, **self._pack(views)[1]}
@@ -63,3 +67,23 @@ class BlockFp8:
             formats[name] = packed.format
             planes |= {PLANE_NAMES[name][plane]: tensor for plane, tensor in packed.planes.items()}
         return formats, planes
+
+
+def is_fp8(module: nn.Module) -> bool:
+    """Whether it is one of transformers' fine-grained FP8 modules."""
+    kind = type(module)
+    home = kind.__module__ == "transformers.integrations.finegrained_fp8"
+    return home and kind.__name__ in ("FP8Experts", "FP8Linear")
+
+
+def scale_blocks(module: Any, role: str) -> dict[str, tuple[int, int]]:
+    """For each matrix in a role's tensor, the rows and columns that share a scale."""
+    require(module.block_size, f"{role} has one FP8 scale; only scales in blocks are supported")
+    fp4 = getattr(getattr(module, "down_proj", None), "dtype", None) == torch.int8
+    require(not fp4, f"{role} is torch.int8, as FP4 experts are; fused_moe.from_pretrained repacks those")
+    rows, cols = module.block_size
+    matrices = halves_of(role)
+    require(
+        len(matrices) == 1 or module.intermediate_dim % rows == 0, f"a block of {rows} rows spans gate and up"
+    )
+    return dict.fromkeys(matrices, (rows, cols))
