@@ -21,13 +21,15 @@ from tests.support.quantized_files import (
     write,
 )
 
-RECORDED = Path(__file__).parents[1] / "data/encodings.safetensors"
-with safetensors.safe_open(RECORDED, "pt") as file:
-    CONFIGS = {case: json.loads(text) for case, text in sorted(file.metadata().items())}
+CONFIGS, RECORDED = {}, {}
+for path in sorted(Path(__file__).parents[1].glob("data/*encodings.safetensors")):
+    with safetensors.safe_open(path, "pt") as file:
+        CONFIGS |= {case: json.loads(text) for case, text in sorted(file.metadata().items())}
+        RECORDED |= dict.fromkeys(file.metadata(), path)
 
 
 def recorded(case):
-    tensors = safetensors.load_file(RECORDED)
+    tensors = safetensors.load_file(RECORDED[case])
     parts = {name.split("/")[1]: each for name, each in tensors.items() if name.startswith(case + "/")}
     return parts, parts.pop("expected")
 
@@ -39,9 +41,16 @@ def check(folder, config, parts, expected, format=None, rtol=0):
     assert format in (None, layer.spec.shape.format)
 
 
-@pytest.mark.parametrize("case", CONFIGS)
+@pytest.mark.parametrize("case", [case for case in CONFIGS if "exl2" not in case])
 def test_gptq_awq_and_modelopt(case, tmp_path):
     check(tmp_path, CONFIGS[case], *recorded(case))
+
+
+@pytest.mark.parametrize("case", ["exl2, every width", "exl2, padded rows"])
+def test_exl2_but_for_its_last_rounding(case, tmp_path):
+    parts, expected = recorded(case)
+    layer = load(with_up(tmp_path, *expected.shape, CONFIGS[case], parts), 0)
+    assert torch.equal(weights_of(layer, "up")[1].half(), expected)
 
 
 @pytest.mark.parametrize("in_config", [None, {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}])

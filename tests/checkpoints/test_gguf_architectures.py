@@ -6,6 +6,7 @@ import torch
 from fused_moe import Block, load
 from fused_moe.checkpoints import read_shape
 from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.checkpoints.gguf.metadata import ALIKE
 from tests.support.gguf_files import decode, encode, write
 from tests.support.tiny_models import (
     EXPERTS,
@@ -78,6 +79,19 @@ CASES = [
     ("flint", "flint", {}, {"expert_weights_norm": True, "expert_gating_func": 2}),
     ("dots3note", "dots3_note_text", {}, _V3),
     ("qwen4exp", "qwen4_exp_text", {}, {}),
+    (
+        "cohere2moe",
+        "cohere2_moe",
+        {"expert_selection_fn": "sigmoid", "num_shared_experts": 0},
+        {"expert_weights_norm": True},
+    ),
+    # transformers has no classes for these, so the oracle is one that computes what llama.cpp does.
+    ("deepseek", "deepseek_v2", {"topk_method": "greedy"}, _SCALE),
+    ("bailingmoe", "mistral4", _UNGROUPED, _UNNAMED),
+    ("bailingmoe2", "deepseek_v3", {}, _V3),
+    ("llada-moe", "olmoe", {}, {}),
+    ("mistral3", "mixtral", {}, {}),
+    ("rnd1", "qwen3_moe", {}, {}),
 ]
 INSTALLED = [case for case in CASES if case[1] in transformers.CONFIG_MAPPING]
 NORMS = {
@@ -91,7 +105,7 @@ def converted(architecture, model, kind="F32"):
     """Layer 1 under GGUF's names and in its orientation. The model's experts are rounded to `kind` too."""
     family, held = FAMILIES[model.config.model_type], block_of(model).state_dict()
     outside = decoder_layer(model).state_dict()
-    stored = {role: held[name] for role, name in family.memory.names.items()}
+    stored = {role: held[name] for role, name in family.memory.names.items() if name in held}
     views = family.memory.views(
         stored | {role: outside[name] for role, name in family.beside.items()}, EXPERTS
     )
@@ -117,7 +131,7 @@ def converted(architecture, model, kind="F32"):
 
 def test_every_architecture_has_a_case():
     tested = {case[0] for case in CASES} | {"gemma4", "kimi-k3"}  # those in test_blocks.py
-    assert tested == {row.gguf.architecture for row in FAMILIES.values() if row.gguf}
+    assert tested == {row.gguf.architecture for row in FAMILIES.values() if row.gguf} | ALIKE.keys()
 
 
 @pytest.mark.parametrize(("architecture", "model_type", "changes", "metadata"), INSTALLED)

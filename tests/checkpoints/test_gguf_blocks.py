@@ -10,8 +10,8 @@ from fused_moe.formats.packed import pack, stack, unpack
 
 # Bits a weight on the device.
 WIDENED = {
-    "Q2_K": 3.13, "TQ1_0": 2.06, "IQ1_S": 3.31, "IQ1_M": 3.56, "IQ2_XXS": 3.31, "IQ2_XS": 3.56, "IQ2_S": 3.56,
-    "IQ3_XXS": 4.31, "IQ3_S": 4.31,
+    "Q1_0": 2.13, "Q2_K": 3.13, "TQ1_0": 2.06, "IQ1_S": 3.31, "IQ1_M": 3.56, "IQ2_XXS": 3.31, "IQ2_XS": 3.56,
+    "IQ2_S": 3.56, "IQ3_XXS": 4.31, "IQ3_S": 4.31,
 }  # fmt: skip
 
 
@@ -25,6 +25,13 @@ def arbitrary(kind, n, k):
     )
 
 
+def q1_0(data, _):
+    """The gguf package has no decoder for it. A bit is the sign of its block's scale."""
+    blocks = data.reshape(-1, 18)
+    signs = np.unpackbits(blocks[:, 2:], 1, bitorder="little") * np.float32(2) - 1
+    return (signs * blocks[:, :2].view(np.float16)).reshape(len(data), -1)
+
+
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 @pytest.mark.parametrize(("n", "blocks"), [(1, 1), (5, 3), (700, 8)])
 def test_a_type_equals_the_gguf_package(kind, n, blocks):
@@ -33,7 +40,7 @@ def test_a_type_equals_the_gguf_package(kind, n, blocks):
     assert (ours.values, ours.nbytes) == gguf.GGML_QUANT_SIZES[theirs]
     data = arbitrary(kind, n, blocks * ours.values)
     with np.errstate(all="ignore"):
-        expected = gguf.dequantize(data.numpy(), theirs)
+        expected = (q1_0 if kind == "Q1_0" else gguf.dequantize)(data.numpy(), theirs)
     decoded = ours.decode(data)
     for matrix in (decoded, unpack(pack(decoded))):
         np.testing.assert_array_equal(matrix.dequantize().numpy(), expected)
@@ -66,7 +73,7 @@ def modest(kind, n, k):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_the_kernel_runs_each_type(kind, kernel):
     """A GPU host without the `gguf` package still decodes and runs every type that has no codebook."""
-    hidden, width = (256, 256) if BLOCK_TYPES[kind].values == 256 else (192, 64)
+    hidden, width = (256, 256) if BLOCK_TYPES[kind].values >= 128 else (192, 64)
     sizes = (width, hidden), (width, hidden), (hidden, width)
     experts = [[modest(kind, *size) for _ in range(2)] for size in sizes]
     gain = experts[0][0].dequantize().norm(dim=1).mean()  # the smallest types would give fp16 subnormals

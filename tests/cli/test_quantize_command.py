@@ -9,13 +9,17 @@ from tests.support.tiny_models import block_of, error, transformers
 from tests.support.whole_models import logits, quantized, same_state, wide_model
 
 
-@pytest.mark.parametrize(("family", "format"), [("mixtral", "int4"), ("gpt_oss", "int6")])
+@pytest.mark.parametrize(
+    ("family", "format"), [("mixtral", "int4"), ("gpt_oss", "int6"), ("mistral_large4_text", "int8")]
+)
 def test_it_equals_quantize(family, format, tmp_path, capsys):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers has no {family}")
     model, source, out = wide_model(family), tmp_path / "float", tmp_path / "new/out"
     model.save_pretrained(source)
     (source / "tokenizer.json").write_text("{}")
     assert main(["quantize", str(source), "--format", format, "--out", str(out)]) == 0
-    assert f"2 MoE layers in {format}" in capsys.readouterr().out
+    assert f"MoE layers in {format}" in capsys.readouterr().out
     ours = quantized(model, format)
     assert same_state(fused_moe.from_pretrained(out), ours)
     assert (out / "tokenizer.json").read_text() == "{}" and list(out.parent.iterdir()) == [out]

@@ -24,13 +24,10 @@ LAYOUTS = [
     "nemotron_h",
     "longcat_flash",
     "llama4_text",
-]
-# Their blocks are not one launch, but for the talker, which takes no token ids, and Mistral Large 4,
-# whose renamings in transformers fail on these checkpoints.
-LEFT_OUT = (
-    "gemma4_text", "deepseek_v4", "hy_v4", "hy_v4_vl_text", "qwen3_omni_moe_talker_text",
+    "gemma4_text",
     "mistral_large4_text",
-)  # fmt: skip
+]
+LEFT_OUT = ("qwen3_omni_moe_talker_text",)  # it takes no token ids
 # transformers cannot join their attention's convolutions in any compressed-tensors checkpoint.
 CONVOLUTIONS = ("kimi_linear", "glm5_next_text", "bailing_hybrid")
 EVERY_FAMILY = [
@@ -157,6 +154,24 @@ def test_router_logits_compiling_casting_and_copying(model):
     expected = block(x)
     assert fused_moe.patch(ours.to(torch.bfloat16), prune_below=1e-6) == 2
     assert error(block(x.bfloat16()), expected) < 0.03
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "deepseek_v4"])
+def test_experts_apart_from_their_router_take_bits(family, tmp_path):
+    model = wide_model(family)
+    ours = quantized(model, None, bits=5.5, calibration=IDS)
+    assert 0 < error(logits(ours), logits(model)) < 0.2
+    assert error(logits(fused_moe.dequantize(copy.deepcopy(ours))), logits(ours)) < 1e-4
+    ours.save_pretrained(tmp_path)
+    again = fused_moe.from_pretrained(tmp_path)
+    assert same_state(again, ours) and torch.equal(logits(again), logits(ours))
+
+
+def test_experts_that_are_fused_alone_take_no_adapter():
+    peft, ours = pytest.importorskip("peft", "0.22"), quantized(wide_model("gemma4_text"))
+    adapted = peft.get_peft_model(ours, peft.LoraConfig(target_modules=[], target_parameters=["down_proj"]))
+    with pytest.raises(ValueError, match="parametrization"):  # torch's refusal, and no wrong result
+        logits(adapted)
 
 
 def test_offloading(model, tmp_path):

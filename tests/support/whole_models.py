@@ -15,7 +15,7 @@ def wide_model(model_type="qwen3_moe", **changes):
     torch.manual_seed(0)
     model = tiny_model(model_type, **WIDE, moe_intermediate_size=32, **changes)
     for name, tensor in model.state_dict().items():
-        if tensor.ndim > 1 and "embed" not in name:
+        if tensor.ndim > 1 and tensor.is_floating_point() and "embed" not in name:
             tensor /= 2
     return model
 

@@ -149,6 +149,11 @@ class Family:
         )
 
     @property
+    def layouts(self) -> list[Layout]:
+        """Every spelling that a checkpoint may have."""
+        return [self.disk, *self.others, self.memory]
+
+    @property
     def router(self) -> str:
         """The router's module in the block."""
         return self.memory.names["router"].partition(".")[0]
@@ -601,8 +606,12 @@ FAMILIES = {
     ),
     "beam": _DEEPSEEK_V3.like("BeamMoE", Gguf("beam"), shared_width=(), norm=None).without(*_SHARED),
     "cohere2_moe": Family(
-        "Cohere2MoeSparseMoeBlock", _cohere_routing, _STACKED, _SEPARATE, None, "intermediate_size",
-        ("num_shared_experts", "intermediate_size"), norm=None,
+        "Cohere2MoeSparseMoeBlock", _cohere_routing, _STACKED, _SEPARATE,
+        Gguf(
+            "cohere2moe", {"expert_selection_fn": "sigmoid"},
+            keys={"num_shared_experts": "expert_shared_count"},
+        ),
+        "intermediate_size", ("num_shared_experts", "intermediate_size"), norm=None,
         defaults={"num_shared_experts": 0, "shared_expert_combination_strategy": "average"},
     ).naming(**_SHARED),
     "deepseek_ocr2_text": _DEEPSEEK_V2.like("DeepseekOcr2TextMoe", Gguf("deepseek2-ocr", _GREEDY)),

@@ -6,7 +6,7 @@ config then names no `quant_method`, which transformers refuses. It would skip o
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from fused_moe.checkpoints import saved
 from fused_moe.checkpoints.families import Family, identify
 from fused_moe.checkpoints.layer import LAYER, Request, find_layer, moe_layers
-from fused_moe.checkpoints.layouts import is_per_expert
+from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checkpoints.safetensors import loading
 from fused_moe.checkpoints.safetensors.compressed import Compression
 from fused_moe.checkpoints.safetensors.encodings import decode
@@ -104,7 +104,7 @@ class ModelFiles:
 
     def others(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Lazy]:
         """The tensors outside the routed experts. Those of `shapes` that are quantised come as floats."""
-        layouts = [self.family.disk, self.family.memory]
+        layouts = self.family.layouts
         names = [each.in_layer({}) for each in (*layouts, *(layout.unfused() for layout in layouts))]
         templates = [name for each in names for role, name in each.items() if is_per_expert(role)]
         stems = [re.escape(name.partition("{}")[0].removesuffix("weight")) for name in templates]
@@ -198,8 +198,17 @@ def routed(tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in tensors.items() if is_per_expert(name)}
 
 
+def spelled(family: Family, prefix: str, names: Collection[str]) -> Family:
+    """With the spelling that a layer's tensors have among `names` as its `disk`."""
+
+    def found(layout: Layout) -> int:
+        return sum(prefix + name in names for name in layout.in_layer({}).values())
+
+    return replace(family, disk=max(family.layouts, key=found))
+
+
 def prefixes(source: str, family: Family, names: Collection[str]) -> dict[int, str]:
     """The prefix of each MoE layer among these tensors' names, by its index."""
-    marks = [layout.in_layer({})["router"] for layout in (family.disk, family.memory)]
+    marks = [layout.in_layer({})["router"] for layout in family.layouts]
     routers = [name for name in names if any(mark.removesuffix("weight") in name for mark in marks)]
     return {index: find_layer(source, routers, marks, index) for index in sorted(moe_layers(routers, marks))}

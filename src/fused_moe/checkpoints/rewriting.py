@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fused_moe.checkpoints.model import Experts, ExpertWriter, ModelFiles
+from fused_moe.checkpoints.model import Experts, ExpertWriter, ModelFiles, spelled
 from fused_moe.checkpoints.sources import CONFIG
 from fused_moe.checks import require
 from fused_moe.core.files import Source, local_path, staged, writing
@@ -36,6 +36,7 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
     from safetensors.torch import save_file
 
     folder, prefixes, writer = require_vacant(out), files.layers(), None
+    family = spelled(files.family, next(iter(prefixes.values()), ""), files.reader.shapes)
     folder.parent.mkdir(parents=True, exist_ok=True)
     places: dict[str, str] = {}
     sizes: list[int] = []
@@ -51,7 +52,7 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
         draft.mkdir()
         (draft / CONFIG).touch()
         for index, experts in layers:
-            writer = writer or ExpertWriter(files.family, [experts])
+            writer = writer or ExpertWriter(family, [experts])
             write(dict(writer.tensors(index, prefixes[index], experts)))
         if writer is None:
             raise ValueError(f"{files.checkpoint.name} has no MoE layer")
@@ -72,15 +73,10 @@ def rewrite(files: ModelFiles, layers: Iterable[tuple[int, Experts]], out: Sourc
 
 
 def _others(files: ModelFiles) -> Iterator[dict[str, Tensor]]:
-    """Shards of the other tensors. Those of the blocks get their released names, as the experts have."""
-    memory, disk = (layout.in_layer({}) for layout in (files.family.memory, files.family.disk))
-    roles = memory.keys() & disk.keys()
-    names = {
-        prefix + memory[role]: prefix + disk[role] for prefix in files.layers().values() for role in roles
-    }
+    """Shards of the other tensors."""
     shard, size = {}, 0
     for name, lazy in files.others({}).items():
-        shard[names.get(name, name)] = tensor = lazy[...]
+        shard[name] = tensor = lazy[...]
         if (size := size + tensor.nbytes) >= _SHARD_BYTES:
             yield shard
             shard, size = {}, 0

@@ -117,6 +117,11 @@ def _tq2_0(blocks: Tensor) -> Quantized:
     return Quantized("uint2", fields(pairs, 2, 32), grid(scale, torch.float16, 256), zeros=1)
 
 
+def _q1_0(blocks: Tensor) -> Quantized:
+    scale, signs = blocks.split((2, 16), -1)
+    return Quantized("uint2", fields(signs, 1, 1) * 2, grid(scale, torch.float16, 128), zeros=1)
+
+
 def _tq1_0(blocks: Tensor) -> Quantized:
     """A byte is a fraction of 256, and its digits in base three are codes."""
     *runs, scale = blocks.split((32, 16, 4, 2), -1)
@@ -160,6 +165,7 @@ BLOCK_TYPES = {
     "Q6_K": BlockType(256, 210, _q6_k),
     "MXFP4": BlockType(32, 17, _mxfp4),
     "NVFP4": BlockType(64, 36, _nvfp4),
+    "Q1_0": BlockType(128, 18, _q1_0),
     "TQ1_0": BlockType(256, 54, _tq1_0),
     "TQ2_0": BlockType(256, 66, _tq2_0),
     "IQ1_S": BlockType(256, 50, codebooks.iq1_s),

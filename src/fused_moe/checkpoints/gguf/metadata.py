@@ -17,6 +17,11 @@ _EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 _GROUP_KEYS = ("expert_group_count", "expert_group_used_count")
 # Older files lack the group keys. These are DeepSeek-V2's and V3's, by the hidden size and the experts.
 _DEEPSEEK_GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
+# Architectures whose MoE layers llama.cpp computes as it does those of a family's row.
+ALIKE = {
+    **dict.fromkeys(("deepseek", "bailingmoe", "bailingmoe2"), "deepseek2"),
+    **{"llada-moe": "olmoe", "mistral3": "llama", "rnd1": "qwen3moe"},
+}
 
 
 def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
@@ -26,7 +31,7 @@ def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
     """
     name = metadata["general.architecture"]
     rows = [(family, family.gguf) for family in FAMILIES.values() if family.gguf]
-    known = tuple(dict.fromkeys(gguf.architecture for _, gguf in rows))
+    known = tuple(dict.fromkeys([*(gguf.architecture for _, gguf in rows), *ALIKE]))
     require(
         name in known,
         f"{metadata.origin} has architecture {name!r}; the known MoE ones are {', '.join(known)}",
@@ -36,7 +41,7 @@ def identify(metadata: Settings, biased: bool) -> tuple[Family, Gguf, Settings]:
     if name in ("deepseek2", "deepseek32") and _GROUP_KEYS[0] not in own and sizes in _DEEPSEEK_GROUPS:
         own.update(zip(_GROUP_KEYS, _DEEPSEEK_GROUPS[sizes], strict=True))
     biased = biased or own.get("expert_gating_func") == 2
-    rows = [row for row in rows if row[1].architecture == name]
+    rows = [row for row in rows if row[1].architecture == ALIKE.get(name, name)]
     family, gguf = max(rows, key=lambda row: ("select_bias" in row[0].memory.names) == biased)
     return family, gguf, replace(metadata, values=own)
 

@@ -50,7 +50,7 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
     options, shape = family.options(settings, block), family.shape(settings)
     family, outside = family.of_layer(settings, layer or 0, block)
     subset, schemes = choose(experts, shape.experts), read_schemes(checkpoint, settings)
-    files, layouts = files_by_tensor(checkpoint), [family.disk, *family.others, family.memory]
+    files, layouts = files_by_tensor(checkpoint), family.layouts
     marks = [each.in_layer({})[role].format(0) for each in layouts for role in ("router", "down")]
     prefix = find_layer(checkpoint.name, files, marks, layer)
     layouts += [layout.unfused() for layout in layouts]

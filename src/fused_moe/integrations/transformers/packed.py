@@ -1,4 +1,4 @@
-"""Quantised experts inside a transformers block.
+"""Quantised experts inside a patched module: a whole block, or only its experts.
 
 Their planes are frozen integer parameters of the experts' own module, so whatever moves, offloads or shards
 parameters handles them. A tiny stand-in keeps the name of each float parameter, for PEFT to aim at.
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from fused_moe.checkpoints.families import Family
-from fused_moe.checkpoints.layouts import is_matrix, is_per_expert
+from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert
 from fused_moe.checkpoints.model import Experts
 from fused_moe.checks import require
 from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed
+from fused_moe.integrations.transformers.experts import ExpertsPlan
 from fused_moe.integrations.transformers.peft import unwrapped
 from fused_moe.integrations.transformers.plan import Plan
 from fused_moe.nn.quantization import decode_into
@@ -31,11 +32,16 @@ _PACKING = "_fused_packing"
 class Packing:
     """What a block's packed experts are. It holds no tensor."""
 
+    layout: Layout  # of the float parameters
     holder: str  # the path of the module that has the parameters
     shapes: Mapping[str, tuple[int, ...]]  # of the float parameters, by attribute
     formats: Mapping[str, Format]
     planes: tuple[tuple[str, str, str], ...]  # matrix, plane, attribute
     quantize_activations: bool
+
+    def path(self, attribute: str) -> str:
+        """A parameter's name in the patched module."""
+        return f"{self.holder}.{attribute}".removeprefix(".")
 
 
 class StandIn(nn.Parameter):
@@ -87,23 +93,27 @@ def parameters_of(block: nn.Module, packing: Packing) -> dict[str, Any]:
         return block.get_submodule(packing.holder)._parameters
 
 
-def _matrices(family: Family) -> dict[str, str]:
-    return {
-        role: name for role, name in family.memory.names.items() if is_per_expert(role) and is_matrix(role)
-    }
+def layout_of(block: Any) -> Layout:
+    """The names and shapes of a patched module's float parameters."""
+    plan = block._fused_plan
+    return plan.layout if isinstance(plan, ExpertsPlan) else block._family.memory  # type: ignore[no-any-return]
+
+
+def _matrices(layout: Layout) -> dict[str, str]:
+    return {role: name for role, name in layout.names.items() if is_per_expert(role) and is_matrix(role)}
 
 
 @torch.inference_mode(False)
-def install(block: nn.Module, family: Family, experts: Experts) -> None:
+def install(block: nn.Module, layout: Layout, experts: Experts) -> None:
     """Put the packed matrices of `experts` in the place of the block's floats."""
-    paths = [name.rpartition(".") for name in _matrices(family).values()]
+    paths = [name.rpartition(".") for name in _matrices(layout).values()]
     # The code is in the name, or `load_state_dict` would take FP8 for INT8.
     planes = tuple(
         (name, plane, f"{name}_{format.code}_{plane}")
         for name, format in experts.formats.items()
         for plane in experts.tensors[name].planes
     )
-    packing = Packing(paths[0][0], {}, experts.formats, planes, experts.quantize_activations)
+    packing = Packing(layout, paths[0][0], {}, experts.formats, planes, experts.quantize_activations)
     held, count = parameters_of(block, packing), experts.tensors["up"].shape[0]
     packing = replace(packing, shapes={attribute: tuple(held[attribute].shape) for *_, attribute in paths})
     for attribute, shape in packing.shapes.items():
@@ -138,7 +148,7 @@ def require_present(block: nn.Module) -> None:
         )
 
 
-def _floats(block: nn.Module, family: Family, packing: Packing, values: bool) -> dict[str, Any]:
+def _floats(block: nn.Module, packing: Packing, values: bool) -> dict[str, Any]:
     """The holder's parameters as transformers made them. Without `values`, the matrices have no memory."""
     held = parameters_of(block, packing)
     floats = {
@@ -150,8 +160,8 @@ def _floats(block: nn.Module, family: Family, packing: Packing, values: bool) ->
     if values:
         require_present(block)
         matrices = packed_matrices(packing, held)
-        stored = {role: floats[name.rpartition(".")[2]] for role, name in _matrices(family).items()}
-        for name, view in family.memory.views(stored, matrices["up"].shape[0]).items():
+        stored = {role: floats[name.rpartition(".")[2]] for role, name in _matrices(packing.layout).items()}
+        for name, view in packing.layout.views(stored, matrices["up"].shape[0]).items():
             decode_into(matrices[name], view)
     planes = {attribute for *_, attribute in packing.planes}
     rest = {attribute: each for attribute, each in held.items() if attribute not in planes}
@@ -159,13 +169,13 @@ def _floats(block: nn.Module, family: Family, packing: Packing, values: bool) ->
 
 
 @contextmanager
-def as_floats(block: nn.Module, family: Family, values: bool = True) -> Iterator[None]:
+def as_floats(block: nn.Module, family: Family | None = None, values: bool = True) -> Iterator[None]:
     """For a while, the block has the parameters that its own code expects."""
     if (packing := packing_of(block)) is None:
         yield
         return
     held = parameters_of(block, packing)
-    before, floats = dict(held), _floats(block, family, packing, values)
+    before, floats = dict(held), _floats(block, packing, values)
     try:
         held.clear()
         held.update(floats)
@@ -182,11 +192,11 @@ def unpack_all(model: nn.Module, blocks: list[Any]) -> None:
         require_present(block)
     for block in blocks:
         if packing := packing_of(block):
-            held, floats = parameters_of(block, packing), _floats(block, block._family, packing, True)
+            held, floats = parameters_of(block, packing), _floats(block, packing, True)
             held.clear()
             held.update(floats)
             del vars(block)[_PACKING]
-            block._fused_plan = block._fused_plan.unpacked()
+            block._fused_plan = _without_packing(block._fused_plan)
     for module in model.modules():
         if vars(module).get("quantization_method") == METHOD:
             vars(module)["hf_quantizer"].detach(module)
@@ -199,36 +209,54 @@ class PackedPlan(Plan):
     others: Plan  # finds the remaining tensors
     holder: int  # the index of its place
     planes: tuple[tuple[str, str], ...]  # the name in a call, and the attribute
-    stand_in: str
+    stand_ins: tuple[str, ...]
 
     def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
         held: dict[str, Any] = modules[self.holder]._parameters
-        if (dtype := held[self.stand_in].dtype) != self.dtype:  # the model has been cast
+        if (dtype := held[self.stand_ins[0]].dtype) != self.dtype:  # the model has been cast
             object.__setattr__(self, "dtype", dtype)
         return self.others.tensors(family, modules) | {
             name: held[attribute] for name, attribute in self.planes
         }
 
-    def unpacked(self) -> Plan:
-        """The plan of the same block with floats."""
-        plan = Plan(**{each.name: getattr(self, each.name) for each in fields(Plan)})
-        return replace(
-            plan, options=replace(self.options, formats=(), quantize_activations=False), dtype=None
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class PackedExpertsPlan(ExpertsPlan):
+    """The same for experts that are fused apart from their router."""
+
+    planes: tuple[tuple[str, str], ...]
+    stand_ins: tuple[str, ...]
+
+    def tensors(self, module: nn.Module) -> dict[str, Tensor]:
+        held: dict[str, Any] = module._parameters
+        if (dtype := held[self.stand_ins[0]].dtype) != self.dtype:
+            object.__setattr__(self, "dtype", dtype)
+        biases = {role: held[name] for role, name in self.layout.names.items() if not is_matrix(role)}
+        return self.layout.views(biases, 0) | {name: held[attribute] for name, attribute in self.planes}
 
 
-def with_packing(plan: Plan, block: nn.Module) -> Plan:
-    """From the plan that the block would have with floats."""
+def with_packing(plan: Any, block: nn.Module) -> Any:
+    """From the plan that the module would have with floats."""
     if (packing := packing_of(block)) is None:
         return plan
-    places, stand_in = list(plan.places), next(iter(packing.shapes))
+    formats, eight_bit = tuple(sorted(packing.formats.items())), packing.quantize_activations
+    given = {each.name: getattr(plan, each.name) for each in fields(plan)}
+    given["options"] = replace(plan.options, formats=formats, quantize_activations=eight_bit)
+    given["stand_ins"] = stand_ins = tuple(packing.shapes)
+    given["dtype"] = parameters_of(block, packing)[stand_ins[0]].dtype
+    given["planes"] = tuple((PLANE_NAMES[name][plane], own) for name, plane, own in packing.planes)
+    if isinstance(plan, ExpertsPlan):
+        return PackedExpertsPlan(**given)
+    places = list(plan.places)
     holder = [".".join(place.path) for place in places].index(packing.holder)
     kept = tuple(pair for pair in places[holder].tensors if pair[1] not in packing.shapes)
     places[holder] = replace(places[holder], tensors=kept)
-    formats, eight_bit = tuple(sorted(packing.formats.items())), packing.quantize_activations
-    given = {each.name: getattr(plan, each.name) for each in fields(Plan)}
-    given["options"] = replace(plan.options, formats=formats, quantize_activations=eight_bit)
-    given["dtype"] = parameters_of(block, packing)[stand_in].dtype
-    planes = tuple((PLANE_NAMES[name][plane], attribute) for name, plane, attribute in packing.planes)
-    others = replace(plan, places=tuple(places))
-    return PackedPlan(**given, others=others, holder=holder, planes=planes, stand_in=stand_in)
+    return PackedPlan(**given, others=replace(plan, places=tuple(places)), holder=holder)
+
+
+def _without_packing(plan: PackedPlan | PackedExpertsPlan) -> Plan | ExpertsPlan:
+    kind = Plan if isinstance(plan, Plan) else ExpertsPlan
+    options = replace(plan.options, formats=(), quantize_activations=False)
+    return kind(
+        **{each.name: getattr(plan, each.name) for each in fields(kind)} | {"options": options, "dtype": None}
+    )

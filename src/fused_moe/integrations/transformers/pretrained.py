@@ -21,8 +21,7 @@ from fused_moe.core.spec import FLOATS
 from fused_moe.formats.packed import Packed
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.gguf import GgufFiles
-from fused_moe.integrations.transformers.patch import patch, patch_whole
-from fused_moe.integrations.transformers.quantization import blocks_of, progress
+from fused_moe.integrations.transformers.quantization import patch_packed, patched, progress
 from fused_moe.nn.quantization import check_format, decode_into, round_experts
 
 _HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
@@ -82,7 +81,7 @@ def from_pretrained(
         dtype = dtype or config.dtype or config.get_text_config().dtype or torch.bfloat16
         model, report = _load(files, config, dtype, quantize, quantize_activations, keywords)
     model.name_or_path = model.config.name_or_path = name
-    patch(model)
+    patch_packed(model)
     return model if report is None else (model, report)
 
 
@@ -101,13 +100,11 @@ def _load(
         require(keywords.get(key) is None, f"{key} cannot go with packed experts")
     with torch.device("meta"):
         skeleton = _class(config)._from_config(copy.deepcopy(config), dtype=dtype)
-    # A refusal comes before the work.
-    require(patch_whole(skeleton), f"{type(skeleton).__name__} has no MoE block")
-    blocks, floats = blocks_of(skeleton), skeleton.state_dict()
+    blocks, floats = patched(skeleton), skeleton.state_dict()  # a refusal comes before the work
     routed = {
         f"{name}.{key}"
         for name, block in blocks.items()
-        for role, key in block._family.memory.names.items()
+        for role, key in packed.layout_of(block).names.items()
         if is_per_expert(role)
     }
     others = {name: tensor for name, tensor in floats.items() if name not in routed}
@@ -126,7 +123,7 @@ def _load(
         state |= {f"{name}.{key}": each for key, each in _block_state(block, experts, dtype).items()}
         if packed.packing_of(block):
             outlines[name] = (
-                block._family,
+                packed.layout_of(block),
                 Experts({key: each.to("meta") for key, each in experts.tensors.items()}, asked),
             )
     wanted = keywords.pop("output_loading_info", False)
@@ -142,7 +139,7 @@ def _load(
 
 def _block_state(block: Any, experts: Experts, dtype: torch.dtype) -> dict[str, Tensor]:
     """The block's parameters that `experts` fills, by name. Routed matrices stay packed if they all are."""
-    layout, state, given = block._family.memory, {}, experts.tensors
+    layout, state, given = packed.layout_of(block), {}, experts.tensors
     roles = {role: name for role, name in layout.names.items() if halves_of(role)[0] in given}
     if all(
         isinstance(each, Packed)
@@ -150,14 +147,14 @@ def _block_state(block: Any, experts: Experts, dtype: torch.dtype) -> dict[str, 
         if is_per_expert(name) and ROLES[name].quantizable
     ):
         packed.install(
-            block, block._family, Experts({name: each for name, each in given.items() if is_per_expert(name)})
+            block, layout, Experts({name: each for name, each in given.items() if is_per_expert(name)})
         )
         packing: Any = packed.packing_of(block)
         for attribute, held in packed.parameters_of(block, packing).items():
             if attribute in packing.shapes:
-                state[f"{packing.holder}.{attribute}"] = torch.zeros(held.shape, dtype=dtype, device="cpu")
+                state[packing.path(attribute)] = torch.zeros(held.shape, dtype=dtype, device="cpu")
             elif held is not None and not held.is_meta:
-                state[f"{packing.holder}.{attribute}"] = held.detach()
+                state[packing.path(attribute)] = held.detach()
     for role, name in roles.items():
         if name not in state:
             own = getattr(given[halves_of(role)[0]], "dtype", dtype)

@@ -1,18 +1,22 @@
 """`quantize` and `dequantize`, of one layer or of a whole transformers model."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fused_moe.checkpoints.families import Family, identify
+from fused_moe.checkpoints.layer import LAYER
 from fused_moe.checkpoints.model import Experts
+from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.call import Call
-from fused_moe.core.roles import ROLES, ROUTED
+from fused_moe.core.roles import ROUTED, role_of
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.calibration import samples
-from fused_moe.integrations.transformers.patch import FusedBlock, patch_whole
+from fused_moe.integrations.transformers.patch import Fused, FusedBlock, patch
 from fused_moe.nn import calibration
 from fused_moe.nn import quantization as layers
 from fused_moe.nn.moe import MoE
@@ -58,7 +62,7 @@ def _to_bits(layer: Any, bits: Any, batches: Any) -> Any:
         return calibration.quantize(layer, bits, batches)
     blocks = list(float_blocks(layer).values())
     routed = [
-        {name: each for name, each in tensors_of(block).items() if ROLES[name].bank is ROUTED}
+        {name: each for name, each in tensors_of(block).items() if role_of(name).bank is ROUTED}
         for block in blocks
     ]
     held = [Call(block._fused_plan.options, tensors) for block, tensors in zip(blocks, routed, strict=True)]
@@ -79,25 +83,51 @@ def dequantize(layer: M) -> M:
     return layer
 
 
-def blocks_of(model: nn.Module) -> dict[str, FusedBlock]:
-    """The patched blocks, by name."""
-    return {name: module for name, module in model.named_modules() if isinstance(module, FusedBlock)}
+def blocks_of(model: nn.Module) -> dict[str, Fused]:
+    """The patched modules, by name: whole blocks, or only their experts."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Fused)}
 
 
-def tensors_of(block: FusedBlock) -> dict[str, Tensor]:
+def patched(model: nn.Module) -> dict[str, Fused]:
+    """`blocks_of` a model whose experts are to be packed. An earlier patch stays as it is."""
+    require(blocks_of(model) or patch(model), f"{type(model).__name__} has no MoE block")
+    for name, block in blocks_of(model).items():
+        if not isinstance(block, FusedBlock):  # only a family's row says how to save it
+            family_of(block)
+            require(LAYER.match(f"{name}."), f"{name} is in no decoder layer of the language model")
+    return blocks_of(model)
+
+
+def patch_packed(model: nn.Module) -> None:
+    """`patch`, which judges experts that are apart from their router by their floats."""
+    apart = [each for each in model.modules() if (own := packed.packing_of(each)) and not own.holder]
+    with ExitStack() as stack:
+        for experts in apart:
+            stack.enter_context(packed.as_floats(experts, values=False))
+        patch(model)
+    for experts in apart:
+        vars(experts)["_fused_plan"] = packed.with_packing(experts._fused_plan, experts)
+
+
+def family_of(block: Any) -> Family:
+    """Of a patched module. Experts that are apart from their router show it only in their config."""
+    return block._family or identify(Settings("the model's config", block.config.to_dict()))[0]  # type: ignore[no-any-return]
+
+
+def tensors_of(block: Fused) -> dict[str, Tensor]:
     """A block's tensors, by their names in a layer."""
     plan = block._fused_plan
-    return plan.tensors(block._family, plan.modules(block, []))
+    given = (block._family, plan.modules(block, [])) if isinstance(block, FusedBlock) else (block,)
+    return plan.tensors(*given)  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
-def float_blocks(model: nn.Module) -> dict[str, FusedBlock]:
+def float_blocks(model: nn.Module) -> dict[str, Fused]:
     """Patch the model, and check that all its experts can be rounded before any is."""
     _require_model("quantize", model)
     quantized = any(vars(module).get("is_quantized") for module in model.modules())
     require(not quantized, "this model is quantised already; quantise the float one")
-    require(patch_whole(model), f"{type(model).__name__} has no MoE block")
-    for name, block in blocks_of(model).items():
+    for name, block in patched(model).items():
         tensors = tensors_of(block)
         advice = "use fused_moe.from_pretrained(..., quantize=..., device_map=...)"
         require(not tensors["up"].is_meta, f"{name} is offloaded or has no values; {advice}")
@@ -107,12 +137,12 @@ def float_blocks(model: nn.Module) -> dict[str, FusedBlock]:
     return blocks_of(model)
 
 
-def replace_experts(model: nn.Module, block: FusedBlock, experts: Experts) -> None:
+def replace_experts(model: nn.Module, block: Fused, experts: Experts) -> None:
     """Give one of `float_blocks` packed matrices. The model runs and saves after each such step."""
     from fused_moe.integrations.transformers.quantizer import attach
 
     attach(model)
-    packed.install(block, block._family, experts)
+    packed.install(block, packed.layout_of(block), experts)
     block._fused_plan = packed.with_packing(block._fused_plan, block)
 
 

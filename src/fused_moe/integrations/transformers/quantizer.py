@@ -1,7 +1,6 @@
 """The quantiser that transformers calls while it loads, saves and trains a model with packed experts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,20 +12,20 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fused_moe.checkpoints.families import Family
 from fused_moe.checkpoints.layer import LAYER
-from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.checkpoints.model import Experts, ExpertWriter, prefixes, unreadable
+from fused_moe.checkpoints.layouts import Layout, is_per_expert
+from fused_moe.checkpoints.model import Experts, ExpertWriter, prefixes, spelled, unreadable
 from fused_moe.checks import require
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.peft import unwrapped
+from fused_moe.integrations.transformers.quantization import family_of
 
 
 @register_quantization_config(packed.METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    """`outlines` has the family and the packed experts, with no memory, of each block to load."""
+    """`outlines` has the layout and the packed experts, with no memory, of each block to load."""
 
-    def __init__(self, outlines: Mapping[str, tuple[Family, Experts]] | None = None) -> None:
+    def __init__(self, outlines: Mapping[str, tuple[Layout, Experts]] | None = None) -> None:
         self.quant_method, self.outlines = packed.METHOD, dict(outlines or {})
         self.saved: dict[str, Any] | None = None  # describes the tensors that are being saved
 
@@ -44,8 +43,8 @@ class PackedQuantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        for name, (family, experts) in self.quantization_config.outlines.items():
-            packed.install(model.get_submodule(name), family, experts)
+        for name, (layout, experts) in self.quantization_config.outlines.items():
+            packed.install(model.get_submodule(name), layout, experts)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         for name in self.quantization_config.outlines:
@@ -76,13 +75,15 @@ class PackedQuantizer(HfQuantizer):
                 )
                 state[name] = load_offloaded_parameter(model, name) if tensor.is_meta else tensor
         layers = {layer_index(name): _take_experts(state, name, block) for name, block in blocks.items()}
-        family, state = next(iter(blocks.values()))._family, released_names(model, state)
+        first, block = next(iter(blocks.items()))
+        family, state = family_of(block), released_names(model, state)
         places = prefixes("the model", family, state)
-        writer = ExpertWriter(_as_saved(family, places[min(layers)], state), layers.values())
+        # transformers lacks the renamings of some language models, and the experts must match the rest.
+        writer = ExpertWriter(spelled(family, places[min(layers)], state), layers.values())
         for index, experts in layers.items():
             state.update(writer.tensors(index, places[index], experts))
         # Only its own conversions show whether transformers stores this model's experts one by one.
-        down = f"{next(iter(blocks))}.{family.memory.names['down']}"
+        down = f"{first}.{packed.layout_of(block).names['down']}"
         sample = torch.empty(next(iter(layers.values())).tensors["down"].shape, device="meta")
         self.quantization_config.saved = writer.config(released_names(model, {down: sample}))
         return state, {}
@@ -116,24 +117,13 @@ def layer_index(block: str) -> int:
     return int(match[1])
 
 
-def _as_saved(family: Family, prefix: str, state: Mapping[str, Tensor]) -> Family:
-    """transformers lacks the renamings of some language models, and the experts must match the rest."""
-    disk, memory = (
-        sum(prefix + name in state for name in layout.in_layer({}).values())
-        for layout in (family.disk, family.memory)
-    )
-    return family if disk >= memory else replace(family, disk=family.memory)
-
-
 def _take_experts(state: dict[str, Tensor], name: str, block: Any) -> Experts:
-    layout, packing = block._family.memory, packed.packing_of(block)
+    layout, packing = packed.layout_of(block), packed.packing_of(block)
     stored = {role: state.pop(f"{name}.{key}") for role, key in layout.names.items() if is_per_expert(role)}
     count = block._route_sizes()[0]
     if packing is None:
         return Experts(layout.views(stored, count))
-    planes = {
-        attribute: state.pop(f"{name}.{packing.holder}.{attribute}") for *_, attribute in packing.planes
-    }
+    planes = {attribute: state.pop(f"{name}.{packing.path(attribute)}") for *_, attribute in packing.planes}
     biases = {
         role: each
         for role, each in stored.items()
