@@ -10,6 +10,8 @@ from fused_moe.bench import timing
 from fused_moe.core.spec import EIGHT_BIT, Shape
 from fused_moe.runtime import compat
 
+Timer = Callable[[timing.Calls, torch.device], timing.Timing]
+
 # The bytes to stream, and the side of the matrices to multiply.
 _SIZES = {"cuda": (1 << 30, 8192), "cpu": (1 << 27, 768)}
 
@@ -37,14 +39,14 @@ def operands(shape: Shape) -> str:
 
 
 @functools.cache
-def ceilings(device: torch.device, operands: str) -> Ceilings:
+def ceilings(device: torch.device, operands: str, timer: Timer = timing.eager) -> Ceilings:
     """Measure them, once for each device and kind of `operands`."""
     nbytes, side = _SIZES[device.type]
 
     def seconds(call: Callable[[], object]) -> float:
         # Several calls a round hide the cost of starting the first.
         calls = [call] * (8 if device.type == "cuda" else 1)
-        return timing.eager(calls, device).median / 1e6
+        return timer(calls, device).median / 1e6
 
     source = torch.rand(nbytes // 4, device=device)
     target = torch.empty_like(source)

@@ -48,6 +48,10 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         with capturing(self._graph):
             self.outputs = [call() for call in calls]
+        self.replay()
+
+    def replay(self) -> None:
+        """Queue the calls once more."""
         self._graph.replay()
 
     def time(self, seconds: float = 0.05, give_up: float = math.inf) -> Timing:

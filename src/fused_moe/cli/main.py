@@ -11,6 +11,7 @@ _COMMANDS = {
     "quantize": ("fused_moe.cli.quantize", "quantise the experts of a model, a layer at a time"),
     "bench": ("fused_moe.cli.bench", "check and time layers, against the floor and against peers"),
     "tune": ("fused_moe.cli.tune", "find the fastest config for each token bucket of a shape"),
+    "check": ("fused_moe.cli.check", "check the kernel on this GPU, then tune a table to contribute"),
     "verdict": ("fused_moe.cli.verdict", "sum up tuned tables: which moves won, and what tuning gained"),
     "explain": ("fused_moe.cli.explain", "show the backend and config that a call would use, and why"),
     "place": ("fused_moe.cli.place", "place experts on GPUs, from a recording of routes"),

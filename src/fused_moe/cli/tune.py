@@ -8,9 +8,9 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -51,7 +51,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    shapes, buckets = shapes_from(arguments), buckets_of(arguments.tokens, "--tokens")
+    """Returns 1 if a bucket got no entry."""
+    return 0 if planned(arguments).carry_out() else 1
+
+
+class Plan(NamedTuple):
+    """What a command line asks for, once it has been checked."""
+
+    card: Card
+    device: torch.device
+    folder: Path
+    tables: list[str]  # their paths within the folder
+    searches: dict[Path, tuple[str, Harness, Search]]  # for the tables that lack buckets, each with a label
+    budget: float
+    jobs: int
+
+    def carry_out(self) -> bool:
+        """Tune each shape, and say whether every bucket got an entry."""
+        if self.device.type != "cuda":
+            print("Triton's interpreter is on: the times say nothing about a GPU, and no GPU uses the table.")
+        complete = True
+        for path, (label, harness, search) in self.searches.items():
+            print(f"{label}: {summary(search.shape)} on {self.card.name}")
+            complete &= tune(harness, search, path, self.budget, self.jobs)
+        if self.folder.resolve() not in (tables.cache_folder().resolve(), tables.SHIPPED.resolve()):
+            print(f"To use the tables in {self.folder}, point {tables.CACHE_VARIABLE} at that folder.")
+        return complete
+
+
+def planned(arguments: argparse.Namespace, default: Sequence[str] = ()) -> Plan:
+    """Raise a ValueError for bad input. `default` has the presets to tune if no shape is named."""
+    shapes, buckets = shapes_from(arguments, default), buckets_of(arguments.tokens, "--tokens")
     for name in ("budget", "timeout", "candidates", "jobs"):
         value = getattr(arguments, name)
         require(value is None or value > 0, f"--{name} must be positive; got {value}")
@@ -68,16 +98,10 @@ def run(arguments: argparse.Namespace) -> int:
         if len(todo) < len(buckets):
             print(f"{path} already holds {len(buckets) - len(todo)} of the buckets; --force redoes them")
         if todo:  # two models may have one shape
-            searches[path] = label, Search(card, shape, todo, arguments.candidates or math.inf, space)
-    if device.type != "cuda":
-        print("Triton's interpreter is on: the times say nothing about a GPU, and no GPU will use the table.")
-    complete, jobs = True, arguments.jobs or _jobs(device)
-    for path, (label, search) in searches.items():
-        print(f"{label}: {summary(search.shape)} on {card.name}")
-        complete &= tune(harness(card, search.shape, device, timeout), search, path, arguments.budget, jobs)
-    if folder.resolve() not in (tables.cache_folder().resolve(), tables.SHIPPED.resolve()):
-        print(f"To use the tables in {folder}, point {tables.CACHE_VARIABLE} at that folder.")
-    return 0 if complete else 1
+            search = Search(card, shape, todo, arguments.candidates or math.inf, space)
+            searches[path] = label, harness(card, shape, device, timeout), search
+    names = list(dict.fromkeys(space.tables.file_name(card, shape) for shape in shapes.values()))
+    return Plan(card, device, folder, names, searches, arguments.budget, arguments.jobs or _jobs(device))
 
 
 def tune(harness: Harness, search: Search, path: Path, budget: float, jobs: int) -> bool:
