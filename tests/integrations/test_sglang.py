@@ -31,7 +31,7 @@ SHARDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 @pytest.fixture(scope="module", autouse=True)
 def _sglang(tmp_path_factory):
-    pytest.importorskip("sglang", reason="needs SGLang; docs/serving.md says how to build its environment")
+    pytest.importorskip("sglang", reason="needs SGLang; docs/contributing.md says how to set it up")
     from sglang.srt import distributed
     from sglang.srt.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
     from sglang.srt.plugins import load_plugins

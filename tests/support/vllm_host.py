@@ -18,7 +18,7 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # with this, it keeps Triton though it finds no driver
 }  # fmt: skip
 _GLOO = "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
-MISSING = "needs vLLM; docs/serving.md says how to build its environment"
+MISSING = "needs vLLM; docs/contributing.md says how to build its environment"
 
 
 def _top_k(hidden_states, gating_output, topk, renormalize, indices_type=None, scoring_func="softmax"):
