@@ -1,6 +1,5 @@
 """When each program started, waited for and finished each work item."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fused_moe.checks import require
-from fused_moe.core.files import Kind, Source, replacing
+from fused_moe.core.files import Kind, Source
+from fused_moe.core.stored import write_stored
 from fused_moe.runtime import plans, registry
 
 
@@ -79,8 +79,8 @@ class Timeline:
             for span in self.spans()
             for name, start, end in (("wait", span.drawn, span.ready), (span.phase, span.ready, span.done))
         ]
-        with replacing(path, Kind("timeline", _is_timeline)) as draft:
-            draft.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}), encoding="utf-8")
+        trace = {"traceEvents": events, "displayTimeUnit": "ns"}
+        write_stored(path, Kind("timeline", _is_timeline), trace, indent=None)
 
 
 def _is_timeline(path: Path) -> bool:

@@ -67,6 +67,19 @@ def interpret(kernel: Any, grid: int, arguments: Callable[[Tensor], Sequence[Any
             raise
 
 
+def compile_kernel(kernel: Any, outline: Sequence[Any], config: Config, fuses: bool = True) -> Any:
+    """Compile for the current device and these arguments. `fuses` allows fused multiply-adds."""
+    return kernel.warmup(
+        *outline,
+        grid=(1,),
+        num_warps=config.warps,
+        maxnreg=register_limit(config),
+        num_stages=1,  # each K loop names its own
+        enable_fp_fusion=fuses,
+        launch_pdl=config.pdl,
+    )
+
+
 class Launch:
     """What calls of one layout, token count and config have in common."""
 
@@ -136,15 +149,8 @@ class Launch:
 
     def compile(self, tensors: Tensors) -> Any:
         """The kernel for the current device, from Triton's cache if it is there."""
-        return moe_layer.warmup(
-            *self.outline(tensors),
-            grid=(1,),
-            num_warps=self.config.warps,
-            maxnreg=register_limit(self.config),
-            num_stages=1,  # each K loop names its own
-            enable_fp_fusion=not self.spec.options.batch_invariant,  # what is fused varies with the tiles
-            launch_pdl=self.config.pdl,
-        )
+        fuses = not self.spec.options.batch_invariant  # what is fused varies with the tiles
+        return compile_kernel(moe_layer, self.outline(tensors), self.config, fuses)
 
     def finish(self, outputs: list[Tensor]) -> list[Tensor]:
         """Hand any trace to its timeline, and return the other outputs."""

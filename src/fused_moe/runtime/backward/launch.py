@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fused_moe.config.config import register_limit
 from fused_moe.core.spec import Tensors
 from fused_moe.kernels import sync
 from fused_moe.kernels.backward.layer import moe_backward
@@ -56,16 +55,7 @@ class Launch:
 
     def compile(self, _: object = None) -> Any:
         """The kernel for the current device, from Triton's cache if it is there."""
-        config = self.request.config
-        return moe_backward.warmup(
-            *self.outline,
-            grid=(1,),
-            num_warps=config.warps,
-            maxnreg=register_limit(config.forward()),
-            num_stages=1,  # each K loop names its own
-            enable_fp_fusion=True,
-            launch_pdl=config.pdl,
-        )
+        return launch.compile_kernel(moe_backward, self.outline, self.request.config.forward())
 
 
 def _stand_in(block: Tensor, tensor: Tensor) -> Tensor:
