@@ -35,15 +35,16 @@ def shrink(
     block: Block,
     first: Adapter,
     second: Adapter,
+    part: tl.tensor = 0,
 ) -> None:
-    """Write a block of `scale * (x . A)` for one or two adapters. `low` points to the pairs' rows."""
-    columns = block.row + tl.arange(0, block.n)
+    """Write a part of a block of `scale * (x . A)` for one or two adapters. `low` points to the pairs' rows."""
+    columns, low = block.row + tl.arange(0, block.n), low + part * first.rank
     slot = _next(job, first, slots, -1)
     while condition(slot < first.slots, disable_licm=True):
         scale_one = load_vector(first.scales, 0, slot, True)
         if second is not None:
             scale_two = load_vector(second.scales, 0, slot, True)
-        one, two = _times_a(x, slots == slot, block, slot, first, second)
+        one, two = _times_a(x, slots == slot, block, slot, first, second, part, first.parts)
         store(low + first.column, slots == slot, columns, first.rank, one * scale_one)
         if second is not None:
             store(low + second.column, slots == slot, columns, first.rank, two * scale_two)
@@ -107,9 +108,9 @@ def _add(
         if not first.waits_first and step == 0:
             sync.wait(*shrunk)
         mask = only_if(slots == slot, slot < first.slots)[:, None] & (inner < first.rank)
-        low_one = tl.load(low[:, None] + first.column + inner, mask, 0)
+        low_one = _load_low(first, low[:, None] + inner, mask)
         if second is not None:
-            low_two = tl.load(low[:, None] + second.column + inner, mask, 0)
+            low_two = _load_low(second, low[:, None] + inner, mask)
         one = _step(one, low_one, b_one, step, SWAP)
         if second is not None:
             two = _step(two, low_two, b_two, step, SWAP)
@@ -121,6 +122,16 @@ def _add(
         if second is not None:
             two = tl.trans(two)
     return one, two
+
+
+@triton.jit
+def _load_low(adapter: Adapter, pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if adapter.parts == 1:
+        return tl.load(pointers + adapter.column, mask, 0)
+    else:
+        parts = tl.arange(0, adapter.parts)[None, :, None] * adapter.rank + adapter.column
+        loaded = tl.load(pointers[:, None, :] + parts, mask[:, None, :], 0)
+        return narrow(tl.sum(widen(loaded), 1), loaded.dtype)
 
 
 @triton.jit

@@ -37,12 +37,10 @@ class Matrix(NamedTuple):
     expert: tl.constexpr
     row: tl.constexpr
     col: tl.constexpr
-    aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
+    line_bytes: tl.constexpr  # of a row or a strip of fragments, if contiguous and aligned to 16; or else 0
     step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
     split_k: tl.constexpr  # if above 1, so many warps each multiply a slice of the step's columns
-    as_halves: (
-        tl.constexpr
-    )  # multiply a block as two half blocks, so that one is decoded while the other runs
+    as_halves: tl.constexpr  # multiply a block as two halves, so that one is decoded while the other runs
     code: tl.constexpr  # 0 for floats; see Packed
 
 
@@ -75,7 +73,7 @@ class Packed(NamedTuple):
     expert: tl.constexpr
     row: tl.constexpr
     col: tl.constexpr
-    aligned: tl.constexpr
+    line_bytes: tl.constexpr
     step: tl.constexpr
     split_k: tl.constexpr
     as_halves: tl.constexpr
@@ -144,6 +142,7 @@ class Adapter(NamedTuple):
     b_slot: tl.constexpr
     slots: tl.constexpr
     rank: tl.constexpr
+    parts: tl.constexpr  # of the product with A, which lie side by side
     column: tl.constexpr  # its first in `Scratch.low`
     decoded: tl.constexpr  # its matrix is quantised, and is decoded to 16 bits
     alone: tl.constexpr  # the matrix itself is None

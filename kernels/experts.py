@@ -40,6 +40,8 @@ def progress(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor, ITEMS: tl.
         return chunk.counters + sync.SHARED_READY, assign.tile_count(job, chunk, None) * ITEMS
     elif job.tiling.direct_n:  # a direct item needs every tile
         return routes.ready, routes.tiles * ITEMS
+    elif job.tiling.few_tokens:  # all programs poll at once
+        return routes.ready + (tile % sync.TILE_LINES * sync.LINE + tile // sync.TILE_LINES), ITEMS
     else:
         return routes.ready + tile, ITEMS
 
@@ -66,6 +68,8 @@ def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task)
     BOTH: tl.constexpr = 2 if bank.interleaved else 1
     SHARED: tl.constexpr = routes is None
     slots = adapters.choose(job, chunk, bank.up_adapter, task.pairs // bank.choices, task.live)
+    prefetch.factor(job, bank.gate_adapter, Block(task.expert, task.row, N, bank.width, 0))
+    prefetch.factor(job, bank.up_adapter, Block(task.expert, task.row, N, bank.width, 0))
     up, gate = multiply(
         _gate_up_input(job, chunk, bank, task.pairs // bank.choices),
         task.live,
@@ -76,7 +80,9 @@ def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task)
         bank.gate,
         None if SHARED else job.tma.gate,
     )
-    if job.tiling.prefetch and job.tiling.few_tokens and (job.tiling.direct_n or bank.chained) and not SHARED:
+    # With more items, the memory is busy anyway.
+    IDLES: tl.constexpr = job.tiling.few_tokens == 1 or job.tiling.direct_n or bank.chained
+    if job.tiling.prefetch and job.tiling.few_tokens and IDLES and not SHARED:
         prefetch.hand_over(job, bank, task.tile, task.expert, task.row)
     if bank.interleaved:
         gate, up = tl.split(up.reshape(up.shape[0], N, 2))
@@ -113,9 +119,10 @@ def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, ta
     N: tl.constexpr = job.tiling.down.n
     SHARED: tl.constexpr = routes is None
     WAITS_FIRST: tl.constexpr = bank.down_adapter is not None and bank.down_adapter.waits_first
-    if job.tiling.prefetch and job.tiling.few_tokens == 1:  # with more tokens the memory is busy anyway
+    if job.tiling.prefetch and job.tiling.few_tokens == 1 and SHARED:
         prefetch.rows(job, bank.down, Block(task.expert, task.row, N, H, bank.width), prefetch.HEAD)
     slots = adapters.choose(job, chunk, bank.down_adapter, task.pairs // bank.choices, task.live)
+    prefetch.factor(job, bank.down_adapter, Block(task.expert, task.row, N, H, 0))
     weights = tl.full((), 1.0, tl.float32) if job.layer.weight_on_input else task.weights
     if SHARED and job.layer.shared_router is not None:
         sync.wait(chunk.counters + sync.SHARED_SCORED, logits.shared_items(job, chunk))
@@ -163,6 +170,7 @@ def shrink_up_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Route
         ),
         bank.up_adapter,
         bank.gate_adapter,
+        item.index % bank.up_adapter.parts,
     )
 
 

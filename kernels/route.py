@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from . import controls, sync
+from . import controls, prefetch, sync
 from .activations import log_score
 from .bundles import Chunk, Job, Router
 from .memory import load_tokens, load_vector, output_rows, store_tokens
@@ -136,7 +136,7 @@ def _top_k(job: Job, router: Router, logits: tl.tensor, live: tl.tensor) -> tl.t
     if router.groups is not None:
         keys = _keep_groups(router, keys, summand)
 
-    ids, doubtful = _rank_quickly(keys, router.top_k)
+    ids, doubtful = _rank_quickly(job, keys, live)
     if tl.max((doubtful & live).to(tl.int32)) != 0:
         ids = _rank_exactly(keys, router.top_k)
     # A flat gather goes through shared memory. One along the rows would shuffle each register in turn.
@@ -145,11 +145,12 @@ def _top_k(job: Job, router: Router, logits: tl.tensor, live: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _rank_quickly(keys: tl.tensor, K: tl.constexpr) -> tl.tuple:
+def _rank_quickly(job: Job, keys: tl.tensor, live: tl.tensor) -> tl.tuple:
     """Where each row's K largest keys are, and the rows whose order is in doubt.
 
     Each key's low bits make way for its place, so a round is one reduction and changes no key.
     """
+    K: tl.constexpr = job.layer.router.top_k
     LOW: tl.constexpr = keys.shape[1] - 1
     choices = tl.arange(0, triton.next_power_of_2(K))[None, :]
     labelled = ((keys | LOW) - tl.arange(0, LOW + 1)[None, :]).to(tl.uint32, bitcast=True)
@@ -157,6 +158,8 @@ def _rank_quickly(keys: tl.tensor, K: tl.constexpr) -> tl.tuple:
     ids, close = tl.zeros((keys.shape[0], choices.shape[1]), tl.int32), last == 0
     for choice in tl.static_range(K + 1):
         best = last + tl.max(labelled - last, 1, keep_dims=True)  # the next below `last` wraps to the top
+        ranked = labelled.to(tl.int32, bitcast=True) >= best.to(tl.int32, bitcast=True)
+        prefetch.favourites(job, live & ranked, choice + 1)
         if choice > 0:
             close |= (best ^ last) <= LOW
         ids, last = tl.where(choices == choice, LOW - (best & LOW).to(tl.int32), ids), best

@@ -94,7 +94,8 @@ def _down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -
 
 @triton.jit
 def _shrink_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
-    tile, row = item.index // bank.up_shrinks, item.index % bank.up_shrinks * bank.up_adapter.tile.n
+    tile, block = item.index // bank.up_shrinks, item.index % bank.up_shrinks // bank.up_adapter.parts
+    row = block * bank.up_adapter.tile.n
     run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_up_tile)
     return progress(job, chunk, routes, tile, 0)[0]
 

@@ -32,10 +32,11 @@ PROJECTED = tl.constexpr(96)
 COMBINED = tl.constexpr(112)
 COUNTERS = tl.constexpr(128)
 # Among the semaphores, the ready counters of the few-token schedule's tiles follow, and then the mailbox.
-MAILBOX = tl.constexpr(256)
+LINE = tl.constexpr(32)  # words. Polls of one line take turns
+TILE_LINES = tl.constexpr(16)
+MAILBOX = tl.constexpr(COUNTERS.value + TILE_LINES.value * LINE.value)
 SIDE = tl.constexpr(MAILBOX.value + 1024)
-TICKET_LINE = tl.constexpr(32)
-SEMAPHORE_WORDS = TICKET_LINE.value + 2 * SIDE.value
+SEMAPHORE_WORDS = LINE.value + 2 * SIDE.value
 
 TICKET_BITS = tl.constexpr(30)  # the bit above them names the side
 TICKET_MASK = tl.constexpr((1 << TICKET_BITS.value) - 1)
@@ -65,9 +66,9 @@ def enter(job: Job, private: tl.tensor) -> tl.tuple:
     side, ticket = word >> TICKET_BITS, word & TICKET_MASK
     if tl.program_id(0) == tl.num_programs(0) - 1:
         words = tl.arange(0, triton.next_power_of_2(SIDE))
-        tl.store(job.semaphores + TICKET_LINE + (1 - side) * SIDE + words, 0, words < SIDE)
+        tl.store(job.semaphores + LINE + (1 - side) * SIDE + words, 0, words < SIDE)
     _stamp_draw(job, ticket)
-    return ticket, job.semaphores + TICKET_LINE + side * SIDE
+    return ticket, job.semaphores + LINE + side * SIDE
 
 
 @triton.jit

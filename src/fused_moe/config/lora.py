@@ -18,14 +18,23 @@ def shrinks(spec: Spec, config: Config, name: str) -> int:
     """The items of each tile that multiply by a matrix's A."""
     rank = dict(spec.ranks).get(name, 0)
     own = rank and not (config.chained and name == "down")  # a chained item multiplies by that A itself
-    return math.ceil(rank / _shrink_rows(spec, config, name)) if own else 0
+    return math.ceil(rank / _shrink_rows(spec, config, name)) * parts(spec, config, name) if own else 0
+
+
+def parts(spec: Spec, config: Config, name: str) -> int:
+    """The parts that the inner dimension of a product with A is cut into.
+
+    With few tokens, one program would take longer over a whole A than the others over the matrices.
+    """
+    split = config.few and name in ("gate", "up") and name not in spec.reduced
+    return min(8, power_of_two(spec.shape.hidden // 256)) if split else 1
 
 
 def shrink_tile(spec: Spec, config: Config, name: str, size: int) -> Tile:
     """As many bytes in flight as the layer's own tiles leave room for. `size` is that of A's elements."""
     rows, shape = _shrink_rows(spec, config, name), spec.shape
     inner = {"H": shape.hidden, "I": shape.width, "S": shape.shared_width}[PARAMETERS[name][-1]]
-    tokens = config.rows
+    tokens, inner = config.rows, math.ceil(inner / parts(spec, config, name))
     if name.endswith("router"):
         tokens, inner = config.router_rows, math.ceil(inner / config.router_split)
     held = size if size == spec.dtype.itemsize else size + 1  # a rounded step passes through memory again
@@ -56,14 +65,14 @@ def waits_first(spec: Spec, config: Config, name: str) -> bool:
     return name.endswith("down") and (short or name in spec.reduced)
 
 
-def low_columns(spec: Spec, prefix: str, eight_bit: bool) -> tuple[dict[str, int], int]:
+def low_columns(spec: Spec, config: Config, prefix: str, eight_bit: bool) -> tuple[dict[str, int], int]:
     """Where each matrix's product with A starts in a bank's row of scratch, and the length of that row."""
     ranks, starts = dict(spec.ranks), {}
     end = getattr(spec.shape, prefix + "width") if eight_bit and prefix + "down" in ranks else 0
     for name in (prefix + "gate", prefix + "up", prefix + "down"):
         if name in ranks:
             starts[name] = _aligned(end)
-            end = starts[name] + ranks[name]
+            end = starts[name] + ranks[name] * parts(spec, config, name)
     return starts, _aligned(end)
 
 

@@ -13,7 +13,6 @@ from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
 from fused_moe.formats.packed import Format
 
-_CHAINED_RANK = 32
 _EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
 
@@ -63,29 +62,6 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     if config.chained:
         found["down"] = Step(config.gate_up.n, 1, scales_sums=config.rows <= 32)
     return found
-
-
-def why_unchained(spec: Spec) -> str | None:
-    """Why this call cannot use `chained`, if it cannot."""
-    rank = dict(spec.ranks).get("down", 0)
-    if spec.reduced & set(ROUTED.matrices):
-        return "the experts have a reduced rank"
-    if rank and ("adapters" in spec.names or rank > _CHAINED_RANK):
-        return f"down has an adapter for each token, or one of a rank above {_CHAINED_RANK}"
-    if "down" in spec.formats and spec.formats["down"].order:
-        return "down's columns are reordered"
-    if spec.shape.format and "down" not in spec.formats:
-        return "down's floats would not fit beside tiles that were made for codes"
-    return None
-
-
-def as_run(spec: Spec, config: Config) -> Config:
-    """`config`, with those changes of `resolve.adapt` that the scratch and the tickets depend on."""
-    if why_unchained(spec):
-        return replace(config, chained=False)
-    if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
-        return replace(config, down=replace(config.down, n=config.down.n // 2))
-    return config
 
 
 def run(format: Format, step: Step) -> int:

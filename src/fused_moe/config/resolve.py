@@ -15,9 +15,11 @@ from fused_moe.config.config import (
     check,
 )
 from fused_moe.config.heuristics import fit, heuristic
+from fused_moe.core.roles import ROUTED
 from fused_moe.core.spec import Shape, Spec, Tensors
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
+_CHAINED_RANK = 32
 _WIDE = 64  # the fewest rows of wgmma and its successor
 
 
@@ -29,9 +31,11 @@ class Resolved(NamedTuple):
 
 
 def resolve(spec: Spec, tensors: Tensors, tokens: int, card: Card, forced: Config | None = None) -> Resolved:
-    """Layers of one shape share a plan, so a plan calls `choose` once and `adapt` for each layer."""
+    """A plan calls `choose` and `adapt` itself. It serves layers at many addresses, on which `woven` depends."""
     chosen, origin = choose(card, spec.shape, tokens, spec.options.batch_invariant, spec.routed, forced)
-    config, reasons = adapt(spec, tensors, tokens, chosen)
+    config, reasons = adapt(spec, tensors, tokens, card, chosen)
+    if config.woven and not operands.interleave(spec, operands.parameters(spec, tensors), config):
+        config, reasons["woven"] = replace(config, woven=False), _why_apart(spec)
     return Resolved(config, origin, chosen, reasons)
 
 
@@ -56,7 +60,7 @@ def choose(
     return pin(config, card, shape) if invariant else config, origin
 
 
-def adapt(spec: Spec, tensors: Tensors, tokens: int, config: Config) -> tuple[Config, dict[str, str]]:
+def adapt(spec: Spec, tensors: Tensors, tokens: int, card: Card, config: Config) -> tuple[Config, dict[str, str]]:
     """`config` without what these tensors cannot use, and the reason for each change."""
     held, eight_bit = operands.parameters(spec, tensors), operands.eight_bit_banks(spec, config)
     reasons: dict[str, str] = {}
@@ -76,15 +80,18 @@ def adapt(spec: Spec, tensors: Tensors, tokens: int, config: Config) -> tuple[Co
         change("fma", False, "the logits do not come from a plain router")
     elif bucket(tokens) * spec.routed > MAX_POSTED_LOGITS:
         change("fma", False, f"there are more than {MAX_POSTED_LOGITS} logits")
-    if why := operands.why_unchained(spec):
+    if why := _why_unchained(spec):
         change("chained", False, why)
-    change("down", operands.as_run(spec, config).down, "a chained item also loads the adapter's B")
+    if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
+        change("down", replace(config.down, n=config.down.n // 2), "a chained item also loads the adapter's B")
+    if config.few and config.programs == 1 and "up" in dict(spec.ranks) and not config.chained:
+        roomier = fit(replace(config, programs=2), card, spec.shape)
+        for name in ("programs", "gate_up", "down", "router"):
+            change(name, getattr(roomier, name), "the adapters' items need programs of their own")
     if "down" in spec.reduced:
         change("direct", False, "down has a reduced rank")
     elif "down" in held and held["down"].stride(-1) != 1:
         change("direct", False, "down is transposed, so a strip of it would use part of each sector")
-    if not operands.interleave(spec, held, config):
-        change("woven", False, _why_apart(spec))
     if not any(operands.suits_tma(held[name]) for name in held.keys() & {"gate", "up", "down"}):
         change("tma", False, "no expert matrix has contiguous rows of 8 bits or more that start on 16 bytes")
     return config, reasons
@@ -123,6 +130,19 @@ def pin(config: Config, card: Card, shape: Shape) -> Config:
 
 def _widen(tile: Tile) -> Tile:
     return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, FRAGMENT_COLS), tile.stages)
+
+
+def _why_unchained(spec: Spec) -> str | None:
+    rank = dict(spec.ranks).get("down", 0)
+    if spec.reduced & set(ROUTED.matrices):
+        return "the experts have a reduced rank"
+    if rank and ("adapters" in spec.names or rank > _CHAINED_RANK):
+        return f"down has an adapter for each token, or one of a rank above {_CHAINED_RANK}"
+    if "down" in spec.formats and spec.formats["down"].order:
+        return "down's columns are reordered"
+    if spec.shape.format and "down" not in spec.formats:
+        return "down's floats would not fit beside tiles that were made for codes"
+    return None
 
 
 def _why_apart(spec: Spec) -> str:

@@ -19,7 +19,6 @@ from fused_moe.config.config import (
     power_of_two,
     slices,
 )
-from fused_moe.config.resolve import adapt
 from fused_moe.core.roles import FACTORS, INPUTS, PARAMETERS
 from fused_moe.core.spec import Spec, Tensors, matrix_of
 from fused_moe.formats.packed import GRIDS, PLANES, Packed
@@ -56,8 +55,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
     return fill(bundles.Inputs, **views, padded="valid" in tensors)
 
 
-def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, chunked: bool) -> Static:
-    config = adapt(spec, tensors, tokens, chosen)[0]
+def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, chunked: bool) -> Static:
     weights = _Weights(spec, tensors, config)
     tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
     return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)
@@ -103,7 +101,8 @@ class _Weights:
             b_slot=b.stride(-3) * (len(scales) > 1),
             slots=len(scales),
             rank=b.shape[-1],
-            column=lora.low_columns(spec, bank, bank in self.eight_bit)[0].get(name, 0),
+            parts=lora.parts(spec, config, name),
+            column=lora.low_columns(spec, config, bank, bank in self.eight_bit)[0].get(name, 0),
             decoded=bank not in self.eight_bit and not spec.formats.keys().isdisjoint(product),
             alone=name in spec.reduced,
             waits_first=lora.waits_first(spec, config, name),
@@ -125,7 +124,7 @@ class _Weights:
             slices=1 if prefix else slices(config, spec.shape),
             up_shrinks=lora.shrinks(spec, config, prefix + "up"),
             down_shrinks=lora.shrinks(spec, config, prefix + "down"),
-            low_columns=lora.low_columns(spec, prefix, prefix in self.eight_bit)[1],
+            low_columns=lora.low_columns(spec, config, prefix, prefix in self.eight_bit)[1],
         )
 
     def descriptor(self, name: str) -> Any:
@@ -245,8 +244,8 @@ def matrix_bundle(matrix: Tensor | Packed, axes: str, step: Step = _NO_STEP) -> 
 def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
     expert, row, col, *_ = [0] * (axes[0] != "E") + [*tensor.stride(), 0]
     strides = {"expert": expert, "row": row, "col": col}
-    aligned = operands.is_aligned(tensor)
-    return fill(bundles.Matrix, step, ptr=tensor, **strides, aligned=aligned, step=step.columns, code=0)
+    line = tensor.shape[-1] * tensor.element_size() * operands.is_aligned(tensor)
+    return fill(bundles.Matrix, step, ptr=tensor, **strides, line_bytes=line, step=step.columns, code=0)
 
 
 def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed:

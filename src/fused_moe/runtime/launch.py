@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fused_moe.checks import require
 from fused_moe.config.config import Card, Config, bucket, register_limit
+from fused_moe.config.resolve import adapt
 from fused_moe.core.roles import HELD
 from fused_moe.core.spec import Spec, Tensors, principal
 from fused_moe.kernels import bundles, sync
@@ -86,8 +87,8 @@ class Launch:
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         first, override = principal(tensors), registry.OVERRIDE.get()
         lead = tuple(first.shape[:-1])
-        self.spec, self.config, self.names, self.device = spec, config, tuple(tensors), first.device
-        self.tokens = math.prod(lead)
+        self.spec, self.names, self.device, self.tokens = spec, tuple(tensors), first.device, math.prod(lead)
+        self.config = config = adapt(spec, tensors, self.tokens, card, config)[0]
         self.workspace = scratch.workspace(spec, config, self.tokens, override.chunk)
         self.setup = config, bucket(self.tokens), self.workspace.chunked
         self.tickets = most_tickets(spec, config, self.workspace)

@@ -8,7 +8,7 @@ import torch
 from fused_moe.checks import require
 from fused_moe.config import lora
 from fused_moe.config.config import SCALE_GROUP, Config, bucket, intermediate_group, power_of_two, slices
-from fused_moe.config.operands import as_run, eight_bit_banks
+from fused_moe.config.operands import eight_bit_banks
 from fused_moe.core.spec import Spec
 from fused_moe.kernels.sync import COUNTERS
 
@@ -38,7 +38,7 @@ class Workspace:
 
 
 def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None = None) -> Workspace:
-    shape, names, config = spec.shape, spec.names, as_run(spec, config)
+    shape, names = spec.shape, spec.names
     elements = (
         shape.top_k * (shape.width + slices(config, shape) * shape.hidden) + shape.shared_width + shape.hidden
     )
@@ -83,7 +83,7 @@ def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None =
         "shared_intermediate_scales": scales("shared_", chunk, shape.shared_width),
     }
     for prefix, rows in (("", pairs), ("shared_", chunk)):
-        columns = lora.low_columns(spec, prefix, prefix in codes)[1]
+        columns = lora.low_columns(spec, config, prefix, prefix in codes)[1]
         wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():

@@ -4,13 +4,12 @@ from triton import cdiv
 
 from fused_moe.config import lora
 from fused_moe.config.config import Config, slices
-from fused_moe.config.operands import as_run
 from fused_moe.core.spec import Spec
 from fused_moe.runtime.scratch import SPANS, Workspace
 
 
 def most_tickets(spec: Spec, config: Config, workspace: Workspace) -> int:
-    shape, chunk, config = spec.shape, workspace.chunk, as_run(spec, config)
+    shape, chunk = spec.shape, workspace.chunk
     shared_tiles = cdiv(chunk, config.rows)
 
     def products(tiles: int, width: int) -> int:
