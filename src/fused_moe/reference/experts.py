@@ -11,8 +11,7 @@ from torch import Tensor
 from fused_moe.core.options import Activation
 from fused_moe.core.roles import FACTORS, ROUTED, SHARED
 from fused_moe.core.spec import Spec, Tensors, matrix_of
-from fused_moe.core.views import join
-from fused_moe.reference.products import grouped_linear
+from fused_moe.reference.products import grouped_linear, paired_linear
 from fused_moe.reference.routing import router_product, slot_mask
 
 _FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -118,15 +117,12 @@ def add_rows(total: Tensor, places: Tensor, rows: Tensor) -> None:
 
 def _gate_up(spec: Spec, rows: Tensor, batch: _Rows, tensors: Tensors, saved: Tensor | None = None) -> Tensor:
     gate, up = ROUTED.gate, ROUTED.up
-    if gate in tensors and not spec.options.formats and (joined := join(tensors[gate], tensors[up])):
-        matrices, gate_rows, up_rows = joined
-        both = grouped_linear(rows, matrices, batch.counts)
-        products = {gate: both[:, gate_rows], up: both[:, up_rows]}
+    matrices = matrix_of(spec.options, tensors, up)
+    if gate in spec.names:
+        pair = paired_linear(rows, matrix_of(spec.options, tensors, gate), matrices, batch.counts)
+        products = dict(zip((gate, up), pair, strict=True))
     else:
-        products = {
-            name: grouped_linear(rows, matrix_of(spec.options, tensors, name), batch.counts)
-            for name in {gate, up} & spec.names
-        }
+        products = {up: grouped_linear(rows, matrices, batch.counts)}
     for name, product in products.items():
         _adapt(product, rows, tensors, name, batch.counts, batch.adapters)
         _save(saved, name, product)

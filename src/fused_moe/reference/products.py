@@ -4,19 +4,20 @@ import functools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_moe.core.views import join
 from fused_moe.formats.packed import Packed, unpack
 from fused_moe.reference import workspace
 from fused_moe.reference.quantized import blockwise_linear, most_rows
 
 _HAS_MKL = torch.backends.mkl.is_available()  # as torch's x86 builds do
 _PARTS = 4
-_WIDEN_ROWS = 4  # from so many rows, an fp32 product repays the conversion of its matrix
 # The CPU features, on x86 and Arm, with which torch multiplies 16-bit floats quickly.
 _FEATURES = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -45,23 +46,70 @@ def grouped_linear(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, in
     The matrices may have any strides, so `matrices.mT` gives the backward product.
     """
     if isinstance(matrices, Packed):
-        return _quantized_linear(rows.float(), matrices, counts)
+        return _quantized_linear(rows.float(), [matrices], counts)[0]
     if not matrices.shape[2]:  # only its low-rank factors are left
         return rows.new_zeros(len(rows), matrices.shape[1], dtype=torch.float32)
-    # Without instructions for a dtype, torch is quick only at a few dot products along contiguous rows.
-    least = _WIDEN_ROWS if matrices.stride(2) == 1 else 1
-    if _is_emulated(matrices) and max(counts.values()) >= least and _fp32_is_exact(rows):
-        result = _widened_linear(rows.float(), matrices, counts, least)
+    if _is_emulated(matrices) and _fp32_is_exact(rows):
+        # Without instructions for a dtype, torch is quick only at a few dot products along contiguous rows.
+        # Converting repays sooner where many experts do it, since its buffer is then in the cache.
+        least = 1 if matrices.stride(2) != 1 else 3 if rows.shape[0] >= 2 * len(counts) else 6
+        result = _by_kind(
+            rows,
+            counts,
+            lambda size: size >= least,
+            lambda wide, part, sizes: (_widened_linear if wide else _native_linear)(part, matrices, sizes),
+        )
+    elif matrices.dtype == torch.bfloat16 and rows.shape[0] <= 3 * len(counts) and _regroups(matrices):
+        result = _end_to_end_linear(rows, matrices, counts)
     else:
-        result = _native_linear(rows.to(matrices.dtype), matrices, counts).float()
+        result = _native_linear(rows, matrices, counts)
     if matrices.dtype == torch.float16 and not math.isfinite(result.sum()):
         _mend_overflow(result, rows, matrices, counts)
     return result
 
 
+def paired_linear(
+    rows: Tensor, gate: Tensor | Packed, up: Tensor | Packed, counts: dict[int, int]
+) -> Sequence[Tensor]:
+    """`grouped_linear` with gate and with up, as one product where their storage allows it."""
+    if isinstance(gate, Packed) and isinstance(up, Packed) and gate.format == up.format:
+        return _quantized_linear(rows.float(), [gate, up], counts).unbind()
+    if isinstance(gate, Tensor) and isinstance(up, Tensor) and (joined := join(gate, up)):
+        both = grouped_linear(rows, joined[0], counts)
+        return both[:, joined[1]], both[:, joined[2]]
+    return grouped_linear(rows, gate, counts), grouped_linear(rows, up, counts)
+
+
+def _by_kind(
+    rows: Tensor,
+    counts: dict[int, int],
+    kind_of: Callable[[int], int],
+    linear: Callable[[int, Tensor, dict[int, int]], Tensor],
+) -> Tensor:
+    """[..., rows, N], from one call of `linear(kind, rows, counts)` for each kind of count."""
+    if len(kinds := set(map(kind_of, counts.values()))) == 1:
+        return linear(kinds.pop(), rows, counts)
+    groups: dict[int, dict[int, int]] = defaultdict(dict)
+    places: dict[int, list[int]] = defaultdict(list)
+    for (expert, size), end in zip(counts.items(), accumulate(counts.values()), strict=True):
+        groups[kind_of(size)][expert] = size
+        places[kind_of(size)] += range(end - size, end)
+    order = torch.tensor([place for each in places.values() for place in each], device=rows.device)
+    parts = rows.index_select(0, order).split_with_sizes([len(each) for each in places.values()])
+    results = [linear(kind, part, groups[kind]) for kind, part in zip(groups, parts, strict=True)]
+    return torch.cat(results, -2).index_select(-2, order.argsort())
+
+
 def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
     """In the matrices' own dtype."""
-    sizes, transposed, forms = list(counts.values()), matrices.mT, _faster_forms(matrices)
+    rows, transposed, forms = rows.to(matrices.dtype), matrices.mT, _faster_forms(matrices)
+    span, sizes = range(min(counts), max(counts) + 1), list(counts.values())
+    # `grouped_mm` has this loop in C++. It also visits the idle experts, at a third of Python's cost each.
+    if not forms and 1 < len(span) <= 3 * len(counts) and list(counts) == sorted(counts):
+        rows, spanned = rows.contiguous(), transposed[span.start : span.stop]
+        if _is_aligned(rows) and _is_aligned(spanned.mT):
+            ends = list(accumulate(counts.get(expert, 0) for expert in span))
+            return F.grouped_mm(rows, spanned, offs=rows.new_tensor(ends, dtype=torch.int32)).float()
     result = rows.new_empty(rows.shape[0], matrices.shape[1])
     sources, targets = rows.split_with_sizes(sizes), result.split_with_sizes(sizes)
     for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
@@ -69,23 +117,30 @@ def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Te
             forms[size](source, matrices[expert], target)
         else:
             torch.mm(source, transposed[expert], out=target)
-    return result
+    return result.float()
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether these are rows on a CPU that each start and end at a multiple of 16 bytes."""
+    lengths = (*tensor.stride()[:-1], *tensor.shape[-1:])
+    whole = all(length * tensor.itemsize % 16 == 0 for length in lengths)
+    return whole and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
 def _faster_forms(matrices: Tensor) -> dict[int, Callable[[Tensor, Tensor, Tensor], None]]:
-    """By number of rows, the forms of the product that beat `mm` on a CPU.
-
-    For one row, MKL and oneDNN read several neighbouring rows of the matrix at once. Those are short, so
-    the CPU prefetches them badly. Both forms for one row make them read long runs of memory instead.
-    """
-    if not matrices.is_cpu or matrices.stride(2) != 1:
+    """By number of rows, the forms of an fp32 product that beat `mm` on a CPU."""
+    if matrices.dtype != torch.float32 or not matrices.is_cpu or matrices.stride(2) != 1:
         return {}
-    regroups = _HAS_MKL and matrices.shape[1] % _PARTS == 0 and matrices.stride(1) == matrices.shape[2]
-    if matrices.dtype == torch.float32:
-        return dict.fromkeys((2, 3, 4), _swapped) | ({1: _far_rows_together} if regroups else {})
-    if matrices.dtype == torch.bfloat16 and regroups and not _is_emulated(matrices):
-        return {1: _rows_end_to_end}
-    return {}
+    return dict.fromkeys((2, 3, 4), _swapped) | ({1: _far_rows_together} if _regroups(matrices) else {})
+
+
+def _regroups(matrices: Tensor) -> bool:
+    """Whether to regroup a matrix's rows, so that a product with few rows reads long runs of memory.
+
+    MKL and oneDNN read several neighbouring rows at once. Those are short, so the CPU prefetches them badly.
+    """
+    dense = matrices.stride()[1:] == (matrices.shape[2], 1)
+    return _HAS_MKL and matrices.is_cpu and dense and matrices.shape[1] % _PARTS == 0
 
 
 def _swapped(rows: Tensor, matrix: Tensor, out: Tensor) -> None:
@@ -100,30 +155,30 @@ def _far_rows_together(row: Tensor, matrix: Tensor, out: Tensor) -> None:
     out.view(_PARTS, 1, -1).copy_(products.permute(2, 1, 0))
 
 
-def _rows_end_to_end(row: Tensor, matrix: Tensor, out: Tensor) -> None:
-    """A few rows of the matrix as one long row, times a block-diagonal operand. The zeros cost no time."""
-    diagonal = row.new_zeros(_PARTS, _PARTS * row.shape[1])
-    diagonal.as_strided((_PARTS, row.shape[1]), ((_PARTS + 1) * row.shape[1], 1)).copy_(row)
-    out.view(-1, _PARTS).copy_(F.linear(diagonal, matrix.view(-1, diagonal.shape[1])).T)
+def _end_to_end_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
+    """A few rows of a matrix as one long row, times a block-diagonal operand. The zeros cost little time."""
+    parts, (experts, n, k) = _PARTS if rows.shape[0] <= 1.5 * len(counts) else 2, matrices.shape
+    diagonals = rows.new_zeros(rows.shape[0], parts, parts, k, dtype=matrices.dtype)
+    diagonals.diagonal(0, 1, 2).copy_(rows[..., None])
+    counts = {expert: size * parts for expert, size in counts.items()}
+    result = _native_linear(diagonals.view(-1, parts * k), matrices.view(experts, -1, parts * k), counts)
+    return torch.stack(result.view(-1, parts, n // parts).unbind(1), -1).flatten(1)
 
 
-def _widened_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int], least: int) -> Tensor:
-    """In fp32 for the experts with at least `least` rows, converting a band of a matrix at a time."""
+def _widened_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
+    """In fp32, converting a band of a matrix at a time."""
     sizes, (n, k) = list(counts.values()), matrices.shape[1:]
     # `mm` repacks the rows for each band, so many rows call for wide bands.
     band = min(n, max(workspace.BAND_WEIGHTS // k, *sizes))
     buffer = workspace.buffer((band, k), torch.float32)
     if matrices.stride(2) > matrices.stride(1):  # converting is quick only in the order of memory
         buffer = buffer.view(k, band).T
-    result = rows.new_empty(len(rows), n)
-    sources, targets = rows.split_with_sizes(sizes), result.split_with_sizes(sizes)
-    for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
-        if size < least:
-            target.copy_(F.linear(source.to(matrices.dtype), matrices[expert]))
-            continue
-        for start in range(0, n, band):
-            wide = buffer[: n - start].copy_(matrices[expert, start : start + band])
-            torch.mm(source, wide.T, out=target[:, start : start + band])
+    result, sources = buffer.new_empty(len(rows), n), rows.float().split_with_sizes(sizes)
+    for start in range(0, n, band):
+        wide, bands = buffer[: n - start].T, matrices[:, start : start + band].mT
+        targets = result[:, start : start + band].split_with_sizes(sizes)
+        for expert, source, target in zip(counts, sources, targets, strict=True):
+            torch.mm(source, wide.copy_(bands[expert]), out=target)
     return result
 
 
@@ -142,20 +197,18 @@ def _has_instructions(dtype: torch.dtype) -> bool:
     return allowed and any(features.get(name) for name in _FEATURES[dtype])
 
 
-def _quantized_linear(rows: Tensor, matrices: Packed, counts: dict[int, int]) -> Tensor:
-    """In fp32. On a CPU, the experts with the same small number of rows go together."""
-    runs = dict(zip(counts, rows.split_with_sizes(list(counts.values())), strict=True))
-    most = most_rows(matrices.format) if rows.is_cpu and _fp32_is_exact(rows) else 0
-    results, by_size = {}, defaultdict(list)
-    for expert, size in counts.items():
-        if 0 < size <= most:
-            by_size[size].append(expert)
-        else:
-            results[expert] = exact_linear(runs[expert], unpack(matrices[expert]).dequantize())
-    for experts in by_size.values():
-        products = blockwise_linear(torch.stack([runs[expert] for expert in experts]), matrices, experts)
-        results.update(zip(experts, products, strict=True))
-    return torch.cat([results[expert] for expert in counts])
+def _quantized_linear(rows: Tensor, banks: list[Packed], counts: dict[int, int]) -> Tensor:
+    """fp32 [banks, rows, N]. On a CPU, the experts with the same small number of rows go together."""
+    most = most_rows(banks[0].format) if rows.is_cpu and _fp32_is_exact(rows) else 0
+
+    def linear(size: int, part: Tensor, sizes: dict[int, int]) -> Tensor:
+        if size:
+            return blockwise_linear(part.unflatten(0, (-1, size)), banks, list(sizes)).flatten(1, 2)
+        runs = list(zip(sizes, part.split_with_sizes(list(sizes.values())), strict=True))
+        products = [exact_linear(run, unpack(bank[at]).dequantize()) for bank in banks for at, run in runs]
+        return torch.cat(products).unflatten(0, (len(banks), len(part)))
+
+    return _by_kind(rows, counts, lambda size: size if size <= most else 0, linear)
 
 
 def _mend_overflow(result: Tensor, rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> None:

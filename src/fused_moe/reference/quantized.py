@@ -7,6 +7,7 @@ block of columns rather than every weight. `formats/packed_orders.py` describes 
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -25,72 +26,87 @@ _FLOATS = {"e4m3": (1 << 7, ~0x407F, 2.0**8), "e2m1": (1 << 5, ~0x71FF, 2.0**14)
 
 def most_rows(format: Format) -> int:
     """The rows of an expert up to which `blockwise_linear` is faster than dequantising its matrix."""
-    if format.code_bits == 2 or format.table or format.order:
-        return 0
-    return min(32, _block_columns(format) // (4 if format.bits == 8 else 2))
+    return 0 if format.widths else min(32, _columns(format)[1] // (4 if format.bits == 8 else 2))
 
 
 @functools.lru_cache(maxsize=256)
-def _block_columns(format: Format) -> int:
-    """The longest run of columns that shares every scale and offset, and that one sum can cover."""
+def _columns(format: Format) -> tuple[int, int]:
+    """The columns of a block, which shares every scale and offset, and those of them that one sum covers."""
     cols = [layout.cols for layout in format.layouts().values() if layout.size[1] > 1]
-    return math.gcd(format.k if format.bits == 8 else FRAGMENT_COLS, *cols)
+    stored = format.k if format.bits == 8 else format.k + -format.k % FRAGMENT_COLS
+    block = math.gcd(stored, *cols)
+    return block, block if format.bits == 8 else math.gcd(block, FRAGMENT_COLS)
 
 
-def blockwise_linear(x: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
-    """fp32 x [experts, rows, K] times those experts' transposed matrices, as [experts, rows, N]."""
-    format, step = matrices.format, _block_columns(matrices.format)
-    most = max(1, _SUMS_AT_ONCE * step // (x.shape[1] * format.n * format.k))
+def blockwise_linear(x: Tensor, banks: Sequence[Packed], experts: list[int]) -> Tensor:
+    """fp32 x [experts, rows, K] times those experts' transposed matrices, as [banks, experts, rows, N].
+
+    The banks have one format. They go together because many small steps come before and after the products.
+    """
+    format, (block, step) = banks[0].format, _columns(banks[0].format)
+    most = max(1, _SUMS_AT_ONCE * step // (len(banks) * x.shape[1] * format.n * format.k))
     if len(experts) > most:
         parts = [slice(start, start + most) for start in range(0, len(experts), most)]
-        return torch.cat([blockwise_linear(x[part], matrices, experts[part]) for part in parts])
+        return torch.cat([blockwise_linear(x[part], banks, experts[part]) for part in parts], 1)
+    x, count = torch.cat([x] * len(banks)), math.ceil(format.k / block)
+    if format.order:
+        x = x.gather(-1, _chosen(banks, "order", experts).long().expand(x.shape))
     if format.bits < 8 and format.k % FRAGMENT_COLS:
         x = F.pad(x, (0, -format.k % FRAGMENT_COLS))
-    blocks, count = x.unflatten(-1, (-1, step)), math.ceil(format.k / step)
-    sums = _sums(blocks, matrices, experts)[:, :count]
-    scales, offsets = _scales_and_offsets(matrices, experts, count, step)
+    sums = _sums(x.unflatten(-1, (-1, step)), banks, experts)
+    sums = sums[:, :count] if block == step else sums.unflatten(1, (count, -1)).sum(2)
+    scales, offsets = _scales_and_offsets(banks, experts, count, block)
     y = sums.mul_(scales[:, :, None]).sum(1)
-    return y if offsets is None else y.baddbmm_(blocks[:, :, :count].sum(-1), offsets, alpha=-1)
+    if offsets is not None:
+        y.baddbmm_(x.unflatten(-1, (-1, block))[:, :, :count].sum(-1), offsets, alpha=-1)
+    return y.unflatten(0, (len(banks), -1))
 
 
-def _sums(blocks: Tensor, matrices: Packed, experts: list[int]) -> Tensor:
-    """[experts, blocks, rows, N]: x [experts, rows, blocks, columns] times the codes, block by block."""
-    format, (_, rows, count, step) = matrices.format, blocks.shape
-    planes = [matrices.planes[name] for name in ("codes", "high") if name in matrices.planes]
-    height, strip = (
-        planes[0].shape[1],
-        1 if format.bits == 8 else FRAGMENT_ROWS,
-    )  # a plane's row holds a strip
+def _chosen(banks: Sequence[Packed], plane: str, experts: list[int]) -> Tensor:
+    """A copy of these experts' parts of a plane, bank after bank."""
+    owners = torch.tensor([expert // banks[0].format.sharing(plane) for expert in experts], device="cpu")
+    return torch.cat([bank.planes[plane].index_select(0, owners) for bank in banks])
+
+
+def _sums(steps: Tensor, banks: Sequence[Packed], experts: list[int]) -> Tensor:
+    """[matrices, steps, rows, N]: x [matrices, rows, steps, columns] times the codes, step by step."""
+    format, (_, rows, count, step) = banks[0].format, steps.shape
+    planes = [[bank.planes[name] for name in ("codes", "high") if name in bank.planes] for bank in banks]
+    strip = 1 if format.bits == 8 else FRAGMENT_ROWS  # the rows of a matrix in one row of its plane
+    height = planes[0][0].shape[1]
     band = math.ceil(height / math.ceil(height * strip * format.k / workspace.BAND_WEIGHTS))
     decoder = _Decoder(format, band * strip, step)
-    blocks = blocks * decoder.unit
-    operands = blocks.transpose(1, 2).contiguous() if format.bits == 8 else _in_stored_order(blocks)
-    sums = blocks.new_empty(*operands.shape[:-1], height * strip)
+    steps = steps * decoder.unit
+    operands = steps.transpose(1, 2).contiguous() if format.bits == 8 else _in_stored_order(steps)
+    sums = steps.new_empty(*operands.shape[:-1], height * strip)
     # `bmm` is slower when its result is not contiguous.
-    part = sums if band == height else blocks.new_empty(*operands.shape[:-1], band * strip)
+    part = sums if band == height else steps.new_empty(*operands.shape[:-1], band * strip)
     for start in range(0, height, band):
         start = min(start, height - band)  # the last band overlaps the one before, to have the same size
-        bands = [plane[:, start : start + band] for plane in planes]
-        for expert, operand, target in zip(experts, operands.unbind(), part.unbind(), strict=True):
-            torch.bmm(operand, decoder(*[each[expert] for each in bands]), out=target)
+        bands = [[plane[:, start : start + band] for plane in bank] for bank in planes]
+        codes = [[plane[expert] for plane in bank] for bank in bands for expert in experts]
+        for words, operand, target in zip(codes, operands.unbind(), part.unbind(), strict=True):
+            torch.bmm(operand, decoder(*words), out=target)
         if part is not sums:
             sums[..., start * strip : (start + band) * strip] = part
-    return sums.view(len(experts), count, rows, -1)[..., : format.n]
+    return sums.view(-1, count, rows, height * strip)[..., : format.n]
 
 
-def _in_stored_order(blocks: Tensor) -> Tensor:
-    """x as [experts, fragments, blocks of a fragment * rows, 64], with its columns in their stored order.
+def _in_stored_order(steps: Tensor) -> Tensor:
+    """x as [matrices, fragments, steps of a fragment * rows, 64], with its columns in their stored order.
 
-    That order interleaves the blocks of a fragment, so each block gets a copy of x that is zero outside it.
+    That order interleaves the steps of a fragment, so each step gets a copy of x that is zero outside it.
     """
-    columns, in_block = _stored_columns(blocks.shape[-1])
-    fragments = blocks.view(*blocks.shape[:2], -1, 1, FRAGMENT_COLS).permute(0, 2, 3, 1, 4)
-    return fragments[..., columns].where(in_block, 0).flatten(2, 3).contiguous()
+    matrices, rows, _, step = steps.shape
+    columns, in_step = _stored_columns(step)
+    fragments = steps.reshape(matrices, rows, -1, FRAGMENT_COLS).transpose(1, 2)
+    ordered = fragments.gather(-1, columns.expand(fragments.shape))
+    return ordered if step == FRAGMENT_COLS else ordered[:, :, None].where(in_step, 0).flatten(2, 3)
 
 
 @functools.cache
 def _stored_columns(step: int) -> tuple[Tensor, Tensor]:
-    """The column of each byte of a fragment's row, and a mask [blocks, 1, 64] of the bytes of each block."""
+    """The column of each byte of a fragment's row, and a mask [steps, 1, 64] of the bytes of each step."""
     columns = torch.arange(FRAGMENT_COLS, device="cpu").view(4, 2, 4, 2).permute(2, 0, 3, 1).flatten()
     return columns, columns // step == torch.arange(FRAGMENT_COLS // step, device="cpu")[:, None, None]
 
@@ -99,58 +115,82 @@ class _Decoder:
     """Converts bands of codes to fp32, in the workspace. A result times `unit` is its code's value.
 
     Each code is first moved to the top bits of an int8. An unsigned one has its top bit flipped, which
-    centres it on zero, so that its offset cancels little of a sum.
+    centres it on zero, so that its offset cancels little of a sum. A table's codes are looked up instead.
     """
 
     def __init__(self, format: Format, rows: int, step: int) -> None:
-        self._code, self._bits = format.code, format.bits
-        self.unit = _FLOATS[format.code][2] if format.code in _FLOATS else 2.0 ** (format.bits - 8)
-        size = (
-            (rows, format.k)
-            if format.bits == 8
-            else (math.ceil(format.k / FRAGMENT_COLS), rows, FRAGMENT_COLS)
-        )
-        self._bytes = workspace.buffer(size, torch.int8)
-        self._wide = workspace.buffer(size if format.code in _FLOATS else (0,), torch.int16)
-        self._floats = workspace.buffer(size, torch.float32)
+        self._code, self._bits, self._table = format.code, format.bits, format.table
+        self.unit = 1.0 if format.table else 2.0 ** (format.bits - 8)
         if format.bits == 8:
+            self._floats = workspace.buffer((rows, format.k), torch.float32)
+            self._bytes = workspace.buffer((rows, format.k), torch.int8)
             self._result = self._floats.view(rows, -1, step).permute(1, 2, 0)
         else:
-            self._result = self._floats.mT
-            # The words of each half of a strip, as [strips, fragments, 128] like the stored ones.
-            self._halves = self._bytes.view(torch.int32).view(size[0], -1, 2, 128).transpose(0, 1).unbind(2)
+            strips, fragments = rows // FRAGMENT_ROWS, math.ceil(format.k / FRAGMENT_COLS)
+            self._floats = workspace.buffer((fragments, strips, 1024), torch.float32)
+            self._result = self._floats.view(fragments, rows, FRAGMENT_COLS).mT
+            # The bytes keep the stored order of fragments, so that a plane is read from start to end.
+            codes = workspace.buffer((strips, fragments, 2, 256 if format.table else 512), torch.int8)
+            self._bytes, self._words = codes.flatten(2).transpose(0, 1), codes.view(torch.int32)
+            self._halves = (codes if format.table else self._words).unbind(2)  # 8 rows of a fragment each
+        if format.code in _FLOATS:
+            self.unit = _FLOATS[format.code][2]
+        if format.code in _FLOATS or format.table:
+            self._wide = workspace.buffer(self._floats.shape, torch.int16)
 
     def __call__(self, low: Tensor, high: Tensor | None = None) -> Tensor:
-        """[blocks, their columns, rows] for 8-bit codes, and [fragments, 64, rows] for narrower ones."""
+        """[steps, their columns, rows] for 8-bit codes, and [fragments, 64, rows] for narrower ones."""
         codes = self._bytes
+        if self._bits < 4:
+            low, high = _unfolded(low, high), None
+        if self._table:
+            self._look_up(low)
+            return self._result
         if high is not None:
             self._join_planes(low, high)
-        elif self._bits == 4:
+        elif self._bits <= 4:
             self._split_nibbles(low)
         elif self._code == "uint8":
-            torch.bitwise_xor(low.view(torch.int8), -0x80, out=codes)
+            torch.bitwise_xor(low.view(torch.int8), _word(-0x80, torch.int8), out=codes)
         else:
             codes = low.view(torch.int8)
         self._floats.copy_(self._small_floats(codes) if self._code in _FLOATS else codes)
         return self._result
 
-    def _split_nibbles(self, low: Tensor) -> None:
+    def _split_nibbles(self, words: Tensor) -> None:
         """A stored byte holds one column of two rows: one from each half of the strip."""
-        first, second = self._halves
-        words = (gather("e2m1", low) if self._code == "e2m1" else low ^ _every_byte(0x88)).view(first.shape)
-        torch.bitwise_and(words, _every_byte(0xF0), out=second)
-        torch.bitwise_and(words.bitwise_left_shift_(_word(4)), _every_byte(0xF0), out=first)
+        (first, second), bits = self._halves, self._bits
+        if self._code == "e2m1":
+            second.copy_(gather("e2m1", words).view_as(second))
+        else:
+            torch.bitwise_xor(words.view_as(second), _every_byte(0x11 << bits - 1), out=second)
+        torch.bitwise_left_shift(second, _word(8 - bits), out=first)
+        if bits < 4:
+            second.bitwise_left_shift_(_word(4 - bits))
+        if self._code != "e2m1":  # `_small_floats` has a mask of its own
+            self._words.bitwise_and_(_every_byte(0xFF00 >> bits & 0xFF))
 
     def _join_planes(self, low: Tensor, high: Tensor) -> None:
         """Put each code's bits from the high plane above its nibble."""
-        extra, size = self._bits - 4, self._halves[0].shape
-        high = _beside_nibbles(high ^ _every_byte(0xAA if extra == 2 else 0xFF), extra).view(size)
-        for half, target in enumerate(self._halves):
-            nibbles = (low >> _word(extra) if half else low << _word(4 - extra)).view(size)
-            nibbles &= _every_byte(0xF0 >> extra)
-            top = high << _word(8 - extra - extra * half)
-            top &= _every_byte(0xFF00 >> extra & 0xFF)
-            torch.bitwise_or(nibbles, top, out=target)
+        (first, second), extra = self._halves, self._bits - 4
+        torch.bitwise_left_shift(low.view_as(first), _word(4 - extra), out=first)
+        torch.bitwise_right_shift(low.view_as(first), _word(extra), out=second)
+        self._words.bitwise_and_(_every_byte(0xF0 >> extra))
+        # Spread the high plane, until each of its bytes goes with one byte of nibbles.
+        high = _spread(high ^ _every_byte(0xAA if extra == 2 else 0xFF), *(8, 4)[: 3 - extra]).view_as(first)
+        high.bitwise_and_(_word(((1 << 4 * extra) - 1) * 0x10001)).bitwise_or_(high << _word(8 - 2 * extra))
+        for half, shift in ((first, 8 - extra), (second, 8 - 2 * extra)):
+            half.bitwise_or_((high << _word(shift)).bitwise_and_(_every_byte(0xFF00 >> extra & 0xFF)))
+
+    def _look_up(self, words: Tensor) -> None:
+        """Torch looks up one index at a time, so make each index hold four codes of a row."""
+        first, second = self._halves
+        pairs = words.contiguous().view(torch.int16).view_as(first)  # a byte for each half of the strip
+        first.copy_(pairs)
+        second.copy_(pairs >> _word(8, torch.int16))
+        places = self._wide.view(torch.int64).copy_(self._bytes.view(torch.uint16))
+        table = _by_fours(self._table).expand(*places.shape[:-1], -1)
+        torch.gather(table, -1, places, out=self._floats.view(table.dtype))
 
     def _small_floats(self, codes: Tensor) -> Tensor:
         """A small float's bits, moved to their places in an fp16, are its value times a power of two."""
@@ -158,26 +198,42 @@ class _Decoder:
         wide = self._wide.copy_(codes)
         if self._code == "e4m3" and _has_nan(codes):
             return codes.view(torch.float8_e4m3fn).float() / self.unit  # much slower, but it keeps the NaN
-        return wide.mul_(factor).bitwise_and_(mask).view(torch.float16)
+        wide.mul_(_word(factor, torch.int16)).bitwise_and_(_word(mask, torch.int16))
+        return wide.view(torch.float16)
 
 
 def _has_nan(e4m3: Tensor) -> bool:
     return int(e4m3.amax()) == 0x7F or int(e4m3.view(torch.uint8).amax()) == 0xFF
 
 
-def _beside_nibbles(words: Tensor, bits: int) -> Tensor:
-    """A high plane of 1 or 2 `bits` a code, spread so that each byte goes with one byte of nibbles."""
-    for width in (8, 4)[: 3 - bits]:  # each round moves the upper fields of a word to a word of their own
+@functools.lru_cache(maxsize=8)
+def _by_fours(table: tuple[float, ...]) -> Tensor:
+    """For any 16 bits, the fp32 values of their four codes in the order of x, as one 16-byte element."""
+    codes = torch.arange(1 << 16, device="cpu")[:, None] >> torch.tensor([0, 8, 4, 12], device="cpu")
+    values = torch.tensor(table, dtype=torch.float32, device="cpu")
+    return values[codes % len(table)].view(torch.complex128).flatten()
+
+
+def _unfolded(low: Tensor, high: Tensor | None) -> Tensor:
+    """The planes of 2-bit or 3-bit codes as words of nibbles. Any bits above a code are undefined."""
+    if high is None:
+        return _spread(low, 2)
+    third = _spread(high, 2, 1).bitwise_and_(_every_byte(0x11))
+    return _spread(low, 2).bitwise_and_(_every_byte(0x33)).add_(third, alpha=4)
+
+
+def _spread(words: Tensor, *shifts: int) -> Tensor:
+    """For each shift, follow every word by itself shifted right. So many of its top bits are lost."""
+    for shift in shifts:
         wide = words.contiguous().view(torch.uint32).to(torch.int64)
-        words = wide.bitwise_or_(wide << 32 - width).view(torch.int32)
-        words &= _word(((1 << width) - 1) * 0x10001)
-    return words.bitwise_or_(words << _word(8 - 2 * bits))
+        words = wide.bitwise_or_(wide << _word(32 - shift, torch.int64)).view(torch.int32)
+    return words
 
 
 @functools.cache
-def _word(value: int) -> Tensor:
-    """An int32 operand. Torch would convert a Python number again on every call."""
-    return torch.tensor(value, dtype=torch.int32, device="cpu")
+def _word(value: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    """An integer operand. Torch would convert a Python number again on every call."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 @functools.cache
@@ -186,14 +242,13 @@ def _every_byte(byte: int) -> Tensor:
 
 
 def _scales_and_offsets(
-    matrices: Packed, experts: list[int], count: int, step: int
+    banks: Sequence[Packed], experts: list[int], count: int, block: int
 ) -> tuple[Tensor, Tensor | None]:
-    """Each [experts, blocks, N], such that a weight is its centred code times the scale, less the offset."""
-    format, grids = matrices.format, {}
+    """Each [matrices, blocks, N], such that a weight is its centred code times the scale, less the offset."""
+    format, grids = banks[0].format, {}
     for name, layout in format.layouts().items():
-        owners = torch.tensor([expert // format.sharing(name) for expert in experts], device="cpu")
-        grid = _transposed(matrices.planes[name].index_select(0, owners), layout, format.n)
-        if (repeats := count if layout.size[1] == 1 else layout.cols // step) > 1:
+        grid = _transposed(_chosen(banks, name, experts), layout, format.n)
+        if (repeats := count if layout.size[1] == 1 else layout.cols // block) > 1:
             grid = grid.repeat_interleave(repeats, 1)
         grids[name] = grid[:, :count]
     for name in ("scales", "mins"):

@@ -61,8 +61,16 @@ def slot_mask(slots: Tensor | None, scales: Tensor) -> Tensor:
 def _top(values: Tensor, count: int) -> Tensor:
     """The places of the `count` largest values, best first. Ties go to the lower place; NaN comes last."""
     # A GPU's sort may compare bits, so give it only one kind of zero and one kind of NaN.
-    keys = -values if values.is_cpu else (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
-    return keys.argsort(stable=True)[..., :count]
+    sorts = not values.is_cpu or values.dtype != torch.float32 or values.shape[-1] < 8 * count
+    if values.is_cpu and (sorts or values.numel() < 4096):
+        return (-values).argsort(stable=True)[..., :count]
+    keys = (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
+    if sorts:
+        return keys.argsort(stable=True)[..., :count]
+    # On a CPU `topk` is faster, but it keeps no order among ties. So make integers that end in their place.
+    bits = keys.view(torch.int32)
+    ranks = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32 | torch.arange(keys.shape[-1], device="cpu")
+    return ranks.topk(count, largest=False).indices
 
 
 def _candidates(groups: Groups, merits: Tensor) -> Tensor:

@@ -16,8 +16,10 @@ _kept = threading.local()
 
 def buffer(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Uninitialised memory, valid until this thread next asks for the same dtype."""
-    if math.prod(size) > 2 * BAND_WEIGHTS:
+    count, kept = math.prod(size), vars(_kept)
+    if count > 2 * BAND_WEIGHTS:
         return torch.empty(size, dtype=dtype, device="cpu")
-    # A storage, unlike a tensor, is not tied to inference mode. `set_` grows it as needed.
-    storage = vars(_kept).setdefault(str(dtype), torch.UntypedStorage(0, device="cpu"))
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (math.prod(size),), (1,)).view(size)
+    if str(dtype) not in kept or kept[str(dtype)].numel() < count:
+        with torch.inference_mode(False):  # or only inference mode could write to it
+            kept[str(dtype)] = torch.empty(count, dtype=dtype, device="cpu")
+    return kept[str(dtype)][:count].view(size)
