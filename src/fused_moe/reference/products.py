@@ -49,17 +49,18 @@ def grouped_linear(rows: Tensor, matrices: Tensor | Packed, counts: dict[int, in
         return _quantized_linear(rows.float(), [matrices], counts)[0]
     if not matrices.shape[2]:  # only its low-rank factors are left
         return rows.new_zeros(len(rows), matrices.shape[1], dtype=torch.float32)
-    if _is_emulated(matrices) and _fp32_is_exact(rows):
-        # Without instructions for a dtype, torch is quick only at a few dot products along contiguous rows.
-        # Converting repays sooner where many experts do it, since its buffer is then in the cache.
-        least = 1 if matrices.stride(2) != 1 else 3 if rows.shape[0] >= 2 * len(counts) else 6
+    emulated, few = _is_emulated(matrices), rows.shape[0] <= 3 * len(counts)
+    # Without instructions for a dtype, torch is quick only at a few dot products along contiguous rows.
+    # From `least` rows, an fp32 product repays the conversion of its matrix. Long dot products lose less.
+    least = min(6, 4 + matrices.shape[2] // 1024) if matrices.stride(2) == 1 else 1
+    if emulated and max(counts.values()) >= least and _fp32_is_exact(rows):
         result = _by_kind(
             rows,
             counts,
             lambda size: size >= least,
             lambda wide, part, sizes: (_widened_linear if wide else _native_linear)(part, matrices, sizes),
         )
-    elif matrices.dtype == torch.bfloat16 and rows.shape[0] <= 3 * len(counts) and _regroups(matrices):
+    elif few and not emulated and matrices.dtype == torch.bfloat16 and _regroups(matrices):
         result = _end_to_end_linear(rows, matrices, counts)
     else:
         result = _native_linear(rows, matrices, counts)
@@ -103,13 +104,7 @@ def _by_kind(
 def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
     """In the matrices' own dtype."""
     rows, transposed, forms = rows.to(matrices.dtype), matrices.mT, _faster_forms(matrices)
-    span, sizes = range(min(counts), max(counts) + 1), list(counts.values())
-    # `grouped_mm` has this loop in C++. It also visits the idle experts, at a third of Python's cost each.
-    if not forms and 1 < len(span) <= 3 * len(counts) and list(counts) == sorted(counts):
-        rows, spanned = rows.contiguous(), transposed[span.start : span.stop]
-        if _is_aligned(rows) and _is_aligned(spanned.mT):
-            ends = list(accumulate(counts.get(expert, 0) for expert in span))
-            return F.grouped_mm(rows, spanned, offs=rows.new_tensor(ends, dtype=torch.int32)).float()
+    sizes = list(counts.values())
     result = rows.new_empty(rows.shape[0], matrices.shape[1])
     sources, targets = rows.split_with_sizes(sizes), result.split_with_sizes(sizes)
     for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
@@ -118,13 +113,6 @@ def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Te
         else:
             torch.mm(source, transposed[expert], out=target)
     return result.float()
-
-
-def _is_aligned(tensor: Tensor) -> bool:
-    """Whether these are rows on a CPU that each start and end at a multiple of 16 bytes."""
-    lengths = (*tensor.stride()[:-1], *tensor.shape[-1:])
-    whole = all(length * tensor.itemsize % 16 == 0 for length in lengths)
-    return whole and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
 def _faster_forms(matrices: Tensor) -> dict[int, Callable[[Tensor, Tensor, Tensor], None]]:
