@@ -14,9 +14,10 @@ import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
+from torch import Tensor
 
 import fused_moe
 from fused_moe.bench import results
@@ -46,33 +47,41 @@ class Call(NamedTuple):
     origin: str = ""
 
 
-def measurements() -> Iterator[tuple[Shape, Call]]:
-    """What was timed on the H200, by the tuner and in the race, with the config that ran."""
-    for path in sorted(tables.SHIPPED.glob("*.json")):
-        card, shape, buckets = tables.read_any(path)
-        for tokens, entry in buckets.items() if card.name == CARDS["h200"].name else ():
-            yield shape, Call(tokens, entry.config, entry.measured.us, "table")
-    for run in results.load(RESULTS):
-        for case in run.cases:
+def measurements(card: str, race: Path, folder: Path) -> Iterator[tuple[Shape, Call]]:
+    """What was timed on a card, by the tuner and in the race, with the config that ran."""
+    for path in sorted(folder.glob("*.json")):
+        its, shape, buckets = tables.read_any(path)
+        for tokens, entry in buckets.items() if its.name == card else ():
+            if entry.measured:
+                yield shape, Call(tokens, entry.config, entry.measured.us, "table")
+    for run in results.load(race):
+        for case in run.cases if run.device == card else ():
             if case.routing == "uniform" and case.ours and case.ours.graph:
                 config = tables.parse_config(case.config)
                 yield case.shape, Call(case.tokens, config, case.ours.graph.median, "race")
 
 
-def model(layer: Layer, call: Call, arguments: argparse.Namespace) -> tuple[float, bool]:
-    """Print a call's row. Returns its modelled µs, and whether its output was wrong."""
+def simulate(layer: Layer, call: Call, card: str, time_only: bool) -> tuple[Any, Tensor, Tensor]:
+    """The simulator's record of one call, its input and its output."""
     shape, x = layer.shape, layer.tokens(call.tokens)
     # Enough for the router, whose results decide what the experts do.
     budget = 3 * max(len(x), 128) * shape.hidden * max(shape.experts, 128)
     with (
-        simulated(arguments.card, graph=True, flop_budget=budget if arguments.time_only else math.inf) as gpu,
+        simulated(card, graph=True, flop_budget=budget if time_only else math.inf) as gpu,
         registry.override(backend="triton", config=call.config),
-        fused_moe.timeline.record() if arguments.timeline else contextlib.nullcontext() as timeline,
     ):
         y = layer.module(x)
     (run,) = gpu.runs
+    return run, x, y
+
+
+def model(layer: Layer, call: Call, arguments: argparse.Namespace) -> tuple[float, bool]:
+    """Print a call's row. Returns its modelled µs, and whether its output was wrong."""
+    with fused_moe.timeline.record() if arguments.timeline else contextlib.nullcontext() as timeline:
+        run, x, y = simulate(layer, call, arguments.card, arguments.time_only)
     us, error = run.ns / 1e3, None if run.skipped_math else layer.error(x, y, rows=8)
-    busy = (each / run.ns / gpu.card.sms for each in (run.tensor_busy, run.issue_busy, run.shared_busy))
+    sms = CARDS[arguments.card].sms
+    busy = (each / run.ns / sms for each in (run.tensor_busy, run.issue_busy, run.shared_busy))
     columns = [
         f"{len(x):6} {us:12.1f} {'' if error is None else f'{error:.4f}':>7}",
         f"{(run.dram_read + run.dram_written) / 1e6:8.1f} {(run.l2_read + run.l2_written) / 1e6:8.1f}",
@@ -93,13 +102,12 @@ def chosen_calls(arguments: argparse.Namespace) -> dict[Shape, list[Call]]:
     if not arguments.compare:
         wanted = shapes_from(arguments).values()
         return {shape: [*map(Call, arguments.tokens or [1])] for shape in wanted}
-    require(arguments.card == "h200", "--compare has measurements of the h200 only")
     every = [f"{preset}:{format}" for preset in PRESETS for format in FORMATS]
     wanted, calls = shapes_from(arguments, default=every).values(), {}
-    for shape, call in measurements():
+    for shape, call in measurements(CARDS[arguments.card].name, arguments.results, arguments.tables):
         if shape in wanted and call.tokens in (arguments.tokens or [call.tokens]):
             calls.setdefault(shape, []).append(call)
-    require(calls, "the H200 was not measured at these shapes and token counts")
+    require(calls, f"the {arguments.card} was not measured at these shapes and token counts")
     return calls
 
 
@@ -110,7 +118,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--card", type=str.lower, default="h200", choices=CARDS)
     parser.add_argument("--time-only", action="store_true", help="skip the experts' arithmetic in long calls")
     parser.add_argument("--timeline", action="store_true", help="show when each phase runs")
-    parser.add_argument("--compare", action="store_true", help="model the calls that were timed on the H200")
+    parser.add_argument("--compare", action="store_true", help="model the calls that were timed on the card")
+    parser.add_argument("--results", type=Path, default=RESULTS, metavar="FILE", help="the race to compare")
+    parser.add_argument("--tables", type=Path, default=tables.SHIPPED, metavar="FOLDER", help="to compare")
     arguments, gaps, failed = parser.parse_args(argv), [], False
     try:
         for shape, calls in chosen_calls(arguments).items():
@@ -121,7 +131,7 @@ def main(argv: list[str] | None = None) -> int:
                 us, wrong = model(layer, call, arguments)
                 failed |= wrong
                 gaps += [abs(us / call.measured - 1)] if call.measured else []
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.error(str(error))
     if gaps:
         median = statistics.median(gaps)

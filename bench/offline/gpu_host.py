@@ -23,32 +23,37 @@ from typing import IO, NamedTuple
 START = time.monotonic()
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+PEERS = ROOT / "carry" / "peers"
+SITE = PEERS / "site"  # the dependencies that the host may lack
 sys.path.insert(0, str(ROOT / "src"))
+if sys.version_info[:2] == (3, 12):  # which their wheels are for
+    sys.path.append(str(SITE))
 
 import torch  # noqa: E402
 
+import shortlist  # noqa: E402
 import targets  # noqa: E402
 from fused_moe.bench import peers, results  # noqa: E402
 from fused_moe.bench.presets import PRESETS, named  # noqa: E402
 from fused_moe.cli.bench import GPU_TOKENS  # noqa: E402
+from fused_moe.config.config import INTERPRETER  # noqa: E402
 from fused_moe.core.files import replacing  # noqa: E402
 from fused_moe.core.shapes import FORMATS  # noqa: E402
+from fused_moe.runtime import registry  # noqa: E402
 from fused_moe.tuning import report, tuner  # noqa: E402
 
 # Most valuable first. The heuristic was fitted to the first six, so the others put it to the test.
-ORDER = (
-    "qwen3-30b", "qwen3-30b:int4", "qwen3-next-tp4", "qwen3-30b:fp8-a8", "mixtral",
-    "granite-1b", "deepseek-v3-tp8:fp8-a8", "gpt-oss-20b:mxfp4", "qwen3.5-35b", "olmoe",
-)  # fmt: skip
-GROUP = 5  # shapes that are tuned before any of them is raced
-STEPS = ("tests", "tune", "race", "model", "trace", "dram")
+ORDER = (*targets.GOALS, "mixtral", "deepseek-v3-tp8:fp8-a8", "gpt-oss-20b:mxfp4", "qwen3.5-35b")
+GROUP = 6  # shapes that are tuned before any of them is raced
+UNTUNED = "olmoe"
+STEPS = ("tests", "check", "tune", "race", "train", "sustained", "model", "trace", "dram")
 OK, TIMED_OUT, UNFINISHED = "ok", "ran out of time", "unfinished"
-PEERS = ROOT / "carry" / "peers"
-ARCHIVES, COPIES = ("tables", "traces"), ("log.txt", "model.json")
+ARCHIVES = ("tables", "traces", "timings")
 
 # Seconds.
 GRACE = 5  # for a step to report after it is interrupted
 PACKING = 10  # to write the files at the end
+TUNE = 40  # for one search
 HUNG = 8  # after which the tuner gives a kernel up
 
 
@@ -68,6 +73,8 @@ class Outcome(NamedTuple):
 class Host:
     def __init__(self, out: Path, work: Path, budget: float, tiny: bool) -> None:
         self.out, self.work, self.budget, self.tiny = out, work, budget, tiny
+        for name in ARCHIVES:
+            (work / name).mkdir(parents=True, exist_ok=True)
         self.device = "Triton interpreter" if tiny else torch.cuda.get_device_name()
         self.tokens = (2,) if tiny else GPU_TOKENS
         self.outcomes: dict[str, Outcome] = {}
@@ -85,26 +92,55 @@ class Host:
         for name in ARCHIVES:
             if (earlier / f"{name}.zip").exists():
                 shutil.unpack_archive(earlier / f"{name}.zip", self.work / name)
-        for name in COPIES:
-            if (earlier / name).exists():
-                shutil.copyfile(earlier / name, self.out / name)
+        if (earlier / "log.txt").exists():
+            shutil.copyfile(earlier / "log.txt", self.out / "log.txt")
+
+    def start_from(self, candidates: Path) -> None:
+        """Have the tuner time the simulator's choices first."""
+        card = INTERPRETER if self.tiny else registry.card_of(torch.device("cuda", 0))
+        shortlist.enter(candidates, card, self.work / "tables")
 
     def plan(self, models: Sequence[str], seconds: float) -> Iterator[Step]:
-        """Lazily, since a trace depends on the race before it. `seconds` is for tuning one shape."""
+        """Lazily, since a trace depends on the race before it. `seconds` is for one search."""
         yield self.tests()
+        yield Step("check", 50, 150, ["-m", "fused_moe", "check", "--no-tune"])
+        for model in models:
+            if goals := targets.GOALS.get(model):
+                yield self.tune([model], 0.75 * seconds, "--tokens", *goals)
         for start in range(0, len(models), GROUP):
             group = models[start : start + GROUP]
             yield self.tune(group, seconds)
             for model in group:
                 yield self.race(model, skewed=model == group[0], lora=model in models[:2])
             if start == 0:
-                small = ["--tiny", "--layers", 1, "--batches", 1] * self.tiny
-                yield Step(
-                    "model", 45, 120, ["bench/whole_model.py", "--json", self.out / "model.json", *small]
-                )
-                yield from map(self.trace, group[:3])
+                yield from self.other_uses(group, seconds)
         tokens = self.tokens[:1] if self.tiny else (1, 256, 8192)
         yield Step("dram", 60, 120, [*_bench(models[0], tokens, self.tiny), "--peer-configs", 0])
+
+    def other_uses(self, models: Sequence[str], seconds: float) -> Iterator[Step]:
+        """An untuned shape, training, a lasting load, a whole model, and traces."""
+        if (untuned := "tiny:int6" if self.tiny else UNTUNED) not in models:
+            yield self.race(untuned)
+        tokens, timings = ["--tokens", *(self.tokens if self.tiny else (1024, 8192))], self.work / "timings"
+        yield self.tune(models[:1], seconds, "--backward", *tokens)
+        for model in models[:2]:  # over quantised experts, adapters train
+            options = ["--lora", 16] * bool(named(model).format)
+            options += ["--json", timings / f"backward-{model.replace(':', '-')}.json"]
+            yield Step(
+                f"train {model}",
+                60,
+                180,
+                ["-m", "fused_moe", "bench", model, "--backward", *tokens, *options],
+            )
+        options = ["--json", timings / "sustained.json", "--models", *models, *tokens * self.tiny]
+        yield Step("sustained", 150, 300, [HERE / "sustained.py", self.out / "results.json", *options])
+        options = [
+            "--json",
+            timings / "whole-model.json",
+            *["--tiny", "--layers", 1, "--batches", 1] * self.tiny,
+        ]
+        yield Step("model", 45, 120, ["bench/whole_model.py", *options])
+        yield from map(self.trace, models[:3])
 
     def tests(self) -> Step:
         # Naming the files spares every worker the import of all the others.
@@ -112,15 +148,15 @@ class Host:
         workers = 0 if self.tiny else min(os.cpu_count() or 1, 16)
         options = f"-m gpu -n {workers} --dist worksteal -q -rfE --tb=no --disable-warnings -p hurried_pytest"
         options += " --continue-on-collection-errors -p no:cacheprovider -p no:benchmark"
-        return Step("tests", 150, 240, ["-m", "pytest", *options.split(), *files])
+        return Step("tests", 240, 330, ["-m", "pytest", *options.split(), *files])
 
-    def tune(self, models: Sequence[str], seconds: float) -> Step:
+    def tune(self, models: Sequence[str], seconds: float, *more: object) -> Step:
         options = ["--tokens", *self.tokens, "--candidates", 2] if self.tiny else ["--timeout", HUNG]
-        command = ["-m", "fused_moe", "tune", *models, "--budget", seconds, *options]
-        total = seconds * len(models)
-        return Step(f"tune {' '.join(models)}", total + 15, tuner.OVERRUN * total + 60, command)
+        command = ["-m", "fused_moe", "tune", *models, "--budget", seconds, *options, *more]
+        name, total = " ".join(map(str, ("tune", *models, *more))), seconds * len(models)
+        return Step(name, total + 15, tuner.OVERRUN * total + 60, command)
 
-    def race(self, model: str, skewed: bool, lora: bool) -> Step:
+    def race(self, model: str, skewed: bool = False, lora: bool = False) -> Step:
         options = ["--peer-configs", 4, "--no-dram", "--json", self.work / "race.json"]
         options += ["--routing", "uniform", "skewed"] * skewed + ["--lora", 16] * lora
         expected = 45 + 20 * skewed + 10 * lora
@@ -176,6 +212,7 @@ class Host:
     def environment(self, step: Step) -> dict[str, str]:
         testing = step.name == "tests"
         paths = [ROOT / "src", os.environ.get("PYTHONPATH"), HERE if testing else PEERS]
+        paths += [SITE] * (str(SITE) in sys.path)
         return os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
             "PYTHONUNBUFFERED": "1",
@@ -183,9 +220,7 @@ class Host:
             "FUSED_MOE_CACHE": str(self.work / "tables"),
             "FUSED_MOE_BACKEND": "triton",  # never time the fallback by mistake
             "TRITON_INTERPRET": str(int(self.tiny)),
-            "TRITON_STORE_BINARY_ONLY": str(
-                int(not testing)
-            ),  # spares writing and reading each kernel's stages
+            "TRITON_STORE_BINARY_ONLY": str(int(not testing)),  # spares writing each kernel's stages
             **({"CUDA_VISIBLE_DEVICES": ""} if self.tiny else {}),
         }
 
@@ -198,13 +233,13 @@ class Host:
         if self.runs:
             results.save(self.out / "results.json", self.runs)
         for name in ARCHIVES:  # a journal lets the next command go on with a search
-            if files := sorted(filter(Path.is_file, (self.work / name).glob("[!.]*"))):
+            if files := sorted(filter(Path.is_file, (self.work / name).rglob("[!.]*.*"))):
                 with (
                     replacing(self.out / f"{name}.zip") as draft,
                     zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive,
                 ):
                     for path in files:
-                        archive.write(path, path.name)
+                        archive.write(path, path.relative_to(self.work / name))
         with replacing(self.out / "steps.json") as draft:
             draft.write_text(json.dumps({"device": self.device, "steps": self.outcomes}), encoding="utf-8")
 
@@ -217,6 +252,7 @@ class Host:
         tables = sorted((self.work / "tables").glob("*.json"))
         findings = ["\n".join(["==== verdict", *report.verdict(tables)])] if tables else []
         findings += [f"==== targets\n{targets.against_targets(self.runs, tables)}"] if self.runs else []
+        findings += [f"==== goals\n{targets.against_goals(self.runs)}"] if self.runs else []
         lines = [
             f"{seconds:5.0f} s  {name}: {status}" for name, (status, seconds, _) in self.outcomes.items()
         ]
@@ -269,8 +305,9 @@ def parse() -> argparse.Namespace:
     add("out", type=Path, help="a new or empty folder")
     add("--after", type=Path, metavar="FOLDER", help="an earlier command's findings, to go on from")
     add("--budget", type=float, default=550, metavar="SECONDS", help="for this command (default: 550)")
-    add("--tune", type=float, default=50, metavar="SECONDS", help="for tuning each shape (default: 50)")
+    add("--tune", type=float, default=TUNE, metavar="SECONDS", help=f"for each search (default: {TUNE})")
     add("--models", nargs="+", metavar="PRESET[:FORMAT]", help=f"default: {' '.join(ORDER)}")
+    add("--shortlist", type=Path, default=shortlist.DESTINATION, metavar="FILE", help="of shortlist.py")
     add("--format", choices=FORMATS, help="of all the models' experts")
     add("--steps", nargs="+", choices=STEPS, help="default: all")
     add("--tiny", action="store_true", help="the same steps on a tiny layer in Triton's interpreter")
@@ -306,8 +343,12 @@ def main() -> int:
         try:
             if arguments.after:
                 host.resume(arguments.after)
+            elif arguments.shortlist.exists():
+                host.start_from(arguments.shortlist)
+            else:
+                print(f"{arguments.shortlist} is missing (see shortlist.py), so the tuner starts unaided")
         except (OSError, ValueError) as error:
-            print(f"cannot go on from {arguments.after}: {error}", file=sys.stderr)
+            print(f"cannot go on from {arguments.after or arguments.shortlist}: {error}", file=sys.stderr)
             return 2
         try:
             host.work_through(host.plan(arguments.models, arguments.tune), arguments.steps)

@@ -1,9 +1,10 @@
-"""Extract vLLM's and SGLang's MoE files from their wheels, for an offline H100 or H200 host.
+"""Pack vLLM's and SGLang's MoE files, and the dependencies that it may lack, for an offline Hopper host.
 
 Put the folder on PYTHONPATH; gpu_host.py does. Its files are third-party code and stay out of git.
 """
 
 import argparse
+import importlib.metadata
 import re
 import shutil
 import struct
@@ -38,6 +39,8 @@ WHEELS = {
         " triton_utils/configs/*NVIDIA_H[12]00*.json",
     },
 }
+# This package's dependencies that neither torch nor transformers brings. `gpu_host.py` finds them in "site".
+DEPENDENCIES = ("msgspec", "gguf")
 # The top-level packages start the stand-ins instead of running their own __init__.py.
 ROOTS = {
     "vllm": "import peer_standins\n",
@@ -56,7 +59,7 @@ def fetch(requirement: str, cache: Path) -> Path:
     pattern = requirement.replace("==", "-") + "-*.whl"
     if not any(cache.glob(pattern)):
         pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:"]
-        target = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 34)]
+        target = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 28, 34)]
         subprocess.run([*pip, *target, "--python-version=3.12", "-d", cache, requirement], check=True)
     return min(cache.glob(pattern))
 
@@ -94,6 +97,9 @@ def pack(folder: Path, cache: Path) -> None:
                     wheel.extractall(folder, names)
     for metadata in list(folder.glob("*.dist-info")):  # keep the licences, but do not look installed
         metadata.rename(metadata.with_suffix(".licenses"))
+    for name in DEPENDENCIES:  # in the versions that the tests ran with
+        with zipfile.ZipFile(fetch(f"{name}=={importlib.metadata.version(name)}", cache)) as wheel:
+            wheel.extractall(folder / "site")
     shutil.copy(Path(__file__).with_name("peer_standins.py"), folder)
     versions = dict(requirement.split("==") for requirement in WHEELS)
     for package, source in ROOTS.items():

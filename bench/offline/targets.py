@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from fused_moe.bench.floor import Ceilings, operands
 from fused_moe.bench.peers import OURS, PEERS
 from fused_moe.bench.presets import PRESETS
 from fused_moe.bench.results import Case, Run
@@ -14,6 +17,14 @@ from fused_moe.core.shapes import summary
 from fused_moe.tuning.report import heuristic_ratios
 
 _EAGER_US = 25
+# By layer and token count: the µs to reach on an H200. They were set as modelled times.
+GOALS = {
+    "qwen3-30b": {1: 23.5, 8192: 1080},
+    "qwen3-30b:int4": {1: 14, 4: 27, 16: 66, 64: 95, 1024: 215},
+    "qwen3-next-tp4": {1: 11, 4: 22, 16: 60, 256: 205, 8192: 480},
+    "qwen3-30b:fp8-a8": {1: 16, 8192: 800},
+    "granite-1b": {1: 10.5},
+}
 
 
 class Target(NamedTuple):
@@ -135,6 +146,25 @@ def against_targets(runs: Sequence[Run], tuned: Iterable[Path] = ()) -> str:
             ["Every case runs", f"{len(cases) - len(failed)} of {len(cases)}", "", "", "; ".join(failed)]
         )
     return _table(["Target", "Met in", "Best", "Worst", "Worst case"], "---|---:|---:|---:|---", rows)
+
+
+def floor_with_partials(case: Case, ceilings: Ceilings) -> float:
+    """The floor if x, y and each chosen expert's output pass through DRAM too, as they do in a long call."""
+    row = case.shape.hidden * getattr(torch, case.shape.dtype).itemsize
+    return ceilings.floor(case.weight_bytes + 2 * case.tokens * row * (case.shape.top_k + 1), case.flops)
+
+
+def against_goals(runs: Sequence[Run]) -> str:
+    """The cases of `GOALS` that were raced."""
+    rows = []
+    for run, case in ((each, case) for each in runs for case in each.cases):
+        if case.routing == "uniform" and (goal := GOALS.get(case.title, {}).get(case.tokens)):
+            times, ceilings = case.times(case.mode), Ceilings(**run.ceilings[operands(case.shape)])
+            floors = case.floor, floor_with_partials(case, ceilings)
+            figures = (times.get(OURS.name), goal, times.get(case.best_peer(case.mode) or ""), *floors)
+            rows.append([_name(case), *("" if us is None else f"{us:.{int(us < 1000)}f}" for us in figures)])
+    header = ["Case, in µs", OURS.name, "Goal on an H200", "Best peer", "Floor", "With partial outputs"]
+    return _table(header, "---" + "|---:" * 5, rows)
 
 
 def layers(runs: Sequence[Run]) -> str:

@@ -6,8 +6,10 @@ import select
 import subprocess
 import sys
 import zipfile
+from dataclasses import asdict
 from importlib import import_module as script
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,13 @@ import torch
 from fused_moe.bench import results
 from fused_moe.bench.presets import named
 from fused_moe.bench.timing import Timing
+from fused_moe.config import tables
+from fused_moe.config.config import CARDS
+from fused_moe.config.heuristics import heuristic
+from fused_moe.tuning import neighbours
+from fused_moe.tuning.journal import Journal
+from fused_moe.tuning.search import Search
+from tests.support.fake_cuda import fake_cuda
 
 BENCH = Path(__file__).parents[2] / "bench"
 OFFLINE = BENCH / "offline"
@@ -36,15 +45,22 @@ def tiny_run(folder, *arguments):
 @pytest.mark.slow
 @pytest.mark.interpreter
 def test_a_second_command_races_and_traces_the_tables_of_the_first(tmp_path):
-    tiny_run(tmp_path, "first", "--steps", "tune")
+    listing = ["tiny", "--tokens", "2", "--card", "a100", "--moves", "2", "--jobs", "1", "--out", "list.json"]
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run(
+        [sys.executable, OFFLINE / "shortlist.py", *listing], cwd=tmp_path, env=compiling, check=True
+    )
+    assert all(each["modelled_us"] > 0 for each in json.loads((tmp_path / "list.json").read_bytes()))
+    tiny_run(tmp_path, "first", "--steps", "tune", "--shortlist", "list.json")
     shown = tiny_run(tmp_path, "out put", "--after", "first", "--steps", "tune", "race", "trace")
     out = tmp_path / "out put"
     names = {"summary.txt", "log.txt", "steps.json", "results.json", "chart.png", "tables.zip", "traces.zip"}
     assert {path.name for path in out.iterdir()} == names
-    assert (out / "log.txt").read_text().count("==== tune") == 1
+    assert (out / "log.txt").read_text().count("==== tune") == 2
     assert [line.split()[-1] for line in (out / "summary.txt").read_text().splitlines()[-3:]] == ["ok"] * 3
-    (run,) = results.load(out / "results.json")
-    (table,) = zipfile.ZipFile(out / "tables.zip").namelist()
+    run, untuned = results.load(out / "results.json")
+    backward, table = zipfile.ZipFile(out / "tables.zip").namelist()
+    assert backward == f"backward/{table}" and untuned.cases[0].origin == "heuristic"
     assert [(case.routing, case.origin) for case in run.cases] == [("uniform", table), ("skewed", table)]
     assert all(case.lora for case in run.cases) and "never tried" in shown and "| LoRA of rank 16" in shown
     assert json.loads(zipfile.ZipFile(out / "traces.zip").read("tiny-2.json"))["traceEvents"]
@@ -57,6 +73,12 @@ def test_every_step_runs_at_a_tiny_size(tmp_path):
     steps = json.loads((tmp_path / "out" / "steps.json").read_bytes())["steps"]
     assert {name.split()[0] for name in steps} == set(script("gpu_host").STEPS)
     assert len(list((tmp_path / "out").iterdir())) == 8
+    timings = zipfile.ZipFile(tmp_path / "out" / "timings.zip")
+    assert len(timings.namelist()) == 4
+    assert [case["model"] for case in json.loads(timings.read("sustained.json"))["cases"]] == [
+        "tiny",
+        "tiny:int8",
+    ]
 
 
 def test_steps_fail_alone_and_leave_their_findings(tmp_path, monkeypatch):
@@ -85,9 +107,9 @@ def test_steps_fail_alone_and_leave_their_findings(tmp_path, monkeypatch):
     assert select.select([reader], [], [], 10)[0] and os.read(reader, 1) == b"", "the step's child lives on"
 
 
-@pytest.mark.parametrize("cut", [None, "race qwen3-30b"])
+@pytest.mark.parametrize("cut", [False, True])
 def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
-    """Each step takes its expected time. The tests fail, and the budget ends once within the step `cut`."""
+    """Each step takes its expected time. The tests fail, and the budget ends once within the longest step, if `cut`."""
     host_script, clock, ran = script("gpu_host"), [0.0], []
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(host_script.Host, "left", lambda self: 530 - clock[0])
@@ -95,11 +117,11 @@ def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
     def command(name, after=None, wanted=None):
         (out := tmp_path / name).mkdir()
         host, clock[0] = host_script.Host(out, out, 550, tiny=False), 0
-        steps = list(host.plan(host_script.ORDER, 50))
+        steps = list(host.plan(host_script.ORDER, host_script.TUNE))
 
         def run(*_):
             ran.append(name := host.started[-1])
-            ended = name == cut and ran.count(name) == 1
+            ended = cut and name == max(steps, key=lambda step: step.limit).name and ran.count(name) == 1
             clock[0] += next(step.expected for step in steps if step.name == name)
             return host_script.TIMED_OUT if ended else "FAILED" if name == "tests" else "ok"
 
@@ -107,20 +129,59 @@ def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
         if after:
             host.resume(tmp_path / after)
         host.work_through(steps, wanted)
-        return host.todo, [step.name for step in steps]
+        return host.todo, steps
 
     (todo, plan), last = command("0"), 0
     while todo and last < 5:
         todo, _ = command(str(last + 1), str(last))
         last += 1
+        if last == 2 and not cut:
+            assert "model" in ran, "three commands must reach the traces"
     assert last > 0
-    assert ran == [name for name in plan for _ in range(1 + (name == cut))]
+    longest = max(plan, key=lambda step: step.limit)
+    assert ran == [step.name for step in plan for _ in range(1 + (cut and step is longest))]
     ran.clear()
     command("again", str(last), ["tests", "race"])
     assert ran == ["tests"]
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "another")
     with pytest.raises(ValueError, match="a GPU, and this is another"):
         command("elsewhere", "again")
+
+
+def test_the_tuner_times_the_simulators_choices_before_its_own(tmp_path):
+    shortlist, shape, card = script("shortlist"), named("granite-1b"), CARDS["h100"]
+    moves = dict(neighbours.around(heuristic(card, shape, 1), card, shape, 1))
+    slow, close, fast = list(moves)[-3:]
+    chosen = shortlist.best({"default": 10, slow: 11, close: 10.5, fast: 9}, 3)
+    assert chosen == [fast, close]
+    listed = [
+        {"model": "granite-1b", "tokens": 1, "move": move, "config": asdict(moves[move]), "modelled_us": 1}
+        for move in chosen
+    ]
+    (file := tmp_path / "list.json").write_text(json.dumps(listed))
+    shortlist.enter(file, card, tmp_path)
+    Journal(tmp_path / tables.FORWARD.file_name(card, shape)).replay(search := Search(card, shape, [1]))
+    assert [trial.move for trial in search.pending()] == ["default", fast, close]
+
+
+def test_a_load_is_timed_once_the_clock_has_fallen(monkeypatch):
+    """The card runs at half its clock after 0.2 s of work."""
+    sustained, now = script("sustained"), [0.0]
+    readings = {
+        "clock_rate": lambda: 2000 if now[0] < 200 else 1000,
+        "power_draw": lambda: 7e5,
+        "temperature": int,
+    }
+
+    def replay(_):
+        now[0] += 2000 / torch.cuda.clock_rate()
+
+    monkeypatch.setattr(sustained.time, "sleep", lambda _: None)
+    with fake_cuda(), mock.patch.multiple(torch.cuda, **readings):
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", replay)
+        monkeypatch.setattr(torch.cuda.Event, "record", lambda event: setattr(event, "at", now[0]))
+        loaded = sustained.under_load([int, int], torch.device("cuda"), 1)
+    assert (loaded.burst, loaded.sustained) == (500, 1000) and "1000 MHz, 700 W" in str(loaded)
 
 
 HURRIED = """
@@ -180,6 +241,13 @@ def test_the_readmes_chart_is_to_scale_and_names_the_worst_case(runs):
     assert "NVIDIA Z1" in caption and "led in 1; its worst was qwen3-30b:fp8-a8 at 256 tokens" in caption
     with pytest.raises(ValueError, match="no graph times of mixtral"):
         script("headline").draw(runs, ["mixtral"])
+
+
+def test_the_goals_count_partial_outputs_beside_the_floor(runs):
+    runs[0].ceilings = {"e4m3": {"bandwidth": 1e9, "rate": 1e12}}
+    (row,) = script("targets").against_goals(runs).splitlines()[2:]
+    # x, y, and eight outputs that are written and read: 18 rows of 4096 bytes.
+    assert row == "| `qwen3-30b:fp8-a8` at 1 | 15.0 | 16.0 | 30.0 | 10.0 | 73.7 |"
 
 
 def test_a_case_that_failed_is_not_left_out(runs):

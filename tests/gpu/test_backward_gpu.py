@@ -12,6 +12,9 @@ PROBLEMS = {
     "plain": lambda: exact.plain(torch.bfloat16, 1000, SIZES),
     "one token": lambda: exact.plain(torch.float16, 1, SIZES, layout="apart"),
     "int4 with adapters": lambda: exact.plain(torch.bfloat16, 300, SIZES, "int4 128", 16),
+    "a real size": lambda: exact.plain(torch.bfloat16, 1500, (2048, 768, 16, 4)),
+    "block FP8": lambda: exact.plain(torch.bfloat16, 300, SIZES, "fp8 block"),
+    "a table of values": lambda: exact.plain(torch.bfloat16, 300, SIZES, "nf4"),
     "everything": lambda: exact.everything(
         torch.bfloat16, 70, SIZES, rank=5, groups=None, capacity_factor=0.9
     ),
@@ -44,7 +47,7 @@ def test_a_step_replays_in_a_graph(kernel, name):
         step()
     with torch.cuda.graph(graph, stream=stream):
         replayed = step()
-    for _ in range(2):
+    for _ in range(200):
         x.data.normal_()
         graph.replay()
         assert all(map(torch.equal, replayed, step()))

@@ -16,12 +16,23 @@ import fused_moe
 from fused_moe.config.config import bucket
 from fused_moe.runtime import registry
 from fused_moe.tuning import neighbours
-from tests.support import cases, oracle
+from tests.support import cases, oracle, schemes
 from tests.support.graphs import capture
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), pytest.mark.timeout(180, method="thread")]
 
 H = 1024
+NARROW = [
+    "int2 128", "int3 128", "Q2_K", "Q3_K", "IQ2_XXS", "IQ4_XS", "nf4", "act-order", "2 to 5 bits", "exl2",
+]  # fmt: skip
+MEMCHECKED = [
+    "test_every_option",
+    *(f"no_tile and {format}" for format in ("None", "int4", "fp8", "int3")),
+    "reordered and (exl2 or IQ4_XS) and 48",
+    "chained and 48",
+    "mixed_adapters and 7",
+    "never_waits and (everything or adapters)",
+]
 schedules = pytest.mark.parametrize("tokens", [1, 4, 48, 700])
 
 
@@ -123,33 +134,39 @@ def test_late_scales():
     assert_right(fused_moe.dequantize(layer), x, y)
 
 
+@pytest.mark.parametrize("tokens", [1, 48, 1500])
+@pytest.mark.parametrize("scheme", NARROW)
+def test_narrow_table_and_reordered_codes(scheme, tokens):
+    matrices = [schemes.random(scheme, 16, *size) for size in ((768, 2048), (768, 2048), (2048, 768))]
+    layer = fused_moe.MoE(cases.randn(16, 2048, dtype=torch.bfloat16), *matrices, 4)
+    x = torch.randn(tokens, 2048).bfloat16()
+    assert_right(fused_moe.dequantize(layer), x, y := layer(x))
+    assert all(torch.equal(layer(x), y) for _ in range(5))
+
+
+@pytest.mark.parametrize("tokens", [4, 48, 1500])
+def test_chained_items_of_four_bits(tokens):
+    layer, (x,) = quantized_layer("int4"), inputs(tokens)
+    with moved(layer, "chained", tokens):
+        y = layer(x)
+    assert_right(fused_moe.dequantize(layer), x, y)
+
+
 @pytest.mark.timeout(400, method="thread")
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    "chosen", ["every_option", *(f"no_tile and {format}" for format in ("None", "int4", "fp8"))]
-)
+@pytest.mark.parametrize("chosen", MEMCHECKED)
 def test_memcheck(chosen):
     sanitizer = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "9"]
     sanitizer += ["--report-api-errors", "no"]  # cuda-bindings probes for functions that a driver may lack
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}  # or an overrun lands in torch's pool
-    command = [
-        *sanitizer,
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        __file__,
-        "-k",
-        f"{chosen} and not memcheck",
-    ]
+    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    command += [Path(__file__).parent, "-k", f"{chosen} and not memcheck"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:]
 
 
 @schedules
-@pytest.mark.parametrize("format", [None, "int4", "fp8"])
+@pytest.mark.parametrize("format", [None, "int4", "fp8", "int3"])
 def test_sizes_that_fill_no_tile(format, tokens):
     layer = fused_moe.MoE(*halves(416, 160, 10), 3)
     x = torch.randn(tokens, 416).bfloat16()
@@ -178,15 +195,17 @@ def test_one_launch_and_nothing_else(tokens):
 
 
 @pytest.mark.parametrize(
-    ("format", "tokens"),
-    [(None, 1), (None, 4), (None, 48), (None, 700), ("int4", 100), ("mxfp4", 700), ("fp8-a8", 16)],
-)
-def test_ten_thousand_replays_beside_a_busy_stream(format, tokens):
-    layer, batches, (x,) = (
-        quantized_layer(format) if format else make_layer(),
-        inputs(tokens, 7),
-        inputs(tokens),
-    )
+    ("kind", "tokens"),
+    [
+        ("floats", 1), ("floats", 4), ("floats", 48), ("floats", 700), ("narrow", 4), ("narrow", 700),
+        ("int4", 1), ("int4", 100), ("mxfp4", 700), ("fp8-a8", 16),
+    ],
+)  # fmt: skip
+def test_ten_thousand_replays_beside_a_busy_stream(kind, tokens):
+    """With few tokens, programs poll for the logits. Narrow experts take both products in one item."""
+    floats = {"floats": make_layer, "narrow": lambda: fused_moe.MoE(*halves(H, 128, 128), 8)}
+    layer = floats[kind]() if kind in floats else quantized_layer(kind)
+    batches, (x,) = inputs(tokens, 7), inputs(tokens)
     expected = [layer(batch) for batch in batches]
     graph, y = capture(lambda: layer(x))
     busy, matrix, wrong = (
