@@ -109,7 +109,7 @@ def test_steps_fail_alone_and_leave_their_findings(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cut", [False, True])
 def test_a_few_commands_work_through_the_plan(tmp_path, monkeypatch, cut):
-    """Each step takes its expected time. The tests fail, and the budget ends once within the longest step, if `cut`."""
+    """Each step takes its expected time, and the tests fail. With `cut`, a budget ends within a step."""
     host_script, clock, ran = script("gpu_host"), [0.0], []
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(host_script.Host, "left", lambda self: 530 - clock[0])
