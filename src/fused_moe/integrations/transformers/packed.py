@@ -256,7 +256,6 @@ def with_packing(plan: Any, block: nn.Module) -> Any:
 
 def _without_packing(plan: PackedPlan | PackedExpertsPlan) -> Plan | ExpertsPlan:
     kind = Plan if isinstance(plan, Plan) else ExpertsPlan
+    given = {each.name: getattr(plan, each.name) for each in fields(kind)}
     options = replace(plan.options, formats=(), quantize_activations=False)
-    return kind(
-        **{each.name: getattr(plan, each.name) for each in fields(kind)} | {"options": options, "dtype": None}
-    )
+    return replace(kind(**given), options=options, dtype=None)
