@@ -25,6 +25,7 @@ class Timing:
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
+        """From the µs of each round."""
         if len(samples) == 1:
             return cls(samples[0], 0.0, 1)
         low, median, high = statistics.quantiles(samples, method="inclusive")
@@ -47,6 +48,10 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph()
         with capturing(self._graph):
             self.outputs = [call() for call in calls]
+        self.replay()
+
+    def replay(self) -> None:
+        """Queue the calls once more."""
         self._graph.replay()
 
     def time(self, seconds: float = 0.05, give_up: float = math.inf) -> Timing:
