@@ -1,5 +1,6 @@
 """What only the torch fallback does: its forms of the product, its batches and its fp16 rescue."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 
@@ -10,9 +11,9 @@ from torch.profiler import profile
 import fused_moe
 from fused_moe.core.views import join
 from fused_moe.formats.packed import pack, stack
-from fused_moe.reference import experts, products, quantized, workspace
+from fused_moe.reference import experts, products, quantized, routing, workspace
 from fused_moe.reference import layer as reference
-from fused_moe.reference.products import grouped_linear
+from fused_moe.reference.products import grouped_linear, paired_linear
 from tests.support import oracle, schemes
 
 LAYOUTS = {
@@ -59,11 +60,12 @@ def error_of(matrices, weights, rows, counts):
     )
 
 
+@pytest.mark.parametrize("sizes", [(1, 3, 7, 40, 1), (1, 2, 1, 1, 1), (2, 1, 6, 3, 2)], ids=str)
 @pytest.mark.parametrize("layout", ["dense", "cut", "transposed"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_form_of_the_product(dtype, layout, instructions, monkeypatch):
+def test_every_form_of_the_product(dtype, layout, sizes, instructions, monkeypatch):
     monkeypatch.setattr(workspace, "BAND_WEIGHTS", 1000)  # several bands, and a partial one
-    hidden, counts = 201, {0: 1, 1: 3, 3: 7, 4: 40, 8: 1}
+    hidden, counts = 201, dict(zip((0, 1, 8, 4, 3), sizes, strict=True))
     matrices = stored(9, 98, hidden + 1, dtype=dtype, transposed=layout == "transposed")[:, 1:-1, 1:]
     matrices = matrices.contiguous() if layout == "dense" else matrices
     rows = torch.randn(hidden, sum(counts.values())).to(dtype).T
@@ -83,12 +85,37 @@ def test_quantised_products_have_the_accuracy_of_fp32(scheme, size, monkeypatch)
     assert all(torch.equal(packed.planes[name], plane) for name, plane in before.items())
 
 
-@pytest.mark.parametrize("scheme", ["fp8 block", "int4 128", "mxfp4", "Q6_K"])
+@pytest.mark.parametrize("scheme", ["fp8 block", "int4 128", "mxfp4", "Q6_K", "nf4", "int3 128"])
 def test_planes_may_have_any_strides(scheme):
     plain = schemes.random(scheme, 2, 32, 256)
     packed = pack(plain)
     packed.planes.update({name: plane.mT.contiguous().mT for name, plane in packed.planes.items()})
     assert error_of(packed, plain.dequantize(), torch.randn(3, 256), {0: 1, 1: 2}) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("gate", "up"), [("Q4_K", "Q4_K"), ("act-order", "act-order"), ("nf4", "nf4"), ("int4 128", "Q6_K")]
+)
+def test_gate_and_up_keep_their_own_weights(gate, up, monkeypatch):
+    monkeypatch.setattr(quantized, "_SUMS_AT_ONCE", 1100)  # a few experts at a time
+    plains, counts = [schemes.random(scheme, 6, 32, 256) for scheme in (gate, up)], [1, 50, 2, 1, 1, 1]
+    rows = torch.randn(sum(counts), 256)
+    products = paired_linear(rows, *map(pack, plains), dict(enumerate(counts)))
+    for plain, product in zip(plains, products, strict=True):
+        weights = plain.dequantize().double().repeat_interleave(torch.tensor(counts), 0)
+        assert oracle.error(product, torch.einsum("rnk,rk->rn", weights, rows.double()).numpy()) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [3, 100])
+def test_ties_go_to_the_lower_expert_and_nan_comes_last(tokens):
+    values = torch.tensor([math.nan, -math.nan, -math.inf, -2.0, -1.0, -0.0, 0.0, 1e-40, 3.0, math.inf])
+    # Each token draws from the first few values, so that even the worst are among some token's best.
+    logits = torch.stack([values[torch.randint(token % 10 + 1, (64,))] for token in range(tokens)])
+    order = [
+        sorted(range(64), key=lambda at: (1, 0) if math.isnan(row[at]) else (0, -row[at]))
+        for row in logits.tolist()
+    ]
+    assert routing._top(logits, 8).tolist() == [row[:8] for row in order]
 
 
 def test_experts_that_share_their_scales():
@@ -117,7 +144,7 @@ def test_lowered_matmul_precision_leaves_quantised_products_exact():
         torch.set_float32_matmul_precision(before)
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+@pytest.mark.parametrize("format", [None, "fp8", "int4", "nf4"])
 def test_a_token_alone_gets_the_same_bits(format, instructions):
     sizes = ((4, 128), (4, 64, 128), (4, 64, 128), (4, 128, 64))
     layer = fused_moe.MoE(*(stored(*size, dtype=torch.bfloat16) for size in sizes), 2, batch_invariant=True)

@@ -103,10 +103,9 @@ def _by_kind(
 
 def _native_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:
     """In the matrices' own dtype."""
-    rows, transposed, forms = rows.to(matrices.dtype), matrices.mT, _faster_forms(matrices)
-    sizes = list(counts.values())
-    result = rows.new_empty(rows.shape[0], matrices.shape[1])
-    sources, targets = rows.split_with_sizes(sizes), result.split_with_sizes(sizes)
+    sizes, transposed, forms = list(counts.values()), matrices.mT, _faster_forms(matrices)
+    result = matrices.new_empty(rows.shape[0], matrices.shape[1])
+    sources, targets = rows.to(matrices.dtype).split_with_sizes(sizes), result.split_with_sizes(sizes)
     for expert, size, source, target in zip(counts, sizes, sources, targets, strict=True):
         if size in forms:
             forms[size](source, matrices[expert], target)
@@ -150,7 +149,7 @@ def _end_to_end_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -
     diagonals.diagonal(0, 1, 2).copy_(rows[..., None])
     counts = {expert: size * parts for expert, size in counts.items()}
     result = _native_linear(diagonals.view(-1, parts * k), matrices.view(experts, -1, parts * k), counts)
-    return torch.stack(result.view(-1, parts, n // parts).unbind(1), -1).flatten(1)
+    return torch.stack(result.view(len(rows), parts, n // parts).unbind(1), -1).flatten(1)
 
 
 def _widened_linear(rows: Tensor, matrices: Tensor, counts: dict[int, int]) -> Tensor:

@@ -31,7 +31,7 @@ def most_rows(format: Format) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _columns(format: Format) -> tuple[int, int]:
-    """The columns of a block, which shares every scale and offset, and those of them that one sum covers."""
+    """The columns of a block, which share every scale and offset, and of a step, which one sum covers."""
     cols = [layout.cols for layout in format.layouts().values() if layout.size[1] > 1]
     stored = format.k if format.bits == 8 else format.k + -format.k % FRAGMENT_COLS
     block = math.gcd(stored, *cols)
@@ -196,14 +196,10 @@ class _Decoder:
         """A small float's bits, moved to their places in an fp16, are its value times a power of two."""
         factor, mask, _ = _FLOATS[self._code]
         wide = self._wide.copy_(codes)
-        if self._code == "e4m3" and _has_nan(codes):
-            return codes.view(torch.float8_e4m3fn).float() / self.unit  # much slower, but it keeps the NaN
+        if self._code == "e4m3" and (int(codes.amax()) == 127 or int(codes.view(torch.uint8).amax()) == 255):
+            return codes.view(torch.float8_e4m3fn).float() / self.unit  # much slower, but it keeps these NaNs
         wide.mul_(_word(factor, torch.int16)).bitwise_and_(_word(mask, torch.int16))
         return wide.view(torch.float16)
-
-
-def _has_nan(e4m3: Tensor) -> bool:
-    return int(e4m3.amax()) == 0x7F or int(e4m3.view(torch.uint8).amax()) == 0xFF
 
 
 @functools.lru_cache(maxsize=8)

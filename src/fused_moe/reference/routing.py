@@ -60,12 +60,11 @@ def slot_mask(slots: Tensor | None, scales: Tensor) -> Tensor:
 
 def _top(values: Tensor, count: int) -> Tensor:
     """The places of the `count` largest values, best first. Ties go to the lower place; NaN comes last."""
-    # A GPU's sort may compare bits, so give it only one kind of zero and one kind of NaN.
-    sorts = not values.is_cpu or values.dtype != torch.float32 or values.shape[-1] < 8 * count
-    if values.is_cpu and (sorts or values.numel() < 4096):
-        return (-values).argsort(stable=True)[..., :count]
-    keys = (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
-    if sorts:
+    selects = values.is_cpu and values.dtype == torch.float32 and values.numel() >= 4096
+    # `topk` below compares bits, and a GPU's sort may. So give them one kind of zero and one kind of NaN.
+    plain = values.is_cpu and not selects
+    keys = -values if plain else (0 - values).nan_to_num_(math.nan, math.inf, -math.inf)
+    if not selects or values.shape[-1] < 8 * count:
         return keys.argsort(stable=True)[..., :count]
     # On a CPU `topk` is faster, but it keeps no order among ties. So make integers that end in their place.
     bits = keys.view(torch.int32)
