@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.families import Family, identify
 from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert
 from fused_moe.checkpoints.model import Experts
+from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed
@@ -91,6 +92,11 @@ def parameters_of(block: nn.Module, packing: Packing) -> dict[str, Any]:
     """The dict that holds the planes and the stand-ins."""
     with unwrapped(block):
         return block.get_submodule(packing.holder)._parameters
+
+
+def family_of(block: Any) -> Family:
+    """Of a patched module. Experts that are apart from their router show it only in their config."""
+    return block._family or identify(Settings("the model's config", block.config.to_dict()))[0]  # type: ignore[no-any-return]
 
 
 def layout_of(block: Any) -> Layout:

@@ -7,10 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import Family, identify
 from fused_moe.checkpoints.layer import LAYER
 from fused_moe.checkpoints.model import Experts
-from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.call import Call
 from fused_moe.core.roles import ROUTED, role_of
@@ -93,7 +91,7 @@ def patched(model: nn.Module) -> dict[str, Fused]:
     require(blocks_of(model) or patch(model), f"{type(model).__name__} has no MoE block")
     for name, block in blocks_of(model).items():
         if not isinstance(block, FusedBlock):  # only a family's row says how to save it
-            family_of(block)
+            packed.family_of(block)
             require(LAYER.match(f"{name}."), f"{name} is in no decoder layer of the language model")
     return blocks_of(model)
 
@@ -107,11 +105,6 @@ def patch_packed(model: nn.Module) -> None:
         patch(model)
     for experts in apart:
         vars(experts)["_fused_plan"] = packed.with_packing(experts._fused_plan, experts)
-
-
-def family_of(block: Any) -> Family:
-    """Of a patched module. Experts that are apart from their router show it only in their config."""
-    return block._family or identify(Settings("the model's config", block.config.to_dict()))[0]  # type: ignore[no-any-return]
 
 
 def tensors_of(block: Fused) -> dict[str, Tensor]:

@@ -18,7 +18,6 @@ from fused_moe.checkpoints.model import Experts, ExpertWriter, prefixes, spelled
 from fused_moe.checks import require
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.peft import unwrapped
-from fused_moe.integrations.transformers.quantization import family_of
 
 
 @register_quantization_config(packed.METHOD)
@@ -76,7 +75,7 @@ class PackedQuantizer(HfQuantizer):
                 state[name] = load_offloaded_parameter(model, name) if tensor.is_meta else tensor
         layers = {layer_index(name): _take_experts(state, name, block) for name, block in blocks.items()}
         first, block = next(iter(blocks.items()))
-        family, state = family_of(block), released_names(model, state)
+        family, state = packed.family_of(block), released_names(model, state)
         places = prefixes("the model", family, state)
         # transformers lacks the renamings of some language models, and the experts must match the rest.
         writer = ExpertWriter(spelled(family, places[min(layers)], state), layers.values())
