@@ -37,7 +37,7 @@ def shrink(
     second: Adapter,
     part: tl.tensor = 0,
 ) -> None:
-    """Write a part of a block of `scale * (x . A)` for one or two adapters. `low` points to the pairs' rows."""
+    """Write a part of a block of `scale * (x . A)` for one or two adapters, in the pairs' rows, `low`."""
     columns, low = block.row + tl.arange(0, block.n), low + part * first.rank
     slot = _next(job, first, slots, -1)
     while condition(slot < first.slots, disable_licm=True):

@@ -88,6 +88,7 @@ class Packed(NamedTuple):
     order: Plane  # [expert, 1, inner] the column of x that each column multiplies
     spans: Plane  # [expert, 1, 2] where its matrices start and end in `high`, if experts differ in width
     shared_order: tl.constexpr  # gate and up have equal orders
+    copy: tl.constexpr  # the column of `Scratch.low` from which x lies in that order; -1 if it does not
     table: tl.constexpr  # as from `tables.encode`
     code_bits: tl.constexpr  # of each code, in the plane at `ptr`
     zero: tl.constexpr
@@ -171,6 +172,8 @@ class Bank(NamedTuple):
     slices: tl.constexpr  # partial outputs of a pair: one from each chained item, or else 1
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
     down_shrinks: tl.constexpr
+    up_copies: tl.constexpr  # items of each tile that reorder the input of gate and up
+    down_copies: tl.constexpr
     low_columns: tl.constexpr  # of `Scratch.low`
 
 
@@ -313,7 +316,7 @@ class Scratch(NamedTuple):
     x_scales: tl.tensor  # [token, group]
     intermediate_scales: tl.tensor
     shared_intermediate_scales: tl.tensor
-    low: tl.tensor  # [pair, column] products with each A; first a 16-bit intermediate, if down's A needs one
+    low: tl.tensor  # [pair, column] copies of inputs, then the products with each A
     shared_low: tl.tensor
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from . import adapters, combine, controls, sync
 from .bundles import Bank, Block, Chunk, Item, Job, Routes
-from .experts import activated, low_rows, progress
+from .experts import activated, low_rows, prepared_down, progress
 from .gemm import multiply
 from .memory import load_vector
 
@@ -58,7 +58,7 @@ def project(
     out = tl.sum(tl.where(flat[:, None] == owners[None, :], out, 0.0), 0)
     if bank.down_adapter is not None:
         low = low_rows(job, bank, owners // PADDED * bank.choices + owners % PADDED, False)
-        shrunk = progress(job, chunk, routes, 0, activated(job, bank) + bank.down_shrinks)
+        shrunk = progress(job, chunk, routes, 0, prepared_down(job, bank))
         out += adapters.expand_each(bank.down_adapter, slots, low, shrunk, experts, columns, H)
     if bank.down_bias is not None:
         out += load_vector(bank.down_bias, experts, columns, (experts >= 0) & (columns < H))

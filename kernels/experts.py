@@ -1,6 +1,6 @@
 """The expert GEMMs: one tile of pairs times blocks of its expert's weight rows.
 
-A tile's items all release one counter, in this order: shrink, gate/up, shrink for down.
+A tile's items all release one counter, in this order: shrink and reorder, gate/up, the same for down.
 """
 
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import adapters, assign, logits, prefetch, sync
+from . import adapters, assign, logits, prefetch, reorder, sync
 from .activations import activate
 from .bundles import Bank, Block, Chunk, Item, Job, Matrix, Routes
 from .gemm import multiply
@@ -21,16 +21,28 @@ class Task(NamedTuple):
 
     tile: tl.tensor
     expert: tl.tensor
-    row: tl.tensor  # the first weight row
+    row: tl.tensor  # the first weight row, or the number of a reordering item
     pairs: tl.tensor
     live: tl.tensor
     weights: tl.tensor
 
 
 @triton.jit
+def prepared(bank: Bank) -> tl.constexpr:
+    """The items of each tile that come before its gate/up items."""
+    return bank.up_shrinks + bank.up_copies
+
+
+@triton.jit
 def activated(job: Job, bank: Bank) -> tl.constexpr:
     """The items of each tile up to its last gate/up item."""
-    return bank.up_shrinks + triton.cdiv(bank.width, job.tiling.gate_up.n)
+    return prepared(bank) + triton.cdiv(bank.width, job.tiling.gate_up.n)
+
+
+@triton.jit
+def prepared_down(job: Job, bank: Bank) -> tl.constexpr:
+    """The items of each tile that come before its down items."""
+    return activated(job, bank) + bank.down_shrinks + bank.down_copies
 
 
 @triton.jit
@@ -70,6 +82,8 @@ def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task)
     slots = adapters.choose(job, chunk, bank.up_adapter, task.pairs // bank.choices, task.live)
     prefetch.factor(job, bank.gate_adapter, Block(task.expert, task.row, N, bank.width, 0))
     prefetch.factor(job, bank.up_adapter, Block(task.expert, task.row, N, bank.width, 0))
+    if bank.up_copies:
+        sync.wait(*progress(job, chunk, routes, task.tile, prepared(bank)))
     up, gate = multiply(
         _gate_up_input(job, chunk, bank, task.pairs // bank.choices),
         task.live,
@@ -79,6 +93,7 @@ def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task)
         None if SHARED else job.tma.up,
         bank.gate,
         None if SHARED else job.tma.gate,
+        low=low_rows(job, bank, task.pairs, SHARED) if bank.up_copies else None,
     )
     # With more items, the memory is busy anyway.
     IDLES: tl.constexpr = job.tiling.few_tokens == 1 or job.tiling.direct_n or bank.chained
@@ -89,7 +104,7 @@ def intermediate(job: Job, chunk: Chunk, bank: Bank, routes: Routes, task: Task)
     if bank.up_adapter is not None:
         up, gate = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
-            progress(job, chunk, routes, task.tile, bank.up_shrinks),
+            progress(job, chunk, routes, task.tile, prepared(bank)),
             Block(task.expert, task.row, N, bank.width, bank.up_adapter.rank), job.tiling.gate_up,
             up, bank.up_adapter, gate, bank.gate_adapter,
         )  # fmt: skip
@@ -127,7 +142,7 @@ def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, ta
     if SHARED and job.layer.shared_router is not None:
         sync.wait(chunk.counters + sync.SHARED_SCORED, logits.shared_items(job, chunk))
         weights = tl.sigmoid(tl.load(job.scratch.shared_logits + task.pairs, task.live, 0))
-    needed = activated(job, bank) + (bank.down_shrinks if WAITS_FIRST else 0)
+    needed = prepared_down(job, bank) if WAITS_FIRST or bank.down_copies else activated(job, bank)
     sync.wait(*progress(job, chunk, routes, task.tile, needed), item.record)
     out, _ = multiply(
         _down_input(job, bank, task.pairs, SHARED),
@@ -136,11 +151,12 @@ def down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, ta
         job.tiling.down,
         bank.down,
         None if SHARED else job.tma.down,
+        low=low_rows(job, bank, task.pairs, SHARED) if bank.down_copies else None,
     )
     if bank.down_adapter is not None:
         out, _ = adapters.expand(
             job, slots, low_rows(job, bank, task.pairs, SHARED),
-            progress(job, chunk, routes, task.tile, activated(job, bank) + bank.down_shrinks),
+            progress(job, chunk, routes, task.tile, prepared_down(job, bank)),
             Block(task.expert, task.row, N, H, bank.down_adapter.rank), job.tiling.down,
             out, bank.down_adapter, out,
         )  # fmt: skip
@@ -191,6 +207,35 @@ def shrink_down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Rou
         bank.down_adapter,
         None,
     )
+
+
+@triton.jit
+def reorder_up_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    H: tl.constexpr = job.layer.hidden
+    PAIRS: tl.constexpr = job.tiling.block_m // bank.up_copies
+    for first in range(0, PAIRS, reorder.step(PAIRS, H)):
+        pairs = reorder.pick(task.pairs, task.live, task.row * PAIRS + first, reorder.step(PAIRS, H))
+        x, stride = layer_input(job, chunk, tl.maximum(pairs, 0) // bank.choices)
+        low = low_rows(job, bank, pairs, routes is None)
+        reorder.copy((x, stride), pairs >= 0, low, bank.up, Block(task.expert, 0, 0, 0, H))
+        if bank.gate is not None and bank.gate.code != 0 and not bank.gate.shared_order:  # type: ignore[attr-defined]
+            reorder.copy((x, stride), pairs >= 0, low, bank.gate, Block(task.expert, 0, 0, 0, H))
+
+
+@triton.jit
+def reorder_down_tile(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes, task: Task) -> None:
+    SHARED: tl.constexpr = routes is None
+    sync.wait(*progress(job, chunk, routes, task.tile, activated(job, bank)), item.record)
+    PAIRS: tl.constexpr = job.tiling.block_m // bank.down_copies
+    for first in range(0, PAIRS, reorder.step(PAIRS, bank.width)):
+        pairs = reorder.pick(task.pairs, task.live, task.row * PAIRS + first, reorder.step(PAIRS, bank.width))
+        reorder.copy(
+            _down_input(job, bank, pairs, SHARED),
+            pairs >= 0,
+            low_rows(job, bank, pairs, SHARED),
+            bank.down,
+            Block(task.expert, 0, 0, 0, bank.width),
+        )
 
 
 @triton.jit

@@ -25,30 +25,39 @@ def multiply(
     part: tl.tensor = 0,
     PARTS: tl.constexpr = 1,
     start: tl.tensor = None,
+    low: tl.tensor = None,
 ) -> tl.tuple:
     """Two fp32 products [tokens, block.n], over one of PARTS equal parts of the inner dimension.
 
     `x` is the tokens' row pointers, their column stride and, if they have 8 bits, their scales' pointers.
     A matrix that comes with a map is loaded by TMA. With no second matrix, the second product is zero.
     The product with a `Transposed` can be added to the sums in `start`.
+    A reordered matrix may have a copy of x in the pairs' rows of scratch, `low`.
     """
     if first is None:  # its adapter stands alone
         return tl.zeros((live.shape[0], block.n), tl.float32), tl.zeros((live.shape[0], block.n), tl.float32)
     elif second is not None and (_has_own_order(first) or _has_own_order(second)):  # each gathers x its way
-        one, _ = _loop(x, live, tile, part, PARTS, block, first, first_tma, block, None, None)
-        two, _ = _loop(x, live, tile, part, PARTS, block, second, second_tma, block, None, None)
+        one, _ = _loop(
+            _input(x, low, first), live, tile, part, PARTS, block, first, first_tma, block, None, None
+        )
+        two, _ = _loop(
+            _input(x, low, second), live, tile, part, PARTS, block, second, second_tma, block, None, None
+        )
         return one, two
     elif first.as_halves:
         N: tl.constexpr = block.n // 2
-        low, high = _loop(
-            x, live, tile, part, PARTS,
+        left, right = _loop(
+            _input(x, low, first), live, tile, part, PARTS,
             Block(block.expert, block.row, N, block.rows, block.inner), first, first_tma,
             Block(block.expert, block.row + N, N, block.rows, block.inner), first, first_tma,
         )  # fmt: skip
-        whole = tl.join(low, high).permute(0, 2, 1).reshape(live.shape[0], block.n)
+        whole = tl.join(left, right).permute(0, 2, 1).reshape(live.shape[0], block.n)
         return whole, tl.zeros_like(whole)
     else:
-        return _loop(x, live, tile, part, PARTS, block, first, first_tma, block, second, second_tma, start)
+        return _loop(
+            _input(x, low, first), live, tile, part, PARTS,
+            block, first, first_tma, block, second, second_tma, start,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -63,6 +72,11 @@ def multiply_step(
     sums = tl.zeros((block.n, x.shape[0]) if SWAP else (x.shape[0], block.n), tl.float32)
     sums = _accumulate(matrix, sums, x, weights, decode.sum_scales(matrix, block, k, K, gains), SWAP)
     return _finish(matrix, sums, factors, SWAP, x.dtype)
+
+
+@triton.jit
+def _input(x: tl.tuple, low: tl.tensor, matrix: Packed) -> tl.tuple:
+    return (low + matrix.copy, 1) if matrix.code != 0 and matrix.copy >= 0 else x
 
 
 @triton.jit
@@ -135,7 +149,7 @@ def _loop(
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
-        if first.code != 0 and first.order.kind != 0:
+        if first.code != 0 and first.order.kind != 0 and first.copy < 0:
             inner = load_order(first.order, block, inner, RAGGED)
         tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0.0)
         if EIGHT:

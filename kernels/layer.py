@@ -8,19 +8,11 @@ A program takes part in each phase that it holds a ticket of, and walks past the
 import triton
 import triton.language as tl
 
-from . import assign, capacity, combine, direct, logits, norm, prefetch, route, schedule, sync
+from . import assign, capacity, combine, direct, logits, norm, phases, prefetch, route, schedule, sync
 from .bundles import Chunk, Descriptors, Inputs, Job, Layer, Outputs, Routes, Scratch, Tiling
 from .portable import condition
 from .quant import w8a8
 from .sync import drain
-
-PHASES = (
-    "norm", "logits", "select", "assign", "gate/up", "down", "combine", "shared gate/up", "shared down",
-    "quantize", "shrink", "gate/up and down",
-)  # fmt: skip
-NORM, LOGITS, SELECT, ASSIGN, GATE_UP, DOWN, COMBINE, SHARED_GATE_UP, SHARED_DOWN, QUANTIZE, SHRINK, CHAIN = (
-    map(tl.constexpr, range(len(PHASES)))
-)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunk_tokens", "private"])
@@ -83,7 +75,7 @@ def _few_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
         job.outputs.logits is None and job.outputs.ids is None and job.outputs.weights is None
     )
     if REPORTS or job.layer.masked:
-        cursor = drain(job, chunk, cursor, SELECT, 1, assign.record_few, (ids, weights))
+        cursor = drain(job, chunk, cursor, phases.SELECT, 1, assign.record_few, (ids, weights))
     if job.layer.routed.width:
         local = tl.ravel(assign.admit_few(job, chunk, route.localize(job, ids)))
         tiles, places = assign.place_few(job, local)
@@ -97,13 +89,13 @@ def _many_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     """Also returns the counter and the count that mark the chunk's end."""
     cursor, scored = _score(job, chunk, cursor)
     if job.layer.scale_group:
-        cursor = drain(job, chunk, cursor, QUANTIZE, w8a8.items(job, chunk), w8a8.quantize_input, ())
+        cursor = drain(job, chunk, cursor, phases.QUANTIZE, w8a8.items(job, chunk), w8a8.quantize_input, ())
     spans = assign.spans(job, chunk)
-    cursor = drain(job, chunk, cursor, SELECT, spans, assign.select, (scored,))
+    cursor = drain(job, chunk, cursor, phases.SELECT, spans, assign.select, (scored,))
     if not job.layer.routed.width:
         return cursor, chunk.counters + sync.SELECTED, spans
     else:
-        cursor = drain(job, chunk, cursor, ASSIGN, spans, assign.assign, ())
+        cursor = drain(job, chunk, cursor, phases.ASSIGN, spans, assign.assign, ())
         if job.layer.scale_group:
             sync.wait(chunk.counters + sync.QUANTIZED, w8a8.items(job, chunk))
         cursor = _shared_gate_up(job, chunk, cursor)
@@ -117,15 +109,17 @@ def _many_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
 @triton.jit
 def _score(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     if job.layer.norm.weight is not None:
-        cursor = drain(job, chunk, cursor, NORM, norm.items(job, chunk), norm.normalize, ())
+        cursor = drain(job, chunk, cursor, phases.NORM, norm.items(job, chunk), norm.normalize, ())
         sync.wait(chunk.counters + sync.NORMED, norm.items(job, chunk))
     scored = logits.items(job, chunk)
     if job.tiling.fma_n:
-        cursor = drain(job, chunk, cursor, LOGITS, scored, logits.post, (), prepare=logits.start)
+        cursor = drain(job, chunk, cursor, phases.LOGITS, scored, logits.post, (), prepare=logits.start)
     elif job.layer.router.matrix is not None:
-        cursor = drain(job, chunk, cursor, LOGITS, scored, logits.score, ())
+        cursor = drain(job, chunk, cursor, phases.LOGITS, scored, logits.score, ())
     if job.layer.shared_router is not None:
-        cursor = drain(job, chunk, cursor, LOGITS, logits.shared_items(job, chunk), logits.score_shared, ())
+        cursor = drain(
+            job, chunk, cursor, phases.LOGITS, logits.shared_items(job, chunk), logits.score_shared, ()
+        )
     return cursor, scored
 
 
@@ -133,31 +127,36 @@ def _score(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
 def _shared_gate_up(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     """The shared expert needs no routes, so it keeps the memory busy while they are found."""
     if job.layer.shared.width:
-        cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.shared, None, False)
-        cursor = schedule.gate_up(job, chunk, cursor, SHARED_GATE_UP, job.layer.shared, None)
+        cursor = schedule.prepare(job, chunk, cursor, job.layer.shared, None, False)
+        cursor = schedule.gate_up(job, chunk, cursor, phases.SHARED_GATE_UP, job.layer.shared, None)
     return cursor
 
 
 @triton.jit
 def _experts(job: Job, chunk: Chunk, cursor: tl.tuple, routes: Routes) -> tl.tuple:
-    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, False)
+    cursor = schedule.prepare(job, chunk, cursor, job.layer.routed, routes, False)
     first = cursor[1]
     cursor = schedule.gate_up(
-        job, chunk, cursor, CHAIN if job.layer.routed.chained else GATE_UP, job.layer.routed, routes
+        job,
+        chunk,
+        cursor,
+        phases.CHAIN if job.layer.routed.chained else phases.GATE_UP,
+        job.layer.routed,
+        routes,
     )
     chains = cursor[1] - first if job.layer.routed.chained else 0
-    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.shared, None, True)
-    cursor = schedule.shrink(job, chunk, cursor, SHRINK, job.layer.routed, routes, True)
+    cursor = schedule.prepare(job, chunk, cursor, job.layer.shared, None, True)
+    cursor = schedule.prepare(job, chunk, cursor, job.layer.routed, routes, True)
     first_down = cursor[1]
     if job.layer.shared.width:
-        cursor = schedule.down(job, chunk, cursor, SHARED_DOWN, job.layer.shared, None)
+        cursor = schedule.down(job, chunk, cursor, phases.SHARED_DOWN, job.layer.shared, None)
     if job.tiling.direct_n:
         shared = cursor[1] - first_down
         return drain(
             job,
             chunk,
             cursor,
-            DOWN,
+            phases.DOWN,
             direct.items(job),
             direct.project,
             (job.layer.routed, routes, shared),
@@ -165,13 +164,13 @@ def _experts(job: Job, chunk: Chunk, cursor: tl.tuple, routes: Routes) -> tl.tup
         )
     else:
         if not job.layer.routed.chained:
-            cursor = schedule.down(job, chunk, cursor, DOWN, job.layer.routed, routes)
+            cursor = schedule.down(job, chunk, cursor, phases.DOWN, job.layer.routed, routes)
         downs = chains + cursor[1] - first_down
         return drain(
             job,
             chunk,
             cursor,
-            COMBINE,
+            phases.COMBINE,
             combine.items(job, chunk),
             combine.add_up,
             (downs,),

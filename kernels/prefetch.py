@@ -46,10 +46,18 @@ def favourites(job: Job, ranked: tl.tensor, RANKS: tl.constexpr) -> None:
     if job.tiling.prefetch and job.tiling.few_tokens and KNOWN:
         ROWS: tl.constexpr = job.layer.routed.width
         LIMIT: tl.constexpr = EARLY // (2 * job.tiling.few_tokens)
-        BYTES: tl.constexpr = ROWS // line_rows(job.layer.routed.up.ptr.dtype) * job.layer.routed.up.line_bytes
+        BYTES: tl.constexpr = (
+            ROWS // line_rows(job.layer.routed.up.ptr.dtype) * job.layer.routed.up.line_bytes
+        )
         if RANKS == max(1, min(LIMIT // max(BYTES, 1), job.layer.router.top_k)):
             _share(job, job.layer.routed.gate, ranked, ROWS, LIMIT)
-            _share(job, job.layer.routed.up, ranked, ROWS + job.layer.routed.gate_to_up, 2 * LIMIT if job.layer.routed.gate is None else LIMIT)
+            _share(
+                job,
+                job.layer.routed.up,
+                ranked,
+                ROWS + job.layer.routed.gate_to_up,
+                2 * LIMIT if job.layer.routed.gate is None else LIMIT,
+            )
 
 
 @triton.jit

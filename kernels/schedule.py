@@ -6,16 +6,16 @@ An item takes one block of rows. A bank that comes with no routes is the shared 
 import triton
 import triton.language as tl
 
-from . import assign, chain, experts, prefetch, sync
+from . import assign, chain, experts, phases, prefetch, sync
 from .bundles import Bank, Chunk, Item, Job, Routes
-from .experts import Task, activated, progress
+from .experts import Task, progress
 
 
 @triton.jit
 def gate_up(
     job: Job, chunk: Chunk, cursor: tl.tuple, phase: tl.constexpr, bank: Bank, routes: Routes
 ) -> tl.tuple:
-    items = assign.tile_count(job, chunk, routes) * (activated(job, bank) - bank.up_shrinks)
+    items = assign.tile_count(job, chunk, routes) * triton.cdiv(bank.width, job.tiling.gate_up.n)
     return sync.drain(
         job, chunk, cursor, phase, items, _gate_up_item, (bank, routes), job.tiling.draw_ahead, bank.chained
     )
@@ -32,21 +32,38 @@ def down(
 
 
 @triton.jit
-def shrink(
+def prepare(
     job: Job,
     chunk: Chunk,
     cursor: tl.tuple,
-    phase: tl.constexpr,
     bank: Bank,
     routes: Routes,
     DOWN: tl.constexpr,
 ) -> tl.tuple:
-    """The products with the adapters' A, of gate and up or of down."""
-    BLOCKS: tl.constexpr = bank.down_shrinks if DOWN else bank.up_shrinks
-    if BLOCKS:
-        items = assign.tile_count(job, chunk, routes) * BLOCKS
+    """What gate and up, or down, need of their input: products with the adapters' A, and reordered copies."""
+    SHRINKS: tl.constexpr = bank.down_shrinks if DOWN else bank.up_shrinks
+    COPIES: tl.constexpr = bank.down_copies if DOWN else bank.up_copies
+    if SHRINKS:
+        items = assign.tile_count(job, chunk, routes) * SHRINKS
         cursor = sync.drain(
-            job, chunk, cursor, phase, items, _shrink_down_item if DOWN else _shrink_up_item, (bank, routes)
+            job,
+            chunk,
+            cursor,
+            phases.SHRINK,
+            items,
+            _shrink_down_item if DOWN else _shrink_up_item,
+            (bank, routes),
+        )
+    if COPIES:
+        items = assign.tile_count(job, chunk, routes) * COPIES
+        cursor = sync.drain(
+            job,
+            chunk,
+            cursor,
+            phases.REORDER,
+            items,
+            _reorder_down_item if DOWN else _reorder_up_item,
+            (bank, routes),
         )
     return cursor
 
@@ -104,6 +121,20 @@ def _shrink_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Rout
 def _shrink_down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
     tile, row = item.index // bank.down_shrinks, item.index % bank.down_shrinks * bank.down_adapter.tile.n
     run_tile(job, chunk, item, bank, routes, tile, row, experts.shrink_down_tile)
+    return progress(job, chunk, routes, tile, 0)[0]
+
+
+@triton.jit
+def _reorder_up_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = item.index // bank.up_copies, item.index % bank.up_copies
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.reorder_up_tile)
+    return progress(job, chunk, routes, tile, 0)[0]
+
+
+@triton.jit
+def _reorder_down_item(job: Job, chunk: Chunk, item: Item, bank: Bank, routes: Routes) -> tl.tensor:
+    tile, row = item.index // bank.down_copies, item.index % bank.down_copies
+    run_tile(job, chunk, item, bank, routes, tile, row, experts.reorder_down_tile)
     return progress(job, chunk, routes, tile, 0)[0]
 
 

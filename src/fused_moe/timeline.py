@@ -40,7 +40,7 @@ class Timeline:
     def spans(self) -> list[Span]:
         """Every work item, by launch and then in the order in which programs took them."""
         require(self._traces, "the timeline is empty: no call went through the Triton kernel")
-        from fused_moe.kernels import layer, sync
+        from fused_moe.kernels import phases, sync
 
         columns = [column.value for column in (sync.PROGRAM, sync.PHASE, sync.DRAWN, sync.READY, sync.DONE)]
         spans = []
@@ -51,7 +51,7 @@ class Timeline:
             rows = rows[rows[:, 4] > 0]  # tickets past the last item are never done
             times = (rows[:, 2:] - rows[:, 2].min()).double() / 1000
             for ticket, (row, moments) in enumerate(zip(rows.tolist(), times.tolist(), strict=True)):
-                spans.append(Span(launch, ticket, row[0], layer.PHASES[row[1]], *moments))
+                spans.append(Span(launch, ticket, row[0], phases.NAMES[row[1]], *moments))
         return spans
 
     def summary(self) -> str:

@@ -12,7 +12,7 @@ import fused_moe
 from fused_moe.config.config import Config, Tile, bucket, direct_columns
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import registry
-from tests.support import adapted, cases, oracle
+from tests.support import adapted, cases, oracle, schemes
 from tests.support.races import KERNELS, Fault, Race
 
 pytestmark = pytest.mark.interpreter
@@ -45,6 +45,7 @@ SCENARIOS = {
     "direct, adapters": (DIRECT, 4, None, False, None),
     "chunks, adapters": (replace(cases.MANY, ahead=True), 20, 10, True, None),
     "two programs, adapters": (replace(cases.MANY, programs=2), 20, 10, False, None),
+    "chunks, reordered": (replace(cases.MANY, rows=32, tail=16), 20, 10, False, None),
     "few, reduced": (cases.FEW, 2, None, False, None),
     "chunks, reduced": (cases.MANY, 20, 10, True, None),
 }
@@ -68,6 +69,10 @@ def problem(name):
         layer, call["adapters"] = adapted.with_factors(layer, 19, 2), torch.arange(tokens) * 3 // tokens
     if name.endswith("reduced"):
         layer = fused_moe.reduce_rank(layer, 8)[0]
+    if name.endswith("reordered"):
+        matrices = [schemes.random("exl2", *matrix.shape) for matrix in parameters[1:]]
+        parameters[1:] = [matrix.dequantize() for matrix in matrices]
+        layer = fused_moe.MoE(parameters[0], *matrices, K)
     if layer.spec.ranks:
         return functools.partial(layer, x, **call), adapted.expected(layer, x, options, **call)
     if config.eight_bit:  # the same launch by one program stands for the oracle
@@ -201,6 +206,7 @@ def pieces():
         "few, reduced",
         "one token, fma",
         "chunks, chained",
+        "chunks, reordered",
     ):
         race = Race(0)
         run(name, race)

@@ -3,6 +3,7 @@
 import math
 
 from fused_moe.config.config import Config, Tile, power_of_two, shared_bytes, step
+from fused_moe.config.operands import copied, eight_bit_banks
 from fused_moe.core.roles import PARAMETERS
 from fused_moe.core.spec import Spec
 
@@ -65,14 +66,24 @@ def waits_first(spec: Spec, config: Config, name: str) -> bool:
     return name.endswith("down") and (short or name in spec.reduced)
 
 
-def low_columns(spec: Spec, config: Config, prefix: str, eight_bit: bool) -> tuple[dict[str, int], int]:
-    """Where each matrix's product with A starts in a bank's row of scratch, and the length of that row."""
-    ranks, starts = dict(spec.ranks), {}
-    end = getattr(spec.shape, prefix + "width") if eight_bit and prefix + "down" in ranks else 0
+def low_columns(spec: Spec, config: Config, prefix: str) -> tuple[dict[str, int], int]:
+    """Where each part starts in a bank's row of scratch, and the length of that row.
+
+    A matrix's name stands for its product with A, and "NAME copy" for its reordered input.
+    """
+    ranks, starts, width = dict(spec.ranks), {}, getattr(spec.shape, prefix + "width")
+    # First comes a 16-bit intermediate, if down's A needs one.
+    end = width if prefix in eight_bit_banks(spec, config) and prefix + "down" in ranks else 0
     for name in (prefix + "gate", prefix + "up", prefix + "down"):
         if name in ranks:
             starts[name] = _aligned(end)
             end = starts[name] + ranks[name] * parts(spec, config, name)
+        if name in copied(spec, config):
+            starts[f"{name} copy"] = _aligned(end)
+            if name.endswith("up") and spec.formats[name].order == "shared":
+                starts[f"{name} copy"] = starts[f"{prefix}gate copy"]
+            else:
+                end = _aligned(end) + spec.formats[name].k
     return starts, _aligned(end)
 
 

@@ -1,14 +1,13 @@
 """How the kernel reads a call's expert matrices under a config: their K steps, types and views."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_moe.config.config import SCALE_GROUP, Config, Step, intermediate_group, step
-from fused_moe.core.roles import BANKS, PARAMETERS, ROUTED
+from fused_moe.core.roles import BANKS, PARAMETERS
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
 from fused_moe.formats.packed import Format
@@ -62,6 +61,16 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     if config.chained:
         found["down"] = Step(config.gate_up.n, 1, scales_sums=config.rows <= 32)
     return found
+
+
+def copied(spec: Spec, config: Config) -> set[str]:
+    """The reordered matrices whose input is copied in their order. Sliced tiles gather it in their K loop."""
+    return set() if config.sliced else {name for name, format in spec.formats.items() if format.order}
+
+
+def copies(spec: Spec, config: Config, *names: str) -> int:
+    """The items of each tile that make the copies for these matrices."""
+    return math.ceil(config.rows / 16) if copied(spec, config).intersection(names) else 0
 
 
 def run(format: Format, step: Step) -> int:

@@ -31,7 +31,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(spec: Spec, tensors: Tensors, tokens: int, card: Card, forced: Config | None = None) -> Resolved:
-    """A plan calls `choose` and `adapt` itself. It serves layers at many addresses, on which `woven` depends."""
+    """A plan stops after `adapt`. It serves layers at many addresses, on which `woven` depends."""
     chosen, origin = choose(card, spec.shape, tokens, spec.options.batch_invariant, spec.routed, forced)
     config, reasons = adapt(spec, tensors, tokens, card, chosen)
     if config.woven and not operands.interleave(spec, operands.parameters(spec, tensors), config):
@@ -60,7 +60,9 @@ def choose(
     return pin(config, card, shape) if invariant else config, origin
 
 
-def adapt(spec: Spec, tensors: Tensors, tokens: int, card: Card, config: Config) -> tuple[Config, dict[str, str]]:
+def adapt(
+    spec: Spec, tensors: Tensors, tokens: int, card: Card, config: Config
+) -> tuple[Config, dict[str, str]]:
     """`config` without what these tensors cannot use, and the reason for each change."""
     held, eight_bit = operands.parameters(spec, tensors), operands.eight_bit_banks(spec, config)
     reasons: dict[str, str] = {}
@@ -83,7 +85,9 @@ def adapt(spec: Spec, tensors: Tensors, tokens: int, card: Card, config: Config)
     if why := _why_unchained(spec):
         change("chained", False, why)
     if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
-        change("down", replace(config.down, n=config.down.n // 2), "a chained item also loads the adapter's B")
+        change(
+            "down", replace(config.down, n=config.down.n // 2), "a chained item also loads the adapter's B"
+        )
     if config.few and config.programs == 1 and "up" in dict(spec.ranks) and not config.chained:
         roomier = fit(replace(config, programs=2), card, spec.shape)
         for name in ("programs", "gate_up", "down", "router"):

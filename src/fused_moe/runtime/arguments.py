@@ -81,7 +81,10 @@ class _Weights:
             return None
         plain = _matrix(self.held[name], PARAMETERS[name], self.steps.get(name, _NO_STEP))
         whole = matrix_of(self.spec.options, self.tensors, name)
-        return _packed(plain, whole, self.steps[name]) if isinstance(whole, Packed) else plain
+        if not isinstance(whole, Packed):
+            return plain
+        starts, _ = lora.low_columns(self.spec, self.config, "shared_" * name.startswith("shared_"))
+        return _packed(plain, whole, self.steps[name], starts.get(f"{name} copy", -1))
 
     def adapter(self, name: str) -> Any:
         spec, tensors, config = self.spec, self.tensors, self.config
@@ -102,7 +105,7 @@ class _Weights:
             slots=len(scales),
             rank=b.shape[-1],
             parts=lora.parts(spec, config, name),
-            column=lora.low_columns(spec, config, bank, bank in self.eight_bit)[0].get(name, 0),
+            column=lora.low_columns(spec, config, bank)[0].get(name, 0),
             decoded=bank not in self.eight_bit and not spec.formats.keys().isdisjoint(product),
             alone=name in spec.reduced,
             waits_first=lora.waits_first(spec, config, name),
@@ -124,7 +127,9 @@ class _Weights:
             slices=1 if prefix else slices(config, spec.shape),
             up_shrinks=lora.shrinks(spec, config, prefix + "up"),
             down_shrinks=lora.shrinks(spec, config, prefix + "down"),
-            low_columns=lora.low_columns(spec, config, prefix, prefix in self.eight_bit)[1],
+            up_copies=operands.copies(spec, config, prefix + "gate", prefix + "up"),
+            down_copies=operands.copies(spec, config, prefix + "down"),
+            low_columns=lora.low_columns(spec, config, prefix)[1],
         )
 
     def descriptor(self, name: str) -> Any:
@@ -248,7 +253,7 @@ def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
     return fill(bundles.Matrix, step, ptr=tensor, **strides, line_bytes=line, step=step.columns, code=0)
 
 
-def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed:
+def _packed(codes: bundles.Matrix, packed: Packed, step: Step, copy: int = -1) -> bundles.Packed:
     format, table = packed.format, tables.encode(packed.format.table)
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
@@ -258,6 +263,7 @@ def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed
         code=_kind("uint" if table and tables.spacing(table) else format.code),  # small integers are quicker
         table=table,
         code_bits=format.code_bits,
+        copy=copy,
         shared_order=format.order == "shared",
         **{name: _plane(packed, name) for name in PLANES[1:]},
         zero=format.zero,

@@ -8,7 +8,7 @@ import torch
 from fused_moe.checks import require
 from fused_moe.config import lora
 from fused_moe.config.config import SCALE_GROUP, Config, bucket, intermediate_group, power_of_two, slices
-from fused_moe.config.operands import eight_bit_banks
+from fused_moe.config.operands import copied, eight_bit_banks
 from fused_moe.core.spec import Spec
 from fused_moe.kernels.sync import COUNTERS
 
@@ -42,6 +42,7 @@ def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None =
     elements = (
         shape.top_k * (shape.width + slices(config, shape) * shape.hidden) + shape.shared_width + shape.hidden
     )
+    elements += shape.top_k * sum(spec.formats[name].k for name in copied(spec, config))
     limit = chunk_limit or min(_CHUNK_TOKENS, max(1, _CHUNK_BYTES // max(1, elements * spec.dtype.itemsize)))
     chunks = 1 if config.few else math.ceil(tokens / limit)
     chunk = math.ceil(tokens / chunks)
@@ -83,7 +84,7 @@ def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None =
         "shared_intermediate_scales": scales("shared_", chunk, shape.shared_width),
     }
     for prefix, rows in (("", pairs), ("shared_", chunk)):
-        columns = lora.low_columns(spec, config, prefix, prefix in codes)[1]
+        columns = lora.low_columns(spec, config, prefix)[1]
         wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():
