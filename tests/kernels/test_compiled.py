@@ -70,7 +70,8 @@ def test_default_h100_configs(audit, shape, tokens):
     if tokens >= 8192 or config.tma:
         assert count(report, "UTMALDG") > 0
     if config.rows >= 64:
-        assert report["async dots"] >= (4 if config.tail else 2)
+        # A chained item may wait for each block of down, to store it.
+        assert report["async dots"] >= (2 if config.tail else 1) * (1 if config.chained else 2)
     assert not serialised(report)
     if shape.experts >= 32:  # each round of top-k stays within a warp
         rounds = [place for place, line in enumerate(report["code"]) if "REDUX.MAX UR" in line]
