@@ -338,6 +338,7 @@ class _Bank:
             b_slot=b.stride(-3) * (len(scales) > 1),
             slots=len(scales),
             rank=rank,
+            parts=1,
             column=0,
             decoded=False,
             alone=False,
