@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_moe.checkpoints.layouts import is_per_expert
 from fused_moe.checkpoints.subset import Subset, Wanted
-from fused_moe.checks import require
+from fused_moe.checks import blaming, require
 from fused_moe.core import pairing
 from fused_moe.core.options import Activation, Options
 from fused_moe.core.origin import Origin
@@ -48,7 +48,7 @@ class LayerData(NamedTuple):
     outside: Outside | None = None
 
 
-class Entry(NamedTuple):
+class Unread(NamedTuple):
     """One of a layer's tensors in a file, found and checked but not yet read."""
 
     stored_name: str
@@ -87,7 +87,7 @@ def find_layer(source: str, names: Collection[str], marks: Sequence[str], layer:
 
 
 def require_names(source: str, needed: Collection[str], held: Collection[str]) -> None:
-    """The block must hold just the needed tensors. To ignore another would change the result."""
+    """The block must hold just the needed tensors, since ignoring another would change the result."""
     for wrong, message in (
         ([name for name in needed if name not in held], "lacks {}, which its config calls for"),
         ([name for name in held if name not in needed], "holds {}, which its config has no place for"),
@@ -96,7 +96,7 @@ def require_names(source: str, needed: Collection[str], held: Collection[str]) -
         require(not wrong, f"{source} {message.format(some)}")
 
 
-def assemble(entries: Mapping[str, Entry], subset: Subset, device: torch.device) -> dict[str, Any]:
+def assemble(entries: Mapping[str, Unread], subset: Subset, device: torch.device) -> dict[str, Any]:
     """Copy the kept experts into new tensors, one at a time, so that memory peaks little above their size."""
     paired = all(name in entries and not entries[name].quantized for name in pairing.NAMES)
     tensors: dict[str, Any] = {}
@@ -104,10 +104,8 @@ def assemble(entries: Mapping[str, Entry], subset: Subset, device: torch.device)
         kept = subset if is_per_expert(name) else Subset(1, [0])
         pieces, count = entry.read(kept.places, device), len(kept.places)
         if entry.quantized:
-            try:
+            with blaming(f"cannot load {entry.stored_name}"):
                 tensors[name] = stack(pieces, count, device, kept.sharing(entry.sharing))
-            except ValueError as error:
-                raise ValueError(f"cannot load {entry.stored_name}: {error}") from None
             continue
         for place, piece in enumerate(pieces):
             size, dtype = (count, *piece.shape), entry.dtype or piece.dtype

@@ -11,10 +11,12 @@ from fused_moe.core.views import split
 
 
 def is_per_expert(role: str) -> bool:
+    """Whether its first axis is that of the routed experts."""
     return role_of(role).per_expert
 
 
 def is_shared(role: str) -> bool:
+    """Whether it is the shared expert's."""
     return role_of(role).bank is SHARED
 
 
@@ -24,6 +26,7 @@ def is_matrix(role: str) -> bool:
 
 
 def stored_names(template: str, experts: int) -> list[str]:
+    """One name, or one for each expert if the template has "{}"."""
     return [template.format(expert) for expert in range(experts)] if "{}" in template else [template]
 
 
@@ -44,6 +47,7 @@ class Layout:
 
     @property
     def gated(self) -> bool:
+        """Whether the experts have a gate."""
         return any(ROUTED.gate in halves_of(role) for role in self.names)
 
     def but(self, prefix: str | None = None, **names: str) -> "Layout":

@@ -15,19 +15,21 @@ import torch
 from torch import Tensor
 
 from fused_moe.checkpoints import saved
-from fused_moe.checkpoints.families import Family, identify
+from fused_moe.checkpoints.families import identify
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layer import LAYER, Request, find_layer, moe_layers
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checkpoints.safetensors import loading
 from fused_moe.checkpoints.safetensors.compressed import Compression
-from fused_moe.checkpoints.safetensors.encodings import decode
+from fused_moe.checkpoints.safetensors.encodings import decode, first_fit
 from fused_moe.checkpoints.safetensors.parts import Parts, find_parts
 from fused_moe.checkpoints.safetensors.reader import Reader
-from fused_moe.checkpoints.safetensors.schemes import read_schemes
+from fused_moe.checkpoints.safetensors.schemes import Scheme, read_schemes
 from fused_moe.checkpoints.sources import Checkpoint
 from fused_moe.checks import require
 from fused_moe.core.roles import ROLES
 from fused_moe.formats.packed import Format, Packed, stack
+from fused_moe.formats.plain import Quantized
 
 OWN = "fused_moe"  # the key in `quantization_config`, and the step in the tensors' names
 _VERSION = 1
@@ -41,6 +43,7 @@ class Experts(NamedTuple):
 
     @property
     def formats(self) -> dict[str, Format]:
+        """Of those that are packed."""
         return {name: each.format for name, each in self.tensors.items() if isinstance(each, Packed)}
 
 
@@ -76,6 +79,7 @@ class ModelFiles:
 
     @property
     def reader(self) -> Reader:
+        """Of all its tensors. The first use fetches the weights."""
         if self._reader is None:
             files = loading.files_by_tensor(self.checkpoint)
             self._reader = Reader({name: self.checkpoint.path(file) for name, file in files.items()})
@@ -86,6 +90,7 @@ class ModelFiles:
         return prefixes(self.checkpoint.name, self.family, self.reader.shapes)
 
     def experts(self, layer: int, device: torch.device, dtype: torch.dtype | None) -> Experts:
+        """Read those of one layer."""
         if self._own is None:
             data = loading.read(self.checkpoint, Request(layer, device, dtype, False, None))
             return Experts(routed(data.tensors), data.options.quantize_activations)
@@ -129,13 +134,12 @@ class ModelFiles:
         return {name: each for name, each in found.items() if self.reader.dtypes[name] not in codes} | decoded
 
     def _dequantized(self, names: Mapping[str, str], n: int, k: int) -> Tensor:
-        errors = []
-        for scheme in reversed(self._schemes):  # the routed experts' own is the least likely
-            try:
-                return decode(Parts(self.reader, names, n, k, torch.device("cpu")), scheme).dequantize()
-            except ValueError as error:
-                errors.append(error)
-        raise errors[0]
+        def read(scheme: Scheme) -> Quantized:
+            return decode(Parts(self.reader, names, n, k, torch.device("cpu")), scheme)
+
+        return first_fit(reversed(self._schemes), read)[
+            1
+        ].dequantize()  # the experts' own is the least likely
 
 
 class _Within:
@@ -167,6 +171,7 @@ class ExpertWriter:
             self._compression = Compression.of({each.format for each in matrices}, eight_bit.pop())
 
     def tensors(self, layer: int, prefix: str, experts: Experts) -> Iterator[tuple[str, Tensor]]:
+        """One layer's, under their names in the checkpoint."""
         if self._compression is not None:
             yield from self._compression.tensors(self._family, prefix, experts.tensors)
             return

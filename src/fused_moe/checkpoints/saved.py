@@ -21,12 +21,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.checkpoints.layer import Entry, LayerData, Request, assemble
+from fused_moe.checkpoints.layer import LayerData, Request, Unread, assemble
 from fused_moe.checkpoints.layouts import Layout
 from fused_moe.checkpoints.safetensors.reader import Reader, open_file
 from fused_moe.checkpoints.settings import Count, Settings
 from fused_moe.checkpoints.subset import choose
-from fused_moe.checks import require, require_choice
+from fused_moe.checks import blaming, require, require_choice
 from fused_moe.core.call import example_call, flatten
 from fused_moe.core.files import Kind, Source, replacing, require_writable
 from fused_moe.core.options import Options
@@ -64,6 +64,7 @@ class StoredMatrix(msgspec.Struct, omit_defaults=True):
 
     @property
     def version(self) -> str:
+        """The lowest that can hold it."""
         return "3" if BITS[self.code] < 4 or self.table or self.widths or self.ordered else "2"
 
     def tensors(self, name: str) -> dict[str, int]:
@@ -170,7 +171,7 @@ def read(path: Path, request: Request) -> LayerData:
     for name in layout.names:
         if described := quantized.get(name):
             pieces = partial(read_pieces, reader, name, described)
-            entries[name] = Entry(name, pieces, quantized=True, sharing=described.sharing)
+            entries[name] = Unread(name, pieces, quantized=True, sharing=described.sharing)
         else:
             entries |= reader.entries(layout, name, stored, spec.dtype, dtype)
     return LayerData(options, assemble(entries, subset, request.device), dtype, origin)
@@ -192,15 +193,15 @@ def _outline(name: str, matrix: StoredMatrix, tensors: dict[str, Tensor]) -> Pac
             list(part.shape[:-2]) == expected, f"{key} must start with {expected}; got {list(part.shape)}"
         )
         parts[key] = part.new_empty(lead + part.shape[-2:])
-    try:
+    with blaming(name):
         return blank(format_of(matrix.decode(name, parts, widths)), lead)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
 
 
 def read_pieces(
     reader: Reader, name: str, matrix: StoredMatrix, experts: Sequence[int], device: torch.device
 ) -> Iterator[Quantized]:
+    """These experts' matrices, one at a time."""
+
     def part(key: str, index: int) -> Tensor:
         stacked = len(shape := reader.shapes[key]) > 2
         return (reader.piece(key, index, shape[0])[0] if stacked else reader.piece(key)).to(device, copy=True)

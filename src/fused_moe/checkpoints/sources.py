@@ -24,15 +24,18 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name!r} is no file, folder or hub id")
 
     def config(self) -> Settings:
+        """config.json, or the file that was named."""
         return read_settings(self._folder if self._folder.is_file() else self.path(CONFIG))
 
     def optional(self, file: str) -> Path | None:
+        """As `path`, or None."""
         try:
             return self.path(file)
         except FileNotFoundError:
             return None
 
     def path(self, file: str) -> Path:
+        """Of one of its files, which is downloaded if need be."""
         if file not in self._paths:
             self._paths[file] = self._find(file) if self.is_local else self._download(file)
         return self._paths[file]

@@ -16,6 +16,8 @@ Wanted = Sequence[int] | Callable[[int], Sequence[int]] | None
 
 @dataclass(frozen=True)
 class Subset:
+    """The experts to keep, out of `stored`."""
+
     stored: int
     places: Sequence[int]  # of the kept experts among the stored ones
     expert_map: list[int] | None = None  # None if nothing was chosen, so that all stay as they are
@@ -45,6 +47,7 @@ class Subset:
         return Packed(new, planes)
 
     def map_on(self, device: torch.device) -> dict[str, Tensor]:
+        """The layer's `expert_map` by name, if it needs one."""
         if self.expert_map is None:
             return {}
         return {"expert_map": torch.tensor(self.expert_map, dtype=torch.int32, device=device)}
@@ -58,10 +61,10 @@ def choose(wanted: Wanted, stored: int, expert_map: Tensor | None = None) -> Sub
     ids = wanted(len(places)) if callable(wanted) else wanted
     named = isinstance(ids, Sequence) and all(type(each) is int and 0 <= each < len(places) for each in ids)
     require(named, f"experts must list integers from 0 to {len(places) - 1}; got {ids!r}")
-    slots = {expert: slot for slot, expert in enumerate(ids)}
-    require(len(slots) == len(ids), f"experts may name each expert once; got {list(ids)}")
+    kept_at = {expert: place for place, expert in enumerate(ids)}
+    require(len(kept_at) == len(ids), f"experts may name each expert once; got {list(ids)}")
     absent = [expert for expert in ids if not 0 <= places[expert] < stored]
     require(not absent, f"the layer's expert_map says that it does not hold the experts {absent}")
     # A layer cannot be empty, so a subset of none keeps one expert that nothing maps to.
     kept = [places[expert] for expert in ids] or [0]
-    return Subset(stored, kept, [slots.get(expert, -1) for expert in range(len(places))])
+    return Subset(stored, kept, [kept_at.get(expert, -1) for expert in range(len(places))])

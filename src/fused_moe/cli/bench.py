@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import datetime
 import importlib.metadata
-import importlib.util
 import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,14 +20,13 @@ from fused_moe.bench.routes import routing_from
 from fused_moe.bench.workload import require_room
 from fused_moe.checks import require, require_choice
 from fused_moe.cli.arguments import add_shape_arguments, shapes_from
-from fused_moe.core.files import CHART, local_path, require_writable
+from fused_moe.core.files import CHART_SUFFIXES, local_path, require_chart, require_writable
 from fused_moe.core.spec import Shape
 from fused_moe.integrations.transformers.patch import patch
 from fused_moe.runtime import registry
 
 GPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096, 8192)
 _CPU_TOKENS, _QUICK_TOKENS = (1, 16, 256), (1, 16)
-_CHARTS = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cuda", "cpu"), help="default: cuda, if there is one")
     add("--no-dram", action="store_true", help="do not count DRAM bytes with Nsight Compute")
     add("--json", type=local_path, metavar="FILE", help="write every figure here, after each line")
-    add("--chart", type=local_path, metavar="FILE", help=f"draw a chart: {', '.join(_CHARTS)}")
+    add("--chart", type=local_path, metavar="FILE", help=f"draw a chart: {', '.join(CHART_SUFFIXES)}")
     parser.epilog = "With no shape, it checks and times Granite's layer at 1 and 16 tokens."
 
 
@@ -65,17 +64,15 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.backward:
         return _run_backward(arguments, device)
     require("liger" not in (arguments.peers or ()), "liger is a peer of --backward only")
-    _check_outputs(arguments)
+    if arguments.json:
+        require_writable(arguments.json, results.RESULTS)
+    if arguments.chart:
+        require_chart(arguments.chart, "--chart")
     quick = not arguments.models and arguments.hidden is None
-    tokens = arguments.tokens or (
-        _QUICK_TOKENS if quick else GPU_TOKENS if device.type == "cuda" else _CPU_TOKENS
-    )
-    tokens = sorted(set(tokens))
-    shapes, routings = shapes_from(arguments, ["granite-1b"]), {}
-    sources = _labelled(arguments.routing)
+    usual = _QUICK_TOKENS if quick else GPU_TOKENS if device.type == "cuda" else _CPU_TOKENS
+    shapes, tokens = _sizes(arguments, "granite-1b", usual, device)
+    sources, routings = _labelled(arguments.routing), {}
     for label, shape in shapes.items():
-        for count in (tokens[0], tokens[-1]):
-            require_room(shape, count, device)
         registry.choose(shape, 1, device)  # raises if a forced backend cannot run
         routings[label] = {name: routing_from(source, shape) for name, source in sources.items()}
 
@@ -108,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
         from fused_moe.bench import chart
 
         chart.save(arguments.chart, [outcome])
-    missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
+    missed = _missed(arguments, outcome.cases)
     return int(missed or any(case.ours is None or (lora and not case.lora) for case in outcome.cases))
 
 
@@ -120,15 +117,10 @@ def _run_backward(arguments: argparse.Namespace, device: torch.device) -> int:
         require_choice("a peer of --backward", name, training.PEERS)
     if arguments.json:
         require_writable(arguments.json, training.RESULTS)
-    gpu = device.type == "cuda"
-    shapes = shapes_from(arguments, ["qwen3-30b" if gpu else "granite-1b"])
-    tokens = sorted(set(arguments.tokens or ((1024, 8192) if gpu else _CPU_TOKENS)))
-    for shape in shapes.values():
-        for count in (tokens[0], tokens[-1]):
-            require_room(shape, count, device)
-    peers, missing = training.available(
-        list(training.PEERS) if arguments.peers is None else arguments.peers, device
-    )
+    model, usual = ("qwen3-30b", (1024, 8192)) if device.type == "cuda" else ("granite-1b", _CPU_TOKENS)
+    shapes, tokens = _sizes(arguments, model, usual, device)
+    wanted = list(training.PEERS) if arguments.peers is None else arguments.peers
+    peers, missing = training.available(wanted, device)
     start = _start((), device)[0]
     versions = start.versions | {training.PEERS[name]: version for name, version in peers.items()}
     outcome = training.TrainingRun(start.date, start.device, versions, missing, [])
@@ -139,18 +131,24 @@ def _run_backward(arguments: argparse.Namespace, device: torch.device) -> int:
             _print([case.line()])
             if arguments.json:
                 outcome.save(arguments.json)
-    missed = any(all(name not in case.results for case in outcome.cases) for name in arguments.peers or ())
+    missed = _missed(arguments, outcome.cases)
     return int(missed or any(training.OURS not in case.results for case in outcome.cases))
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Before the run, so that none of it is spent in vain."""
-    if arguments.json:
-        require_writable(arguments.json, results.RESULTS)
-    if arguments.chart:
-        require(arguments.chart.suffix.lower() in _CHARTS, f"--chart must end in {', '.join(_CHARTS)}")
-        require(importlib.util.find_spec("matplotlib"), "--chart needs matplotlib: pip install matplotlib")
-        require_writable(arguments.chart, CHART)
+def _sizes(
+    arguments: argparse.Namespace, model: str, tokens: Sequence[int], device: torch.device
+) -> tuple[dict[str, Shape], list[int]]:
+    """The shapes and the token counts, by default these. All must fit on the device."""
+    shapes, counts = shapes_from(arguments, [model]), sorted(set(arguments.tokens or tokens))
+    for shape in shapes.values():
+        for count in (counts[0], counts[-1]):
+            require_room(shape, count, device)
+    return shapes, counts
+
+
+def _missed(arguments: argparse.Namespace, cases: Sequence[Any]) -> bool:
+    """Whether a peer that was named has no result at all."""
+    return any(all(name not in case.results for case in cases) for name in arguments.peers or ())
 
 
 def _labelled(sources: Sequence[str]) -> dict[str, str]:

@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 
 from fused_moe.checks import require
-from fused_moe.core.files import local_path, require_writable
-from fused_moe.parallel import heatmap
+from fused_moe.core.files import local_path, require_chart, require_writable
 from fused_moe.parallel.placement import PLACEMENTS, save_placements
 from fused_moe.parallel.recording import Recording
 from fused_moe.parallel.traffic import OBJECTIVES, Prediction
@@ -29,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the traffic to cut: that of ExpertParallel (together, the default), or that between layers",
     )
     add("--tolerance", type=float, default=0.01, help="imbalance to trade for less traffic (default: 0.01)")
-    add("--time-limit", type=float, default=30.0, metavar="SECONDS", help="default: 30")
+    limit = "reading and a first placement cannot be cut short (default: 30)"
+    add("--time-limit", type=float, default=30.0, metavar="SECONDS", help=limit)
     add("--experts", type=int, help="of a layer, for a file of routes (default: its highest id plus one)")
     add("--heatmap", type=local_path, metavar="FILE", help="also draw the recording, as PNG, SVG or PDF")
 
@@ -90,5 +90,5 @@ def _check_outputs(out: Path | None, picture: Path | None) -> None:
     if out:
         require_writable(out, PLACEMENTS)
     if picture:
-        heatmap.check(picture)
+        require_chart(picture, "a heat map")
         require(not out or out.resolve() != picture.resolve(), "--out and --heatmap name the same file")

@@ -1,6 +1,6 @@
 """A frozen description of one call, and the validation that produces it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -217,13 +217,17 @@ def _check_planes(options: Options, tensors: Tensors) -> dict[str, torch.dtype]:
     return dtypes
 
 
+def widest_code(codes: Iterable[str]) -> str:
+    """The one that names a layer's format, or "" if there is none."""
+    return max(codes, key=lambda code: (BITS[code], code), default="")
+
+
 def _label(options: Options) -> str:
     codes = [format.code for name, format in options.formats if name in ROUTED.matrices]
     if options.quantize_activations:
         suits = any(code in EIGHT_BIT for code in codes)
         require(suits, f"quantize_activations needs FP8 or INT8 experts; got {', '.join(codes) or 'floats'}")
-    widest = max(codes, key=lambda code: (BITS[code], code), default="")
-    return widest + "-a8" * (options.quantize_activations and not options.batch_invariant)
+    return widest_code(codes) + "-a8" * (options.quantize_activations and not options.batch_invariant)
 
 
 def _check_types(tensors: Tensors, planes: Mapping[str, torch.dtype]) -> None:

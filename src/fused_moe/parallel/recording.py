@@ -9,9 +9,8 @@ from torch import Tensor
 from fused_moe.checkpoints.routes import read_routes
 from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checks import blaming, require
-from fused_moe.core.files import Kind, Source, local_path, replacing
+from fused_moe.core.files import Kind, Source, local_path, replacing, require_chart, save_figure
 from fused_moe.core.spec import MAX_EXPERTS
-from fused_moe.parallel import heatmap
 
 VERSION = "1"
 SAMPLE = 8192
@@ -135,8 +134,29 @@ class Recording:
         """Write heat maps of every layer's load and of one layer's pairs, as PNG, SVG or PDF."""
         last = self.layers - 1
         require(type(layer) is int and 0 <= layer <= last, f"layer must be 0 to {last}; got {layer!r}")
-        successive = self.pairs(layer, following=True) if layer < last else None
-        heatmap.draw(local_path(path), layer, self.counts.double(), self.pairs(layer), successive)
+        require_chart(local_path(path), "a heat map")
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        here = f"expert of layer {layer}"
+        loads = self.counts.double()
+        panels = [
+            ("Load", loads / loads.mean(1, keepdim=True), "expert", "layer", "times the layer's mean"),
+            ("Chosen together", self.pairs(layer), here, here, "tokens"),
+        ]
+        if layer < last:
+            successive = self.pairs(layer, following=True)
+            panels.append(
+                ("Chosen in succession", successive, f"expert of layer {layer + 1}", here, "tokens")
+            )
+        figure = Figure(figsize=(5.5 * len(panels), 4.5), layout="constrained")
+        for axes, (title, values, x, y, unit) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+            image = axes.imshow(values.numpy(), aspect="auto", cmap="Blues", vmin=0, interpolation="nearest")
+            axes.set(title=title, xlabel=x, ylabel=y)
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            figure.colorbar(image, label=unit)
+        save_figure(figure, path, dpi=150)
 
 
 def count_pairs(table: Tensor, first: Tensor, second: Tensor) -> None:

@@ -132,6 +132,8 @@ def _tq1_0(blocks: Tensor) -> Quantized:
 
 @dataclass(frozen=True)
 class BlockType:
+    """So many values in so many bytes."""
+
     values: int
     nbytes: int
     read: Callable[[Tensor], Quantized]

@@ -18,7 +18,7 @@ from fused_moe.checks import require, require_count
 
 _VERSIONS = (2, 3)
 # The format's own limits. It allows a tensor's name 64 bytes, which some writers exceed.
-_MAX_KEY, _MAX_NAME, _MAX_RANK = 65535, 256, 4
+_MAX_KEY, _MAX_NAME, _MAX_AXES = 65535, 256, 4
 # Far above any model's. An item is a text or an array within an array, and these are walked one by one.
 _MAX_KEYS, _MAX_TENSORS, _MAX_ITEMS = 1 << 16, 1 << 18, 1 << 23
 _MAX_LAYERS = 1024
@@ -72,9 +72,9 @@ class _Cursor:
 
     def entry(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, shape, type, and offset among the tensors."""
-        name, (rank,) = self.text("a tensor's name", _MAX_NAME), self.take("I")
-        _require_at_most(_MAX_RANK, rank, f"axes for {name}")
-        *dims, kind, offset = self.take(f"{rank}QIQ")
+        name, (axes,) = self.text("a tensor's name", _MAX_NAME), self.take("I")
+        _require_at_most(_MAX_AXES, axes, f"axes for {name}")
+        *dims, kind, offset = self.take(f"{axes}QIQ")
         return name, tuple(reversed(dims)), kind, offset
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.families import Gguf, require_experts
+from fused_moe.checkpoints.family import Gguf, require_experts
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from fused_moe.checkpoints.gguf.metadata import identify, read_config, read_options
 from fused_moe.checkpoints.gguf.parts import read_model
 from fused_moe.checkpoints.gguf.stored import Stored
 from fused_moe.checkpoints.layer import (
-    Entry,
     LayerData,
     Outside,
     Request,
+    Unread,
     assemble,
     find_layer,
     moe_layers,
@@ -34,8 +34,8 @@ from fused_moe.core.files import Source
 from fused_moe.core.options import Options
 from fused_moe.core.origin import Origin
 from fused_moe.core.roles import MATRICES, halves_of, role_of
-from fused_moe.core.spec import Shape
-from fused_moe.formats.plain import BITS, Quantized
+from fused_moe.core.spec import FLOAT_NAMES, Shape, widest_code
+from fused_moe.formats.plain import Quantized
 
 _PROJECTIONS = ("gate", "up", "gate_up", "down")
 # Each role's name after "blk.L.", in every architecture.
@@ -73,11 +73,8 @@ def read_shape(source: Source) -> Shape:
     metadata, stored = read_model(source)
     first = min(moe_layers(stored, _MARKS), default=None)
     _, shape, found, _ = _survey(metadata, stored, first, block=False)
-    return (
-        replace(shape, hidden=found["latent_in"][0][0].shape[0], shared_width=0)
-        if "latent_in" in found
-        else shape
-    )
+    latent = found.get("latent_in")
+    return replace(shape, hidden=latent[0][0].shape[0], shared_width=0) if latent else shape
 
 
 def _survey(
@@ -94,24 +91,13 @@ def _survey(
     }
     rows = {role: sizes[0] for role, sizes in shapes.items() if sizes}
     config = read_config(family, gguf, settings, layer or 0, _shown(rows))
-    options, (family, outside) = (
-        read_options(family, config, settings, block),
-        family.of_layer(config, layer or 0, block),
-    )
-    layout = _layout(
-        prefix, stored, gguf, family.memory.gated, bool(settings.values.get("expert_shared_count"))
-    )
-    layout = replace(
-        layout.but(
-            **{
-                role: prefix + name
-                for role, name in gguf.names.items()
-                if role in family.memory.names and role not in _NAMES
-            }
-        ),
-        latent=rows.get("latent_in", 0),
-        vocabulary=rows.get("hash_table", 0),
-    )
+    options = read_options(family, config, settings, block)
+    family, outside = family.of_layer(config, layer or 0, block)
+    shared = bool(settings.values.get("expert_shared_count"))
+    layout = _layout(prefix, stored, gguf, family.memory.gated, shared)
+    unusual = [role for role in gguf.names if role in family.memory.names and role not in _NAMES]
+    layout = layout.but(**{role: prefix + gguf.names[role] for role in unusual})
+    layout = replace(layout, latent=rows.get("latent_in", 0), vocabulary=rows.get("hash_table", 0))
     layout = layout.but(norm_weight=f"{prefix}{gguf.norm}.weight") if block else layout
     names = {role: stored_names(template, experts) for role, template in layout.names.items()}
     needed = dict.fromkeys(name for each in names.values() for name in each)
@@ -171,8 +157,7 @@ def _measure(found: Mapping[str, list[Stored]], experts: int, top_k: int, latent
     # The median, so that one odd tensor gets the blame and the others do not.
     weights = median_low(sizes[role] // len(halves_of(role)) for role in routed)
     width, shared_width = weights // (experts * (latent or hidden)), sizes.get("shared_down", 0) // hidden
-    widest = max(codes, key=lambda code: (BITS[code], code), default="")
-    return Shape(hidden, width, experts, top_k, str(dtype).removeprefix("torch."), shared_width, widest)
+    return Shape(hidden, width, experts, top_k, FLOAT_NAMES[dtype], shared_width, widest_code(codes))
 
 
 def _axis(layout: Layout, role: str, tensors: list[Stored], shape: Shape) -> int | None:
@@ -193,7 +178,7 @@ def _axis(layout: Layout, role: str, tensors: list[Stored], shape: Shape) -> int
 
 def _entry(
     name: str, role: str, tensors: list[Stored], axis: int | None, shape: Shape, dtype: torch.dtype
-) -> Entry:
+) -> Unread:
     """The layer's tensor `name`, which is all of a role's rows, or its half of gate and up."""
     first, width = tensors[0], shape.shared_width if is_shared(role) else shape.width
     rows = slice(None) if name == role else slice(width) if name == halves_of(role)[0] else slice(width, None)
@@ -211,10 +196,10 @@ def _entry(
         return iter([whole.view(1, -1) if name == "shared_router" else whole])
 
     if name == "hash_table":
-        return Entry(first.name, lambda _, device: iter([first.integers(device)]))
+        return Unread(first.name, lambda _, device: iter([first.integers(device)]))
     if name not in MATRICES:
-        return Entry(first.name, small)
+        return Unread(first.name, small)
     blocks = BLOCK_TYPES.get(first.kind)
-    return Entry(
+    return Unread(
         first.name, matrices, dtype, blocks is not None, blocks.spans if blocks and axis == 2 else (1, 1)
     )

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fused_moe.checkpoints.families import FAMILIES, Family, Gguf, read_groups
+from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.checkpoints.family import Family, Gguf, read_groups
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
 from fused_moe.core.options import Options

@@ -20,6 +20,8 @@ _PASSES, _WEIGHTS_AT_ONCE = 4, 1 << 20
 
 @dataclass(frozen=True)
 class Stored:
+    """Where a tensor lies in its file."""
+
     name: str
     kind: str  # ggml's name for its type
     shape: tuple[int, ...]  # slowest axis first, the reverse of the file's order
@@ -28,6 +30,7 @@ class Stored:
     nbytes: int
 
     def check(self) -> None:
+        """Raise a ValueError unless it can be decoded."""
         known = [*FLOAT_TYPES, *BLOCK_TYPES]
         place = f"{self.name} in {self.path}"
         require(self.kind in known, f"{place} is {self.kind}; the supported types are {', '.join(known)}")

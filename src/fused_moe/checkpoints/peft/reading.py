@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.families import FAMILIES, Family
+from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layer import LAYER
 from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert, stored_names
 from fused_moe.checkpoints.peft.settings import (
@@ -24,7 +25,7 @@ from fused_moe.checkpoints.peft.settings import (
 )
 from fused_moe.checkpoints.safetensors.reader import open_file
 from fused_moe.checkpoints.sources import Checkpoint
-from fused_moe.checks import require, require_choice
+from fused_moe.checks import blaming, require, require_choice
 from fused_moe.core.factors import Factors, by_matrix, split_rows, unshared, unstack
 from fused_moe.core.files import Source, local_path
 from fused_moe.core.origin import Origin, matrix_sizes
@@ -45,7 +46,7 @@ class Target(NamedTuple):
     expert: int | None  # None for a stack, and where there are no experts
 
 
-class Candidate(NamedTuple):
+class Reading(NamedTuple):
     """One way to understand an adapter's tensors. The file does not say which layout its model had."""
 
     targets: tuple[Target, ...]
@@ -81,10 +82,8 @@ def read_adapter(
         kind = family or "any known family"
         raise ValueError(f"{checkpoint.name} adapts no MoE block in layer {index}, of {kind}")
     whole = matrix_sizes(spec, spec.real)
-    try:
-        adapter = Adapter(file, settings, layers[index], whole, spec.real).factors(families)
-    except ValueError as error:
-        raise ValueError(f"cannot load {checkpoint.name}: {error}") from None
+    with blaming(f"cannot load {checkpoint.name}"):
+        adapter = _LayerAdapter(file, settings, layers[index], whole, spec.real).factors(families)
     if expert_map is None:
         return adapter
     places = {place: expert for expert, place in enumerate(expert_map.tolist())}
@@ -154,7 +153,7 @@ def is_flipped(family: Family, role: str, version: tuple[int, ...] = VERSION) ->
 
 
 @dataclass
-class Adapter:
+class _LayerAdapter:
     """One layer's part of a file."""
 
     file: Any
@@ -167,7 +166,7 @@ class Adapter:
         """By the only candidate that fits."""
         modules = self._modules()
         stems, failures = {stem for each in modules.values() for stem in each}, []
-        results: dict[Candidate, dict[str, Factors] | None] = {}
+        results: dict[Reading, dict[str, Factors] | None] = {}
         for family in families:
             for candidate in self._candidates(family, modules):
                 if missed := stems - {target.stem for target in candidate.targets}:
@@ -189,14 +188,14 @@ class Adapter:
         )
         return fitting[0]
 
-    def _candidates(self, family: Family, modules: Mapping[str, list[str]]) -> Iterator[Candidate]:
+    def _candidates(self, family: Family, modules: Mapping[str, list[str]]) -> Iterator[Reading]:
         """The likelier first. Where the shapes show how a stack is turned, they overrule PEFT's version."""
         for layout in (family.memory, family.disk, family.memory.unfused(), *_unsloth_layouts(family.memory)):
             targets = tuple(sorted(self._targets(family, layout, modules)))
             stacks = frozenset(t.role for t in targets if t.expert is None and is_per_expert(t.role))
             flipped = frozenset(role for role in stacks if is_flipped(family, role, self.settings.version))
             for turned in (flipped, stacks - flipped):
-                yield Candidate(targets, layout.interleaved, layout.flat, turned)
+                yield Reading(targets, layout.interleaved, layout.flat, turned)
 
     def _modules(self) -> dict[str, list[str]]:
         """The stems of each wrapped module's factors, innermost first."""
@@ -229,7 +228,7 @@ class Adapter:
                     if is_matrix(entry[1]):
                         yield Target(stem, *entry)
 
-    def _read(self, candidate: Candidate) -> dict[str, Factors]:
+    def _read(self, candidate: Reading) -> dict[str, Factors]:
         found: dict[str, dict[int | None, Factors]] = {}
         for target in candidate.targets:
             pair = self._pair(target, candidate)
@@ -243,7 +242,7 @@ class Adapter:
                 found.setdefault(name, {})[target.expert] = factors
         return {name: each[None] if None in each else self._stack(each) for name, each in found.items()}
 
-    def _pair(self, target: Target, candidate: Candidate) -> Factors:
+    def _pair(self, target: Target, candidate: Reading) -> Factors:
         keys = [f"{target.stem}.lora_{side}.weight" for side in "AB"]
         for key in keys:
             require(key in self.prefixes, f"it lacks {key}")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from fused_moe.checks import require, require_choice, require_count
-from fused_moe.core.files import read_as
+from fused_moe.checks import blaming, require, require_choice, require_count
+from fused_moe.core.files import convert, read_as
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -65,10 +65,8 @@ class LoraSettings:
 
     def __init__(self, path: Path, stated_layout: str | None = None) -> None:
         values = read_as(path, dict[str, Any])
-        try:
-            self.config = msgspec.convert(values, LoraConfig)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"{path}: {error}") from None
+        with blaming(path):
+            self.config = convert(values, LoraConfig)
         for key, value in values.items():
             require(
                 not value or key in LoraConfig.__struct_fields__ or key in _HARMLESS,
@@ -84,6 +82,7 @@ class LoraSettings:
         self._alphas = _Patterns("alpha_pattern", self.config.alpha_pattern or {}, self.config.lora_alpha)
 
     def targets_parameter(self, name: str) -> bool:
+        """Whether `target_parameters` covers this full name."""
         return any(_ends_with(name, target) for target in self.config.target_parameters or ())
 
     def b_layout(self, name: str) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.families import FAMILIES, Family
+from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layouts import is_per_expert
 from fused_moe.checkpoints.peft.reading import is_flipped
 from fused_moe.checkpoints.peft.settings import CONFIG, ROOT, VERSION, WEIGHTS

@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_moe.checkpoints.safetensors.parts import Parts
 from fused_moe.checkpoints.safetensors.schemes import Scheme
 from fused_moe.checkpoints.settings import Count
-from fused_moe.checks import require
+from fused_moe.checks import blaming, require
 from fused_moe.core.spec import FLOATS
 from fused_moe.formats.plain import Grid, Quantized, check_table
 
@@ -36,10 +36,8 @@ def bitsandbytes(parts: Parts, scheme: Scheme) -> Quantized:
     blocks = torch.arange(first, first + n * k, cols, device="cpu") // state.blocksize
     scales = _scales(parts, state, blocks, -(-total // state.blocksize)).view(n, -1).to(parts.device)
     table = tuple(parts.flat("table", (torch.float32,), 4 * 16).tolist())
-    try:
+    with blaming(parts.names["table"]):
         check_table("lut4", table)
-    except ValueError as error:
-        raise ValueError(f"{parts.names['table']}: {error}") from None
     return Quantized("lut4", codes, Grid(scales, 1, cols), table=table)
 
 

@@ -8,14 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layouts import is_per_expert
-from fused_moe.core.spec import EIGHT_BIT
+from fused_moe.core.spec import EIGHT_BIT, FLOAT_NAMES
 from fused_moe.formats import bitstream
 from fused_moe.formats.packed import Format, Packed, unpack
 from fused_moe.formats.plain import BITS, Grid, Quantized
 
-_FLOATS = ("bfloat16", "float16", "float32")
 _WORDS, _BYTES, _FP8, _MXFP4 = "pack-quantized", "int-quantized", "float-quantized", "mxfp4-pack-quantized"
 _ALL_BUT_EXPERTS = r"re:(?!.*\.experts(\.|$)).*"
 # transformers takes experts that it cannot decode for missing, and fills them with random numbers. It
@@ -103,12 +102,9 @@ def _kind(format: Format, eight_bit: bool) -> tuple[str, int, bool] | None:
     if any(extras):
         return None
     if format.code == "e2m1":
-        return (
-            (_MXFP4, 4, True)
-            if (format.scales, format.rows, format.cols) == ("float8_e8m0fnu", 1, 32)
-            else None
-        )
-    if format.scales not in _FLOATS:
+        standard = (format.scales, format.rows, format.cols) == ("float8_e8m0fnu", 1, 32)
+        return (_MXFP4, 4, True) if standard else None
+    if format.scales not in FLOAT_NAMES.values():
         return None
     if format.code == "e4m3":
         return _FP8, 8, True

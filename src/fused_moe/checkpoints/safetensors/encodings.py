@@ -43,6 +43,17 @@ def decode(parts: Parts, scheme: Scheme) -> Quantized:
     return matrix
 
 
+def first_fit(schemes: Iterable[Scheme], read: Callable[[Scheme], Quantized]) -> tuple[Scheme, Quantized]:
+    """The first scheme that `read` takes, and its result. If none fits, the error is that of the first."""
+    errors = []
+    for scheme in schemes:
+        try:
+            return scheme, read(scheme)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def _in_groups(parts: Parts, scheme: Scheme, matrix: Quantized) -> Quantized:
     """Under act-order, any column may be in any group. Sort them, so that each group lies together."""
     usual = torch.arange(parts.k, device="cpu") // matrix.scales.cols

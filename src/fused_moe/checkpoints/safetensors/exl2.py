@@ -53,9 +53,8 @@ def exl2(parts: Parts, scheme: Scheme) -> Quantized:
         columns = sum(group.columns for group in run)
         runs.append(fields_of(words[:, run[0].word :][:, : -(-columns * bits // 32)], bits, columns))
     roots = fields_of(parts.take("scales", _WORD, len(groups), padded // 8), 4, n).T.half() + 1
-    scales = roots.square() * (
-        parts.take("multiplier", (torch.float16,), len(groups)) / 256
-    )  # in fp16, as there
+    # In fp16, as ExLlamaV2 computes it.
+    scales = roots.square() * (parts.take("multiplier", (torch.float16,), len(groups)) / 256)
     owners = [place for place, group in enumerate(groups) for _ in range(0, group.columns, _BLOCK)]
     zeros = runs[0].new_tensor([1 << groups[place].bits - 1 for place in owners]).repeat(n, 1)
     places, order = parts.take("places", (*_SHORT, *INTEGERS), parts.k).sort()

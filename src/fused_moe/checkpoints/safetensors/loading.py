@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from fused_moe.checkpoints.families import Family, identify
-from fused_moe.checkpoints.layer import Entry, LayerData, Request, assemble, find_layer, require_names
+from fused_moe.checkpoints.families import identify
+from fused_moe.checkpoints.family import Family
+from fused_moe.checkpoints.layer import LayerData, Request, Unread, assemble, find_layer, require_names
 from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert, is_shared, stored_names
 from fused_moe.checkpoints.safetensors.matrices import Matrices
 from fused_moe.checkpoints.safetensors.parts import find_parts
@@ -20,7 +21,7 @@ from fused_moe.checkpoints.subset import choose
 from fused_moe.checks import require, require_choice
 from fused_moe.core.origin import Origin
 from fused_moe.core.roles import Dtype, role_of
-from fused_moe.core.spec import FLOATS, Shape
+from fused_moe.core.spec import FLOAT_NAMES, FLOATS, Shape
 
 # By role, the stored tensors of each expert, or of all at once: {"codes": name} alone unless it is quantised.
 Contents = Mapping[str, Sequence[Mapping[str, str]]]
@@ -64,7 +65,7 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
 
     down = contents["down"][0]["codes"]
     own = getattr(torch, _model_dtype(settings)) if "down" in quantized else reader.dtypes[down]
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Unread] = {}
     for role in (role for role in layout.names if shape.shared_width or not is_shared(role)):
         if role in quantized:
             entries |= Matrices(reader, layout, role, shape, contents[role]).entries(quantized[role])
@@ -79,13 +80,12 @@ def read(checkpoint: Checkpoint, request: Request) -> LayerData:
 
 def _model_dtype(settings: Settings) -> str:
     dtype = settings.values.get("dtype") or settings.values.get("torch_dtype") or Shape.dtype
-    require_choice(
-        f"dtype in {settings.origin}", dtype, [str(each).removeprefix("torch.") for each in FLOATS]
-    )
+    require_choice(f"dtype in {settings.origin}", dtype, FLOAT_NAMES.values())
     return dtype
 
 
 def files_by_tensor(checkpoint: Checkpoint) -> dict[str, str]:
+    """The name of each tensor's file."""
     # As in transformers, a single file wins over an index that an earlier save left behind.
     if single := checkpoint.optional(_SINGLE):
         return dict.fromkeys(open_file(single).keys(), _SINGLE)

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.layer import Entry
+from fused_moe.checkpoints.layer import Unread
 from fused_moe.checkpoints.layouts import Layout
-from fused_moe.checkpoints.safetensors.encodings import decode, surveyed
+from fused_moe.checkpoints.safetensors.encodings import decode, first_fit, surveyed
 from fused_moe.checkpoints.safetensors.parts import Parts
 from fused_moe.checkpoints.safetensors.reader import Reader
 from fused_moe.checkpoints.safetensors.schemes import Scheme
@@ -31,17 +31,10 @@ class Matrices:
     names: Sequence[Mapping[str, str]]  # the parts of each expert, or of all at once
 
     def scheme_among(self, schemes: Sequence[Scheme]) -> Scheme:
-        """The first that the first expert fits. If none does, the error is that of the likeliest."""
-        errors = []
-        for scheme in schemes:
-            try:
-                self._decode(0, scheme, torch.device("cpu"))
-                return scheme
-            except ValueError as error:
-                errors.append(error)
-        raise errors[0]
+        """The first that the first expert fits."""
+        return first_fit(schemes, lambda scheme: self._decode(0, scheme, torch.device("cpu")))[0]
 
-    def entries(self, scheme: Scheme) -> dict[str, Entry]:
+    def entries(self, scheme: Scheme) -> dict[str, Unread]:
         """By their names in a layer. A router is dequantised, as a layer holds none in codes."""
         quantized, stored = role_of(self.role).quantizable, self.layout.names[self.role].format("*")
         scheme = surveyed(scheme, (self._parts(expert, torch.device("cpu")) for expert in range(self._count)))
@@ -56,7 +49,7 @@ class Matrices:
             return (piece(half, expert, device) for expert in experts)
 
         names = enumerate(halves_of(self.role))
-        return {name: Entry(stored, partial(pieces, half), quantized=quantized) for half, name in names}
+        return {name: Unread(stored, partial(pieces, half), quantized=quantized) for half, name in names}
 
     @property
     def _count(self) -> int:

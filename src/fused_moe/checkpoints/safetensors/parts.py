@@ -68,9 +68,11 @@ class Parts:
     _taken: set[str] = field(default_factory=set)
 
     def dtype(self, part: str) -> torch.dtype | None:
+        """None if there is no such part."""
         return self.reader.dtypes[self.names[part]] if part in self.names else None
 
     def take(self, part: str, dtypes: Collection[torch.dtype], *shape: int) -> Tensor:
+        """As `read`, but on the device."""
         return self.read(part, dtypes, *shape).to(self.device)
 
     def _name(self, part: str, dtypes: Collection[torch.dtype]) -> str:

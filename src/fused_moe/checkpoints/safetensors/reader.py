@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_moe.checkpoints.layer import Entry
+from fused_moe.checkpoints.layer import Unread
 from fused_moe.checkpoints.layouts import Layout, is_per_expert
 from fused_moe.checks import require
 from fused_moe.core.roles import halves_of, role_of
@@ -32,6 +32,7 @@ _REOPENINGS = 16
 
 
 def open_file(path: Path) -> Any:
+    """As `safe_open`, or a ValueError that names the file."""
     from safetensors import SafetensorError, safe_open  # the ops alone need only torch and Triton
 
     try:
@@ -59,7 +60,7 @@ class Reader:
 
     def entries(
         self, layout: Layout, role: str, experts: int, stored: torch.dtype, wanted: torch.dtype
-    ) -> dict[str, Entry]:
+    ) -> dict[str, Unread]:
         """Of an unquantised role, whose full name is in `layout`. `stored` is the dtype of the model."""
         template, count = layout.names[role], layout.count(role, experts)
 
@@ -73,10 +74,10 @@ class Reader:
                 yield view[0] if is_per_expert(role) else view
 
         own, traits = self.dtypes[template.format(0)], role_of(role)
-        # A router, bias, norm or adapter that is stored wider than the experts was meant to be exact.
+        # A router, bias, norm or adapter that is stored in fp32 beside 16-bit experts stays in fp32.
         wider = not traits.quantizable and own == torch.float32 != stored
         dtype = own if traits.exact or wider or own not in FLOATS else wanted
-        return {name: Entry(template, partial(pieces, name), dtype) for name in halves_of(role)}
+        return {name: Unread(template, partial(pieces, name), dtype) for name in halves_of(role)}
 
     def piece(self, name: str, index: int = 0, count: int = 1) -> Tensor:
         """One of `count` equal parts of a tensor, still backed by its file."""

@@ -31,6 +31,7 @@ class Scheme:
 
     @property
     def quantizes_activations(self) -> bool:
+        """Whether it asks for that, and its code allows it."""
         return self.asks_eight_bits and self.code in EIGHT_BIT
 
 

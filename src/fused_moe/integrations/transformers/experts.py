@@ -11,6 +11,7 @@ from fused_moe.checks import require
 from fused_moe.core.call import example_call
 from fused_moe.core.options import Options
 from fused_moe.integrations.transformers.fp8 import FP8_SETTINGS, SCALES, BlockFp8, is_fp8, scale_blocks
+from fused_moe.integrations.transformers.plan import Planes
 from fused_moe.integrations.transformers.probe import check_experts, identify
 from fused_moe.integrations.transformers.snapshot import (
     FUNCTIONS,
@@ -33,7 +34,8 @@ class ExpertsPlan:
     experts: Snapshot
     children: tuple[tuple[str, Snapshot], ...]
     fp8: BlockFp8 | None = None
-    dtype: torch.dtype | None = None  # of x, where the experts are FP8 and so do not show it
+    dtype: torch.dtype | None = None  # of x, where the experts are quantised and so do not show it
+    planes: Planes | None = None
 
     def problem(self, module: nn.Module, stock: type | None = None) -> str | None:
         """Why the plan no longer holds, if so."""
@@ -46,8 +48,13 @@ class ExpertsPlan:
 
     def tensors(self, module: nn.Module) -> dict[str, Tensor]:
         """Read on every call: PEFT and offloading put new tensors there."""
-        stored = {role: weight_of(module, name) for role, name in self.layout.names.items()}
-        views = self.layout.views(stored, len(stored["down"]))
+        packed = self.planes.roles if self.planes else ()
+        stored = {
+            role: weight_of(module, key) for role, key in self.layout.names.items() if role not in packed
+        }
+        views = self.layout.views(stored, 0)  # only flat and padded layouts need the count
+        if self.planes is not None:
+            return views | self.planes.read(self, module)
         return views if self.fp8 is None else self.fp8.tensors(views)
 
     def inputs(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> dict[str, Tensor]:

@@ -7,13 +7,14 @@ parameters handles them. A tiny stand-in keeps the name of each float parameter,
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import Family, identify
+from fused_moe.checkpoints.families import identify
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layouts import Layout, is_matrix, is_per_expert
 from fused_moe.checkpoints.model import Experts
 from fused_moe.checkpoints.settings import Settings
@@ -22,8 +23,10 @@ from fused_moe.core.roles import PLANE_NAMES
 from fused_moe.formats.packed import Format, Packed
 from fused_moe.integrations.transformers.experts import ExpertsPlan
 from fused_moe.integrations.transformers.peft import unwrapped
-from fused_moe.integrations.transformers.plan import Plan
+from fused_moe.integrations.transformers.plan import Plan, Planes
 from fused_moe.nn.quantization import decode_into
+
+P = TypeVar("P", Plan, ExpertsPlan)
 
 METHOD = "fused-moe"  # a quantised model's `quantization_method`
 _PACKING = "_fused_packing"
@@ -51,7 +54,7 @@ class StandIn(nn.Parameter):
     ds_shape: torch.Size  # where PEFT looks for the shape of a parameter that is held elsewhere
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "StandIn":
-        return Tensor._make_subclass(cls, data, False)
+        return super().__new__(cls, data.detach(), False)  # type: ignore[return-value]
 
     # PEFT merges by `data += delta`, on the parameter or on a clone.
     @property
@@ -85,6 +88,7 @@ def _stand_in(shape: tuple[int, ...], data: Tensor) -> StandIn:
 
 
 def packing_of(block: nn.Module) -> Packing | None:
+    """None if its experts are floats."""
     return vars(block).get(_PACKING)
 
 
@@ -175,7 +179,7 @@ def _floats(block: nn.Module, packing: Packing, values: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def as_floats(block: nn.Module, family: Family | None = None, values: bool = True) -> Iterator[None]:
+def as_floats(block: nn.Module, values: bool = True) -> Iterator[None]:
     """For a while, the block has the parameters that its own code expects."""
     if (packing := packing_of(block)) is None:
         yield
@@ -202,66 +206,22 @@ def unpack_all(model: nn.Module, blocks: list[Any]) -> None:
             held.clear()
             held.update(floats)
             del vars(block)[_PACKING]
-            block._fused_plan = _without_packing(block._fused_plan)
+            options = replace(block._fused_plan.options, formats=(), quantize_activations=False)
+            block._fused_plan = replace(block._fused_plan, options=options, planes=None, dtype=None)
     for module in model.modules():
         if vars(module).get("quantization_method") == METHOD:
             vars(module)["hf_quantizer"].detach(module)
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackedPlan(Plan):
-    """The plan of a block whose routed matrices are planes."""
-
-    others: Plan  # finds the remaining tensors
-    holder: int  # the index of its place
-    planes: tuple[tuple[str, str], ...]  # the name in a call, and the attribute
-    stand_ins: tuple[str, ...]
-
-    def tensors(self, family: Family, modules: list[nn.Module]) -> dict[str, Tensor]:
-        held: dict[str, Any] = modules[self.holder]._parameters
-        if (dtype := held[self.stand_ins[0]].dtype) != self.dtype:  # the model has been cast
-            object.__setattr__(self, "dtype", dtype)
-        return self.others.tensors(family, modules) | {
-            name: held[attribute] for name, attribute in self.planes
-        }
-
-
-@dataclass(frozen=True, kw_only=True)
-class PackedExpertsPlan(ExpertsPlan):
-    """The same for experts that are fused apart from their router."""
-
-    planes: tuple[tuple[str, str], ...]
-    stand_ins: tuple[str, ...]
-
-    def tensors(self, module: nn.Module) -> dict[str, Tensor]:
-        held: dict[str, Any] = module._parameters
-        if (dtype := held[self.stand_ins[0]].dtype) != self.dtype:
-            object.__setattr__(self, "dtype", dtype)
-        biases = {role: held[name] for role, name in self.layout.names.items() if not is_matrix(role)}
-        return self.layout.views(biases, 0) | {name: held[attribute] for name, attribute in self.planes}
-
-
-def with_packing(plan: Any, block: nn.Module) -> Any:
+def with_packing(plan: P, block: nn.Module) -> P:
     """From the plan that the module would have with floats."""
     if (packing := packing_of(block)) is None:
         return plan
+    paths = [".".join(place.path) for place in plan.places] if isinstance(plan, Plan) else [""]
+    names = tuple((PLANE_NAMES[name][plane], own) for name, plane, own in packing.planes)
+    planes = Planes(paths.index(packing.holder), names, tuple(_matrices(packing.layout)), min(packing.shapes))
     formats, eight_bit = tuple(sorted(packing.formats.items())), packing.quantize_activations
-    given = {each.name: getattr(plan, each.name) for each in fields(plan)}
-    given["options"] = replace(plan.options, formats=formats, quantize_activations=eight_bit)
-    given["stand_ins"] = stand_ins = tuple(packing.shapes)
-    given["dtype"] = parameters_of(block, packing)[stand_ins[0]].dtype
-    given["planes"] = tuple((PLANE_NAMES[name][plane], own) for name, plane, own in packing.planes)
-    if isinstance(plan, ExpertsPlan):
-        return PackedExpertsPlan(**given)
-    places = list(plan.places)
-    holder = [".".join(place.path) for place in places].index(packing.holder)
-    kept = tuple(pair for pair in places[holder].tensors if pair[1] not in packing.shapes)
-    places[holder] = replace(places[holder], tensors=kept)
-    return PackedPlan(**given, others=replace(plan, places=tuple(places)), holder=holder)
-
-
-def _without_packing(plan: PackedPlan | PackedExpertsPlan) -> Plan | ExpertsPlan:
-    kind = Plan if isinstance(plan, Plan) else ExpertsPlan
-    given = {each.name: getattr(plan, each.name) for each in fields(kind)}
-    options = replace(plan.options, formats=(), quantize_activations=False)
-    return replace(kind(**given), options=options, dtype=None)
+    options = replace(plan.options, formats=formats, quantize_activations=eight_bit)
+    return replace(
+        plan, options=options, planes=planes, dtype=parameters_of(block, packing)[planes.stand_in].dtype
+    )

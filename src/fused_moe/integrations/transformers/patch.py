@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import FAMILIES, Family
+from fused_moe.checkpoints.families import FAMILIES
+from fused_moe.checkpoints.family import Family
 from fused_moe.checks import require
 from fused_moe.core.call import Call, example_call, example_routes
 from fused_moe.integrations.transformers.compressed import decompress
@@ -43,25 +44,12 @@ def patch(model: nn.Module, *, prune_below: float = 0.0, batch_invariant: bool =
     If neither can be reproduced, raise a ValueError that says why, and change nothing.
     """
     require(isinstance(model, nn.Module), f"patch takes an nn.Module; got {type(model).__name__}")
-    obstacle = "batch_invariant needs the router in the launch" if batch_invariant else ""
-    return _patch(model, obstacle, prune_below=prune_below, batch_invariant=batch_invariant)
-
-
-def patch_whole(model: nn.Module) -> int:
-    """As `patch`, but every block must be one launch. An earlier such patch stays as it is."""
-    fused = _fused_in(model)
-    if fused and all(isinstance(module, FusedBlock) for module in fused):
-        return len(fused)
-    return _patch(model, "only a block that is one launch can hold quantised experts")
-
-
-def _patch(model: nn.Module, obstacle: str, **controls: Any) -> Patched:
-    """`obstacle` says why experts may not be fused alone, if so."""
+    controls: dict[str, Any] = {"prune_below": prune_below, "batch_invariant": batch_invariant}
     decompress(model)
     plans = {module: module._fused_plan for module in _fused_in(model)}
     _restore(list(plans))  # so that each block is judged as it was built
     try:
-        found = {name: _plan(name, block, obstacle) for name, block in _blocks(model)}
+        found = {name: _plan(name, block, batch_invariant) for name, block in _blocks(model)}
         plans = {
             module: replace(plan, options=replace(plan.options, **controls))
             for module, plan, _ in found.values()
@@ -103,21 +91,22 @@ def _restore(modules: list["Fused"]) -> None:
         del module._fused_plan
 
 
-def _plan(name: str, block: nn.Module, obstacle: str) -> tuple[Any, Plan | ExpertsPlan, str]:
+def _plan(name: str, block: nn.Module, batch_invariant: bool) -> tuple[Any, Plan | ExpertsPlan, str]:
     """The module to fuse, its plan, and why that module is not the whole block."""
     stock = type(block)
     with unwrapped(block):
         try:
             known = "is of no family whose whole block is one launch"
             require(_is_known(stock), f"{stock.__module__}.{stock.__name__} {known}")
-            with as_floats(block, family := _BY_CLASS[stock.__name__], values=False):
-                return block, with_packing(make_plan(block, family, stock), block), ""
+            with as_floats(block, values=False):
+                return block, with_packing(make_plan(block, _BY_CLASS[stock.__name__], stock), block), ""
         except ValueError as error:
             reason = str(error)
         try:
-            require(not obstacle, obstacle)
+            require(not batch_invariant, "batch_invariant needs the router in the launch")
             require("experts" in block._modules, "it has no module named experts")
-            return block.experts, plan_experts(block.experts, _top_k(block)), reason
+            with as_floats(experts := block.get_submodule("experts"), values=False):
+                return experts, with_packing(plan_experts(experts, _top_k(block)), experts), reason
         except ValueError as error:
             raise ValueError(f"cannot patch {name}: {reason}. Nor its experts alone: {error}") from error
 
@@ -134,6 +123,10 @@ class Fused(Layer):
 
     _stock: type[nn.Module]
     _fused_plan: Any
+
+    def _fused_tensors(self) -> dict[str, Tensor]:
+        """Its parameters, by their names in a call."""
+        raise NotImplementedError
 
     def extra_repr(self) -> str:
         return "fused_moe"
@@ -167,8 +160,11 @@ class FusedExperts(Fused):
             Call(options, tensors | example_routes(x, options.top_k, torch.int64, each)) for each in dtypes
         ]
 
+    def _fused_tensors(self) -> dict[str, Tensor]:
+        return self._fused_plan.tensors(self)
+
     def _route_sizes(self) -> tuple[int, int]:
-        return len(self._fused_plan.tensors(self)["down"]), self._fused_plan.options.top_k
+        return len(self._fused_tensors()["down"]), self._fused_plan.options.top_k
 
 
 class FusedBlock(Fused):
@@ -193,7 +189,7 @@ class FusedBlock(Fused):
             require(self._route_hook is None, "a Recorder cannot see the routes of a block that PEFT runs")
             controlled = plan.options.prune_below or plan.options.batch_invariant
             require(not controlled, "routing controls cannot act on a block that PEFT runs")
-            with as_floats(self, family):
+            with as_floats(self):
                 return super().forward(hidden_states, *[input_ids] * (input_ids is not None))
         outputs, recording = self._outputs(modules)
         x = hidden_states.flatten(0, -2) if family.flattens else hidden_states
@@ -253,10 +249,12 @@ class FusedBlock(Fused):
         call = example_call(plan.options, tensors | adapters, tokens, plan.dtype, self._outputs(modules)[0])
         return [call] if plan.hash_router is None else plan.hash_router.example_calls(call)
 
+    def _fused_tensors(self) -> dict[str, Tensor]:
+        return self._fused_plan.tensors(self._family, self._fused_plan.modules(self, []))
+
     def _route_sizes(self) -> tuple[int, int]:
-        plan = self._fused_plan
-        router = plan.tensors(self._family, plan.modules(self, []))["router"]
-        return len(router) - plan.options.weightless, plan.options.top_k
+        options = self._fused_plan.options
+        return len(self._fused_tensors()["router"]) - options.weightless, options.top_k
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

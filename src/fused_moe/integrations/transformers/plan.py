@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import Family
+from fused_moe.checkpoints.family import Family
 from fused_moe.checkpoints.layouts import is_shared
 from fused_moe.checkpoints.settings import Settings
 from fused_moe.checks import require
@@ -71,6 +71,23 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Planes:
+    """Where a plan finds the routed matrices, if they have been packed."""
+
+    holder: int  # the index of the place that has them
+    names: tuple[tuple[str, str], ...]  # each one's name in a call, and its attribute
+    roles: tuple[str, ...]  # of the floats that they replace
+    stand_in: str  # an attribute that has those floats' dtype
+
+    def read(self, plan: Any, holder: nn.Module) -> dict[str, Tensor]:
+        """By their names in a call. If the model has been cast, the plan's dtype follows."""
+        held: dict[str, Any] = holder._parameters
+        if (dtype := held[self.stand_in].dtype) != plan.dtype:
+            object.__setattr__(plan, "dtype", dtype)
+        return {name: held[attribute] for name, attribute in self.names}
+
+
+@dataclass(frozen=True)
 class Plan:
     """How one launch stands in for a block. It refers to no module or weight, so copies can share it."""
 
@@ -78,8 +95,9 @@ class Plan:
     stock: type  # the block's class in transformers
     places: tuple[Place, ...]
     fp8: BlockFp8 | None = None
-    dtype: torch.dtype | None = None  # of x, where the routed experts are FP8 and so do not show it
+    dtype: torch.dtype | None = None  # of x, where the routed experts are quantised and so do not show it
     hash_router: HashRouter | None = None  # it runs before the launch
+    planes: Planes | None = None
 
     def modules(self, block: nn.Module, wrapped: Wrapped) -> list[nn.Module]:
         """The module at each place. The launch skips them, so it checks on each call that it still may.
@@ -110,8 +128,11 @@ class Plan:
             role: weight_of(module, attribute)
             for place, module in zip(self.places, modules, strict=True)
             for role, attribute in place.tensors
+            if self.planes is None or role not in self.planes.roles
         }
         views = family.memory.views(stored, stored["router"].shape[0] - self.options.identity_experts)
+        if self.planes is not None:
+            return views | self.planes.read(self, modules[self.planes.holder])
         return views if self.fp8 is None else self.fp8.tensors(views)
 
 

@@ -21,7 +21,8 @@ from fused_moe.core.spec import FLOATS
 from fused_moe.formats.packed import Packed
 from fused_moe.integrations.transformers import packed
 from fused_moe.integrations.transformers.gguf import GgufFiles
-from fused_moe.integrations.transformers.quantization import patch_packed, patched, progress
+from fused_moe.integrations.transformers.patch import patch
+from fused_moe.integrations.transformers.quantization import patched, progress
 from fused_moe.nn.quantization import check_format, decode_into, round_experts
 
 _HUB = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download", "proxies")
@@ -81,7 +82,7 @@ def from_pretrained(
         dtype = dtype or config.dtype or config.get_text_config().dtype or torch.bfloat16
         model, report = _load(files, config, dtype, quantize, quantize_activations, keywords)
     model.name_or_path = model.config.name_or_path = name
-    patch_packed(model)
+    patch(model)
     return model if report is None else (model, report)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_moe.checkpoints.families import ACTIVATIONS, Family
+from fused_moe.checkpoints.family import ACTIVATIONS, Family
 from fused_moe.checkpoints.layouts import Layout, is_shared
 from fused_moe.checks import require
 from fused_moe.core.options import Activation, Options

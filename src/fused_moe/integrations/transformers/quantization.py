@@ -1,11 +1,10 @@
 """`quantize` and `dequantize`, of one layer or of a whole transformers model."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fused_moe.checkpoints.layer import LAYER
 from fused_moe.checkpoints.model import Experts
@@ -50,7 +49,7 @@ def quantize(
     layers.check_format(format, quantize_activations)
     for block in progress(float_blocks(layer).values(), f"Quantising to {format}"):
         replace_experts(
-            layer, block, Experts(layers.round_experts(tensors_of(block), format), quantize_activations)
+            layer, block, Experts(layers.round_experts(block._fused_tensors(), format), quantize_activations)
         )
     return layer
 
@@ -60,7 +59,7 @@ def _to_bits(layer: Any, bits: Any, batches: Any) -> Any:
         return calibration.quantize(layer, bits, batches)
     blocks = list(float_blocks(layer).values())
     routed = [
-        {name: each for name, each in tensors_of(block).items() if role_of(name).bank is ROUTED}
+        {name: each for name, each in block._fused_tensors().items() if role_of(name).bank is ROUTED}
         for block in blocks
     ]
     held = [Call(block._fused_plan.options, tensors) for block, tensors in zip(blocks, routed, strict=True)]
@@ -96,24 +95,6 @@ def patched(model: nn.Module) -> dict[str, Fused]:
     return blocks_of(model)
 
 
-def patch_packed(model: nn.Module) -> None:
-    """`patch`, which judges experts that are apart from their router by their floats."""
-    apart = [each for each in model.modules() if (own := packed.packing_of(each)) and not own.holder]
-    with ExitStack() as stack:
-        for experts in apart:
-            stack.enter_context(packed.as_floats(experts, values=False))
-        patch(model)
-    for experts in apart:
-        vars(experts)["_fused_plan"] = packed.with_packing(experts._fused_plan, experts)
-
-
-def tensors_of(block: Fused) -> dict[str, Tensor]:
-    """A block's tensors, by their names in a layer."""
-    plan = block._fused_plan
-    given = (block._family, plan.modules(block, [])) if isinstance(block, FusedBlock) else (block,)
-    return plan.tensors(*given)  # type: ignore[no-any-return]
-
-
 @torch.no_grad()
 def float_blocks(model: nn.Module) -> dict[str, Fused]:
     """Patch the model, and check that all its experts can be rounded before any is."""
@@ -121,7 +102,7 @@ def float_blocks(model: nn.Module) -> dict[str, Fused]:
     quantized = any(vars(module).get("is_quantized") for module in model.modules())
     require(not quantized, "this model is quantised already; quantise the float one")
     for name, block in patched(model).items():
-        tensors = tensors_of(block)
+        tensors = block._fused_tensors()
         advice = "use fused_moe.from_pretrained(..., quantize=..., device_map=...)"
         require(not tensors["up"].is_meta, f"{name} is offloaded or has no values; {advice}")
         for matrix in tensors.keys() & ROUTED.matrices:
