@@ -37,12 +37,10 @@ class Matrix(NamedTuple):
     expert: tl.constexpr
     row: tl.constexpr
     col: tl.constexpr
-    aligned: tl.constexpr  # rows are contiguous and start on 16 bytes
+    line_bytes: tl.constexpr  # of a row or a strip of fragments, if contiguous and aligned to 16; or else 0
     step: tl.constexpr  # of the K loop, in columns; 0 leaves it to the tile
     split_k: tl.constexpr  # if above 1, so many warps each multiply a slice of the step's columns
-    as_halves: (
-        tl.constexpr
-    )  # multiply a block as two half blocks, so that one is decoded while the other runs
+    as_halves: tl.constexpr  # multiply a block as two halves, so that one is decoded while the other runs
     code: tl.constexpr  # 0 for floats; see Packed
 
 
@@ -75,7 +73,7 @@ class Packed(NamedTuple):
     expert: tl.constexpr
     row: tl.constexpr
     col: tl.constexpr
-    aligned: tl.constexpr
+    line_bytes: tl.constexpr
     step: tl.constexpr
     split_k: tl.constexpr
     as_halves: tl.constexpr
@@ -90,6 +88,7 @@ class Packed(NamedTuple):
     order: Plane  # [expert, 1, inner] the column of x that each column multiplies
     spans: Plane  # [expert, 1, 2] where its matrices start and end in `high`, if experts differ in width
     shared_order: tl.constexpr  # gate and up have equal orders
+    copy: tl.constexpr  # the column of `Scratch.low` from which x lies in that order; -1 if it does not
     table: tl.constexpr  # as from `tables.encode`
     code_bits: tl.constexpr  # of each code, in the plane at `ptr`
     zero: tl.constexpr
@@ -144,6 +143,7 @@ class Adapter(NamedTuple):
     b_slot: tl.constexpr
     slots: tl.constexpr
     rank: tl.constexpr
+    parts: tl.constexpr  # of the product with A, which lie side by side
     column: tl.constexpr  # its first in `Scratch.low`
     decoded: tl.constexpr  # its matrix is quantised, and is decoded to 16 bits
     alone: tl.constexpr  # the matrix itself is None
@@ -172,6 +172,8 @@ class Bank(NamedTuple):
     slices: tl.constexpr  # partial outputs of a pair: one from each chained item, or else 1
     up_shrinks: tl.constexpr  # items of each tile that multiply by the A of gate and up
     down_shrinks: tl.constexpr
+    up_copies: tl.constexpr  # items of each tile that reorder the input of gate and up
+    down_copies: tl.constexpr
     low_columns: tl.constexpr  # of `Scratch.low`
 
 
@@ -314,7 +316,7 @@ class Scratch(NamedTuple):
     x_scales: tl.tensor  # [token, group]
     intermediate_scales: tl.tensor
     shared_intermediate_scales: tl.tensor
-    low: tl.tensor  # [pair, column] products with each A; first a 16-bit intermediate, if down's A needs one
+    low: tl.tensor  # [pair, column] copies of inputs, then the products with each A
     shared_low: tl.tensor
 
 

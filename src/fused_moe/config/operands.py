@@ -1,19 +1,17 @@
 """How the kernel reads a call's expert matrices under a config: their K steps, types and views."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_moe.config.config import SCALE_GROUP, Config, Step, intermediate_group, step
-from fused_moe.core.roles import BANKS, PARAMETERS, ROUTED
+from fused_moe.core.roles import BANKS, PARAMETERS
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
 from fused_moe.formats.packed import Format
 
-_CHAINED_RANK = 32
 _EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
 
@@ -65,27 +63,14 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     return found
 
 
-def why_unchained(spec: Spec) -> str | None:
-    """Why this call cannot use `chained`, if it cannot."""
-    rank = dict(spec.ranks).get("down", 0)
-    if spec.reduced & set(ROUTED.matrices):
-        return "the experts have a reduced rank"
-    if rank and ("adapters" in spec.names or rank > _CHAINED_RANK):
-        return f"down has an adapter for each token, or one of a rank above {_CHAINED_RANK}"
-    if "down" in spec.formats and spec.formats["down"].order:
-        return "down's columns are reordered"
-    if spec.shape.format and "down" not in spec.formats:
-        return "down's floats would not fit beside tiles that were made for codes"
-    return None
+def copied(spec: Spec, config: Config) -> set[str]:
+    """The reordered matrices whose input is copied in their order. Sliced tiles gather it in their K loop."""
+    return set() if config.sliced else {name for name, format in spec.formats.items() if format.order}
 
 
-def as_run(spec: Spec, config: Config) -> Config:
-    """`config`, with those changes of `resolve.adapt` that the scratch and the tickets depend on."""
-    if why_unchained(spec):
-        return replace(config, chained=False)
-    if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
-        return replace(config, down=replace(config.down, n=config.down.n // 2))
-    return config
+def copies(spec: Spec, config: Config, *names: str) -> int:
+    """The items of each tile that make the copies for these matrices."""
+    return math.ceil(config.rows / 16) if copied(spec, config).intersection(names) else 0
 
 
 def run(format: Format, step: Step) -> int:
