@@ -7,6 +7,7 @@ import torch
 import fused_moe
 from fused_moe.checkpoints.gguf.blocks import BLOCK_TYPES
 from fused_moe.formats.packed import pack, stack, unpack
+from tests.support.gguf_files import decode
 
 # Bits a weight on the device.
 WIDENED = {
@@ -25,13 +26,6 @@ def arbitrary(kind, n, k):
     )
 
 
-def q1_0(data, _):
-    """The gguf package has no decoder for it. A bit is the sign of its block's scale."""
-    blocks = data.reshape(-1, 18)
-    signs = np.unpackbits(blocks[:, 2:], 1, bitorder="little") * np.float32(2) - 1
-    return (signs * blocks[:, :2].view(np.float16)).reshape(len(data), -1)
-
-
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 @pytest.mark.parametrize(("n", "blocks"), [(1, 1), (5, 3), (700, 8)])
 def test_a_type_equals_the_gguf_package(kind, n, blocks):
@@ -40,7 +34,7 @@ def test_a_type_equals_the_gguf_package(kind, n, blocks):
     assert (ours.values, ours.nbytes) == gguf.GGML_QUANT_SIZES[theirs]
     data = arbitrary(kind, n, blocks * ours.values)
     with np.errstate(all="ignore"):
-        expected = (q1_0 if kind == "Q1_0" else gguf.dequantize)(data.numpy(), theirs)
+        expected = decode((data.numpy(), theirs)).numpy()
     decoded = ours.decode(data)
     for matrix in (decoded, unpack(pack(decoded))):
         np.testing.assert_array_equal(matrix.dequantize().numpy(), expected)

@@ -11,6 +11,7 @@ gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
 # Where a block has its fp16 factors, unless the first two bytes are the only one.
 _HALVES = {
+    "Q1_0": (0,),
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q4_K": (0, 2),
@@ -45,8 +46,15 @@ def noise(kind, *shape):
     return blocks.flatten(-2).numpy(), Type[kind]
 
 
+def _q1_0(data, _):
+    """The gguf package has no decoder for it. A bit is the sign of its block's scale."""
+    blocks = data.reshape(-1, 18)
+    signs = np.unpackbits(blocks[:, 2:], 1, bitorder="little") * np.float32(2) - 1
+    return (signs * blocks[:, :2].view(np.float16)).reshape(*data.shape[:-1], -1)
+
+
 def decode(tensor):
-    return torch.from_numpy(gguf.dequantize(*tensor).copy())
+    return torch.from_numpy((_q1_0 if tensor[1].name == "Q1_0" else gguf.dequantize)(*tensor).copy())
 
 
 def weights(layer, name):
