@@ -26,10 +26,14 @@ def router(job: Job) -> None:
 
 @triton.jit
 def guess(job: Job, chunk: Chunk, bank: Bank, expert: tl.tensor, row: tl.tensor) -> None:
-    """A gate/up item's weights, if most experts will get one tile."""
+    """A gate/up item's weights, if most experts will get one tile.
+
+    Decoding limits codes of under 8 bits. Fetching those early would only slow the router's loads.
+    """
     N: tl.constexpr = job.tiling.gate_up.n
     H: tl.constexpr = job.layer.hidden
-    if chunk.live * bank.choices >= 2 * bank.experts:
+    ROWS: tl.constexpr = bank.up is not None and line_rows(bank.up.ptr.dtype) == 1
+    if ROWS and chunk.live * bank.choices >= 2 * bank.experts:
         rows(job, bank.gate, Block(expert, row, N, bank.width, H), HEAD)
         rows(job, bank.up, Block(expert, row, N, bank.width, H), HEAD)
         if bank.gate_to_up:
