@@ -75,6 +75,7 @@ def _with_parity(signs: Tensor) -> Tensor:
 
 
 def iq2_xxs(blocks: Tensor) -> Quantized:
+    """Indices of 8 bits. A word holds the signs and the scale of 32 weights."""
     outer, rest = blocks.split((2, 64), -1)
     indices, tail = rest.unflatten(-1, (8, 2, 4)).unbind(-2)
     words = _numbers(tail.flatten(-2), 4)
@@ -82,23 +83,27 @@ def iq2_xxs(blocks: Tensor) -> Quantized:
 
 
 def iq2_xs(blocks: Tensor) -> Quantized:
+    """Indices of 9 bits, each with 7 signs in its word."""
     outer, pairs, steps = blocks.split((2, 64, 8), -1)
     words = _numbers(pairs, 2)
     return _signed("IQ2_XS", words & 511, _with_parity(words >> 9 & 127), _cut(steps, 4, 2), outer, 1 / 8)
 
 
 def iq2_s(blocks: Tensor) -> Quantized:
+    """Indices of 10 bits, and a sign for each weight."""
     outer, low, signs, high, steps = blocks.split((2, 32, 32, 8, 8), -1)
     return _signed("IQ2_S", low | _cut(high, 2, 4).int() << 8, signs, _cut(steps, 4, 2), outer, 1 / 8)
 
 
 def iq3_xxs(blocks: Tensor) -> Quantized:
+    """Indices of 8 bits, with signs and scales as in IQ2_XXS."""
     outer, indices, tail = blocks.split((2, 64, 32), -1)
     words = _numbers(tail, 4)
     return _signed("IQ3_XXS", indices, _with_parity(_cut(words, 7, 4)), words >> 28 & 15, outer, 1 / 4)
 
 
 def iq3_s(blocks: Tensor) -> Quantized:
+    """Indices of 9 bits, and a sign for each weight."""
     outer, low, high, signs, steps = blocks.split((2, 64, 8, 32, 4), -1)
     return _signed("IQ3_S", low | _cut(high, 1, 8).int() << 8, signs, _cut(steps, 4, 2), outer, 1)
 
@@ -111,12 +116,14 @@ def _ternary(indices: Tensor, lowered: Tensor, steps: Tensor, outer: Tensor) -> 
 
 
 def iq1_s(blocks: Tensor) -> Quantized:
+    """Indices of 11 bits, with a scale and a shift for 32 weights."""
     outer, low, tail = blocks.split((2, 32, 16), -1)
     words = _numbers(tail, 2)
     return _ternary(low | _cut(words, 3, 4) << 8, words < 0, words >> 12 & 7, outer)
 
 
 def iq1_m(blocks: Tensor) -> Quantized:
+    """Indices of 11 bits, each with a shift of its own."""
     low, high, tail = blocks.split((32, 16, 8), -1)
     nibbles, tops = _cut(high, 4, 2).int(), tail[..., 1::2] >> 4
     outer = tops[..., ::2] | tops[..., 1::2] << 4  # its fp16 lies in the top nibbles of the scales' words
@@ -124,10 +131,12 @@ def iq1_m(blocks: Tensor) -> Quantized:
 
 
 def iq4_nl(blocks: Tensor) -> Quantized:
+    """Nibbles, with a scale for 32."""
     scale, nibbles = blocks.split((2, 16), -1)
     return Quantized("lut4", fields(nibbles, 4, 16), grid(scale, torch.float16, 32), table=_IQ4)
 
 
 def iq4_xs(blocks: Tensor) -> Quantized:
+    """Nibbles, with a scale of 6 bits for 32, under one of 16 bits."""
     outer, high, low, nibbles = blocks.split((2, 2, 4, 128), -1)
     return _matrix(fields(nibbles, 4, 16), _IQ4, (_cut(low, 4, 2) | _cut(high, 2, 4) << 4) - 32, outer)
