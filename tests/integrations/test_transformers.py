@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch import nn
 
-from fused_moe import Recorder, quantize
+from fused_moe import Recorder, from_pretrained, quantize
 from fused_moe.integrations.transformers import register
 from fused_moe.integrations.transformers.patch import patch, unpatch
 from fused_moe.runtime.dispatch import decode
@@ -297,13 +297,15 @@ def test_fused_experts_train_compile_copy_and_are_recorded(compile_whole):
     assert ours.recording().counts.any() and torch.equal(ours.recording().counts, theirs.recording().counts)
 
 
-def test_a_model_is_never_quantised_in_part():
+def test_a_block_with_a_hook_is_quantised_with_the_others(tmp_path):
     patch(model := tiny_model("qwen2_moe"))
     add_hook(block_of(model))
     patch(model)
-    with pytest.raises(ValueError, match=r"hook.*only a block that is one launch"):
-        quantize(model, "int8")
+    quantize(model, "int8")
     assert launches(model) == 2
+    assert all(block_of(model, index).experts.down_proj[0].numel() == 1 for index in range(2))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
 
 
 def test_a_hashed_block_trains_compiles_and_takes_an_adapter_on_its_router(compile_whole):
