@@ -96,8 +96,18 @@ class Packed(NamedTuple):
     grouped: tl.constexpr  # some scale or min changes along a row
     scales_sums: tl.constexpr  # a warp's step has one scale for each row, which multiplies the step's sums
     run: tl.constexpr  # columns that share every factor
+    parts: tl.constexpr  # as in `Step`
+    headroom: tl.constexpr  # as in `Format`, or 0 if no FMA decodes the codes, or none scales them
     bits: tl.constexpr
     experts: tl.constexpr  # 1, as in a Plane
+
+
+class Held(NamedTuple):
+    """What a K loop holds for a `Packed`. It has no constants, so it may be assigned."""
+
+    gain: tl.tensor  # that each row's scales get
+    span: tl.tuple  # as from `folded.span`
+    sides: tl.tensor  # as from `lanes.sides`
 
 
 class Transposed(NamedTuple):
@@ -124,6 +134,8 @@ class Block(NamedTuple):
     stacked: tl.constexpr = 0  # type: ignore[assignment]
     rounded: tl.constexpr = False  # type: ignore[assignment]  # fp32 weights are rounded to the tokens' type
     transposed: tl.constexpr = False  # type: ignore[assignment]  # the matrix is a `Transposed`
+    whole: tl.constexpr = False  # type: ignore[assignment]  # decoded weights take their rows' factors too
+    narrow: tl.constexpr = False  # type: ignore[assignment]  # as `folded.is_narrow` has found
 
 
 class Tile(NamedTuple):

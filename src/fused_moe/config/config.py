@@ -110,6 +110,7 @@ class Step(NamedTuple):
     split_k: int  # above 1, each warp takes a slice of the columns, and all the rows
     scales_sums: bool = False  # and not its weights, if the format allows
     as_halves: bool = False  # as in the kernel's `Matrix`
+    parts: int = 1  # of a slice, which a row's four lanes divide among them, so that each needs fewer scales
 
 
 def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
@@ -150,8 +151,9 @@ def _load_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> int:
         return tile.stages * (SCALE_GROUP + 4) * (rows + config.rows)
     bits = weight_bits(shape, shape.format)
     columns, slices, *_ = step(config, tile, shape, [shape.format])
-    # A bit a weight stands for the scales. A shared expert may have wider codes, and no shorter step.
-    row = max(columns * (bits + 1), FRAGMENT_COLS * 9 * bool(shape.shared_width)) // 8
+    scales = columns // 2 if "lut" in shape.code else columns  # bits; a table comes with no mins or zeros
+    # A shared expert may have wider codes, and no shorter step.
+    row = max(columns * bits + scales, FRAGMENT_COLS * 9 * bool(shape.shared_width)) // 8
     # wgmma reads a step's tokens while the next are loaded. Otherwise all is in registers by then.
     return max(1, tile.stages - (slices > 1)) * (rows * row + config.rows * columns * size)
 

@@ -11,6 +11,7 @@ from fused_moe.core.roles import BANKS, PARAMETERS
 from fused_moe.core.spec import Spec, Tensors
 from fused_moe.core.views import join, rows_apart
 from fused_moe.formats.packed import Format
+from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 _EIGHT_BIT = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
 
@@ -52,6 +53,9 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
         for names, tile, group in products:
             present = [codes.get(name, "") for name in names if name in spec.names]
             chosen = Step(group, 1) if bank.prefix in eight_bit else step(config, tile, spec.shape, present)
+            formats = [spec.formats.get(name) for name in names if name in spec.names]
+            if chosen.split_k > 1 and spec.shape.dtype != "float32":
+                chosen = chosen._replace(parts=min(_parts(format, chosen) for format in formats))
             found |= dict.fromkeys(names, chosen)
         # Decoded weights and 8-bit sums need registers of their own at each step.
         down, n = bank.down, config.down.n
@@ -61,6 +65,13 @@ def steps(spec: Spec, config: Config) -> dict[str, Step]:
     if config.chained:
         found["down"] = Step(config.gate_up.n, 1, scales_sums=config.rows <= 32)
     return found
+
+
+def _parts(format: Format | None, step: Step) -> int:
+    """Each has 32 columns or more. With nibbles, four would meet in the same banks of shared memory."""
+    if format is None or format.code_bits == 8 or run(format, step) >= FRAGMENT_COLS:
+        return 1
+    return min(8 // format.code_bits, step.columns // step.split_k // 32)
 
 
 def copied(spec: Spec, config: Config) -> set[str]:

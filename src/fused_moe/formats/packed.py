@@ -28,6 +28,7 @@ GRIDS = ("scales", "zeros", "mins", "outer_scales", "outer_mins")
 # brings its scales into fp16's range. So is "spans": where each expert's part of the pool starts and ends.
 PLANES = ("codes", "high", *GRIDS, "gains", "order", "spans")
 _SCALE_DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in SCALE_DTYPES)
+_EXPONENTS = {"int8": 7, "float8_e4m3fn": 9, "float16": 16}  # of the types of scales that have little range
 _CODES_AT_ONCE = 1 << 21
 _LARGEST_SCALE = 7  # as a power of two, after the gain: times 448, the largest code, it still fits fp16
 
@@ -151,6 +152,16 @@ class Format:
         """Whether gains are stored. Large blocks have so few scales that the kernel derives them."""
         few = self.per_step() == ["scales"] and self.rows >= 64 and self.cols % 64 == 0
         return self.grouped and not few
+
+    @property
+    def headroom(self) -> int:
+        """An exponent that the K loop's scales stay below, if they can join the FMA that decodes. Or 0.
+
+        That FMA rounds as two would only if the zero point times a scale is exact.
+        """
+        exponents = [_EXPONENTS.get(getattr(self, name), 0) for name in self.per_step()]
+        exact = not (self.mins or self.zeros) and self.zero.bit_count() <= 1
+        return sum(exponents) if exact and all(exponents) else 0
 
     def layouts(self) -> dict[str, GridLayout]:
         """Of each grid that is present."""

@@ -257,10 +257,12 @@ def _packed(codes: bundles.Matrix, packed: Packed, step: Step, copy: int = -1) -
     format, table = packed.format, tables.encode(packed.format.table)
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
+    code = "uint" if table and tables.spacing(table) else format.code  # small integers are quicker
+    scales_sums = operands.scales_sums(format, step)
     return fill(
         bundles.Packed,
         codes,
-        code=_kind("uint" if table and tables.spacing(table) else format.code),  # small integers are quicker
+        code=_kind(code),
         table=table,
         code_bits=format.code_bits,
         copy=copy,
@@ -269,8 +271,10 @@ def _packed(codes: bundles.Matrix, packed: Packed, step: Step, copy: int = -1) -
         zero=format.zero,
         center=1 << format.bits - 1 if lopsided else 0,
         grouped=format.grouped,
-        scales_sums=operands.scales_sums(format, step),
+        scales_sums=scales_sums,
         run=operands.run(format, step),
+        parts=step.parts,
+        headroom=0 if scales_sums or code.startswith(("e4m3", "lut")) else format.headroom,
         bits=format.bits,
         experts=1,
     )
