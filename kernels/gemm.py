@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from .bundles import Block, Matrix, Packed, Tile
+from .bundles import Block, Held, Matrix, Packed, Tile
 from .portable import await_wgmma, dot, narrow, opaque, uses_wgmma, widen
-from .quant import decode, w8a8
+from .quant import decode, folded, lanes, w8a8
 from .quant.planes import load_fragments, load_order
 
 
@@ -44,6 +44,8 @@ def multiply(
             _input(x, low, second), live, tile, part, PARTS, block, second, second_tma, block, None, None
         )
         return one, two
+    elif first.code != 0 and first.spans.kind != 0 and first.bits > 4 and first.split_k > 1:
+        return _by_width(x, live, tile, part, PARTS, block, first, second)
     elif first.as_halves:
         N: tl.constexpr = block.n // 2
         left, right = _loop(
@@ -58,6 +60,34 @@ def multiply(
             _input(x, low, first), live, tile, part, PARTS,
             block, first, first_tma, block, second, second_tma, start,
         )  # fmt: skip
+
+
+@triton.jit
+def _by_width(
+    x: tl.tuple,
+    live: tl.tensor,
+    tile: Tile,
+    part: tl.tensor,
+    PARTS: tl.constexpr,
+    block: Block,
+    first: Packed,
+    second: Matrix,
+) -> tl.tuple:
+    """Among wider experts, those of up to four bits take a quicker loop."""
+    quick = folded.is_narrow(first, block)
+    if second is not None:
+        quick &= folded.is_narrow(second, block)
+    one = tl.zeros((live.shape[0], block.n), tl.float32)
+    two = one
+    if quick:
+        one, two = _loop(
+            x, live, tile, part, PARTS,
+            Block(block.expert, block.row, block.n, block.rows, block.inner, narrow=True), first, None,
+            Block(block.expert, block.row, block.n, block.rows, block.inner, narrow=True), second, None,
+        )  # fmt: skip
+    if not quick:
+        one, two = _loop(x, live, tile, part, PARTS, block, first, None, block, second, None)
+    return one, two
 
 
 @triton.jit
@@ -145,7 +175,7 @@ def _loop(
         )
         if second is not None and not TURNS:
             w_two = _load_weights(second, second_tma, second_block, k, K, RAGGED, gains_two, DTYPE)
-        inner = k + _columns(K, first.split_k)
+        inner = k + _columns(K, first.split_k, first.parts if first.code != 0 else 1)
         mask = live[:, None]
         if RAGGED:
             mask &= inner < block.inner
@@ -227,11 +257,10 @@ def _add_slices(sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _columns(K: tl.constexpr, SPLIT_K: tl.constexpr) -> tl.tensor:
+def _columns(K: tl.constexpr, SPLIT_K: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
     if SPLIT_K > 1:
-        return (
-            tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + tl.arange(0, K // SPLIT_K)[None, None, :]
-        )
+        within = lanes.columns_of_x(K // SPLIT_K, PARTS)
+        return tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + within[None, None, :]
     else:
         return tl.arange(0, K)[None, :]
 
@@ -254,8 +283,9 @@ def _load_weights(
 ) -> tl.tensor:
     if block.transposed:
         stored_rows = _load_scaled(
-            matrix.stored, tma, Block(block.expert, k, K, block.inner, block.rows), block.row, block.n, DTYPE
-        )
+            matrix.stored, tma, Block(block.expert, k, K, block.inner, block.rows, whole=True),
+            block.row, block.n, DTYPE,
+        )  # fmt: skip
         return tl.trans(stored_rows)
     elif block.rounded and matrix.ptr.dtype.element_ty != DTYPE:
         return narrow(_load_rows(matrix, tma, block, k, K, RAGGED), DTYPE)
@@ -286,7 +316,8 @@ def _load_scaled(
         gains, factors = decode.row_factors(matrix, block, DTYPE)
         factors *= 1 / decode.unit(matrix.code, DTYPE == tl.float16)
         if matrix.grouped and DTYPE != tl.float16:  # the scales have the range to take them for free
-            return _load_weights(matrix, tma, block, k, K, RAGGED, (factors, gains[1]), DTYPE)
+            held = Held(factors, gains.span, gains.sides)
+            return _load_weights(matrix, tma, block, k, K, RAGGED, held, DTYPE)
         else:
             return narrow(
                 widen(_load_weights(matrix, tma, block, k, K, RAGGED, gains, DTYPE)) * factors, DTYPE
@@ -324,7 +355,7 @@ def _accumulate(
     matrix: Packed, acc: tl.tensor, x: tl.tensor, w: tl.tensor, sum_scales: tl.tensor, SWAP: tl.constexpr
 ) -> tl.tensor:
     if matrix.code != 0 and x.dtype != tl.float32 and on_mma(matrix.split_k, w.shape[0]):
-        x, w = decode.for_mma(matrix, x, w)
+        x, w = lanes.for_mma(matrix, x, w)
     if matrix.code != 0 and matrix.scales_sums:
         return acc + product(tl.zeros_like(acc), x, w, SWAP) * sum_scales
     elif x.dtype == w.dtype:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..bundles import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32, INT8, Block, Plane
 from ..portable import e4m3_to_half, widen
+from .lanes import both_sides
 
 
 @triton.jit
@@ -38,7 +39,9 @@ def load_fragments(
 
 
 @triton.jit
-def load_grid(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+def load_grid(
+    grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.constexpr, sides: tl.tensor = 0
+) -> tl.tensor:
     """fp32 [block.n, K // RUN]: the grid's value for each RUN columns from k."""
     if grid.per_word == 0:
         rows = tl.minimum(block.row + tl.arange(0, block.n)[:, None], block.rows - 1) // grid.rows
@@ -49,7 +52,8 @@ def load_grid(grid: Plane, block: Block, k: tl.tensor, K: tl.constexpr, RUN: tl.
         if grid.per_word == 1:
             bits = tl.join(words, words >> 16)
         else:
-            bits = tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24))
+            groups = both_sides(words, sides if grid.cols == 32 else 0, 16)
+            bits = tl.join(groups, groups >> 8)
         # strip, word, g, group, h -> strip, h, g, word, group
         bits = bits.reshape(block.n // 16, words.shape[1] // 8, 8, grid.per_word, 2).permute(0, 4, 2, 1, 3)
         values = _to_float(bits.reshape(block.n, words.shape[1] // 8 * grid.per_word), grid.kind)

@@ -130,6 +130,26 @@ def test_scales_far_from_one(kernel, scheme, dtype, size):
     check(FEW, x, [None, up, cases.randn(1, 256, 64, dtype=dtype)], activation="relu")
 
 
+@pytest.mark.parametrize("scale", [2.0**-24, 65504.0])
+@pytest.mark.parametrize("scheme", ["Q3_K", "Q8_0"])
+def test_one_fma_decodes_and_scales_with_the_bits_of_two(kernel, scheme, scale):
+    """At both ends of fp16's range. Scales in fp32 have too much range for one FMA, so they take two."""
+    up, name = schemes.random(scheme, 1, 64, 256), "outer_scales" if scheme == "Q3_K" else "scales"
+    grid, x = up.grids[name], torch.randn(2, 256).to(BF16)
+    down, found = cases.randn(1, 256, 64, dtype=BF16), []
+    for dtype in (F16, F32):
+        scaled = replace(up, **{name: replace(grid, values=torch.full_like(grid.values, scale, dtype=dtype))})
+        with registry.override(config=FEW):
+            found.append(fused_moe.MoE(x[:1], None, scaled, down, 1, activation="relu")(x))
+    assert torch.equal(*found) and found[0].isfinite().all() and found[0].any()
+
+
+@pytest.mark.parametrize("names", [("Q2_K", "IQ2_XXS"), ("Q5_K", "Q3_K")], ids=["four", "two"])
+def test_lanes_divide_a_long_slice(kernel, names):
+    config = replace(SLICED, gate_up=Tile(16, 512, 2), down=Tile(256, 64, 2))
+    check(config, torch.randn(2, 544).to(BF16), experts((*names, ""), (1,), 544, 16, BF16))
+
+
 def test_rows_of_zero_scales(kernel):
     gate, up, down = experts("Q4_K", (1,), 256, 32, F16)
     up.scales.values[:, :8], up.mins.values[:, :8] = 0, 0

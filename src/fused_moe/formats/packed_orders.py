@@ -68,14 +68,17 @@ def gather(code: str, words: Tensor) -> Tensor:
 def fold(words: Tensor, first: int, bits: int) -> Tensor:
     """So many `bits` of each nibble, from bit `first`. Those of 4 / bits words share the nibbles of one.
 
-    A shift and a mask thus bring eight of them back to their places.
+    A shift and a mask thus bring eight of them back to their places. The words go by (fragment, g, word, t),
+    so that a lane which takes 32 whole columns finds them side by side.
     """
     fields = (words >> first & 0x11111111 * ((1 << bits) - 1)).unflatten(-1, (-1, 4 // bits)).unbind(-1)
-    return reduce(torch.bitwise_or, (field << bits * place for place, field in enumerate(fields)))
+    folded = reduce(torch.bitwise_or, (field << bits * place for place, field in enumerate(fields)))
+    return folded.unflatten(-1, (-1, 4, bits)).mT.flatten(-3)
 
 
 def unfold(words: Tensor, first: int, bits: int) -> Tensor:
     """The inverse of `fold`, with zeros for the other bits."""
+    words = words.unflatten(-1, (-1, bits, 4)).mT.flatten(-3)
     fields = torch.stack([words >> shift for shift in range(0, 4, bits)], -1).flatten(-2)
     return fields.bitwise_and_(0x11111111 * ((1 << bits) - 1)).bitwise_left_shift_(first)
 
