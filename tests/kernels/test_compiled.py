@@ -249,10 +249,10 @@ def test_every_wait_and_release_survives_the_compiler(audit, tokens, waits, rele
 # The most instructions for each weight in a whole step of an expert loop: with 8 tokens, with 64, with 8192.
 INSTRUCTIONS = {
     "int4 128": (2.4, 2.9, 4.4),
-    "mxfp4": (3.3, 3.6, 4.8),
-    "Q4_K": (3.8, 3.7, 5.7),
-    "Q6_K": (5.1, 5.0, 6.8),
-    "nvfp4": (3.9, 4.2, 5.4),
+    "mxfp4": (3.2, 3.6, 4.8),
+    "Q4_K": (3.3, 3.7, 5.7),
+    "Q6_K": (4.2, 5.0, 6.8),
+    "nvfp4": (3.0, 4.2, 5.4),
     "Q8_0": (3.3, 3.5, 7.2),
     "fp8 block": (3.8, 4.1, 6.1),
 }
@@ -280,15 +280,20 @@ def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
         assert count(loop, "I2F") <= weights / 4
 
 
-# The same bound with 8 tokens, for the codes that are folded or looked up.
+# The same bound with 8 tokens, for codes that are folded, looked up or reordered: for the leanest loop, and
+# for every loop. Among wider experts, those of up to four bits have a loop of their own.
 NARROW = {
-    "int3 128": 2.7,
-    "Q3_K": 3.6,
-    "2 to 4 bits": 3.0,
-    "2 to 5 bits": 4.3,
-    "IQ2_XXS": 4.2,
-    "IQ4_XS": 4.8,
-    "nf4": 5.0,
+    "Q2_K": (3.1, 3.5),
+    "int2 128": (2.3, 2.3),
+    "int3 128": (2.6, 2.6),
+    "Q3_K": (2.7, 2.9),
+    "IQ2_XXS": (3.0, 3.1),
+    "IQ4_XS": (3.3, 3.4),
+    "nf4": (3.6, 4.0),
+    "2 to 4 bits": (2.9, 3.0),
+    "2 to 5 bits": (2.9, 3.7),
+    "act-order": (2.7, 2.7),
+    "exl2": (4.6, 8.9),
 }
 
 
@@ -297,11 +302,14 @@ NARROW = {
 )
 def test_narrow_codes_and_tables_are_decoded_in_registers(audit, scheme):
     report = audit("h100", QWEN, 8, scheme)
-    config, loops = report["config"], report["loops"][-2:]
+    config, loops = report["config"], report["loops"][1:]
     assert report["resources"].resident >= config.programs and report["resources"].stack <= 320
+    costs = [count(loop, "") * config.rows / (64 * count(loop, "HMMA")) for loop in loops]
+    assert min(costs) <= NARROW[scheme][0] and max(costs) <= NARROW[scheme][1]
     for loop in loops:
-        assert count(loop, "") <= NARROW[scheme] * 64 * count(loop, "HMMA") / config.rows
-        assert count(loop, r"STS|SHFL|MEMBAR|LDG\b|F2F\b") == 0 and count(loop, "STL|LDL") <= 2
+        assert count(loop, r"SHFL|MEMBAR|F2F\b") == 0 and count(loop, "STL|LDL") <= 2
+        # A thread gathers 16 values of x if the columns are reordered. No weight takes that way.
+        assert count(loop, r"STS|LDG\b") <= (24 if scheme in ("act-order", "exl2") else 0)
 
 
 @pytest.mark.parametrize("tokens", [16, 256, pytest.param(8192, marks=slow)])

@@ -189,7 +189,14 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
     if shape.hidden >= 2048:  # a second round of items costs more than wide ones
         down = max(down, 128 if tiles * shape.hidden / 128 >= 3 * card.sms else 64)
     gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
-    return replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
+    config = replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
+    slow = (bits < 8 and bits != 4) or shape.code == "lut4"
+    if slow and tokens <= 8 and up > 16 and down > 64 and shape.hidden % 512 == 0 and card.capability == 90:
+        # Decoding sets the pace. Long slices share more scales, and a fourth program fills the others' waits.
+        config = replace(config, gate_up=Tile(32, 512, 4), down=Tile(128 if bits < 6 else 64, 256, 4))
+        if bits == 2 or "lut" in shape.code:  # the others would spill in their loops
+            config = replace(config, programs=4, router=Tile(16, 128, 4))
+    return config
 
 
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
