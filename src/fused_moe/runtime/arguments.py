@@ -19,7 +19,6 @@ from fused_moe.config.config import (
     power_of_two,
     slices,
 )
-from fused_moe.config.resolve import adapt
 from fused_moe.core.roles import FACTORS, INPUTS, PARAMETERS
 from fused_moe.core.spec import Spec, Tensors, matrix_of
 from fused_moe.formats.packed import GRIDS, PLANES, Packed
@@ -56,8 +55,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
     return fill(bundles.Inputs, **views, padded="valid" in tensors)
 
 
-def static(spec: Spec, tensors: Tensors, chosen: Config, tokens: int, chunked: bool) -> Static:
-    config = adapt(spec, tensors, tokens, chosen)[0]
+def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, chunked: bool) -> Static:
     weights = _Weights(spec, tensors, config)
     tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
     return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)
@@ -83,7 +81,10 @@ class _Weights:
             return None
         plain = _matrix(self.held[name], PARAMETERS[name], self.steps.get(name, _NO_STEP))
         whole = matrix_of(self.spec.options, self.tensors, name)
-        return _packed(plain, whole, self.steps[name]) if isinstance(whole, Packed) else plain
+        if not isinstance(whole, Packed):
+            return plain
+        starts, _ = lora.low_columns(self.spec, self.config, "shared_" * name.startswith("shared_"))
+        return _packed(plain, whole, self.steps[name], starts.get(f"{name} copy", -1))
 
     def adapter(self, name: str) -> Any:
         spec, tensors, config = self.spec, self.tensors, self.config
@@ -103,7 +104,8 @@ class _Weights:
             b_slot=b.stride(-3) * (len(scales) > 1),
             slots=len(scales),
             rank=b.shape[-1],
-            column=lora.low_columns(spec, bank, bank in self.eight_bit)[0].get(name, 0),
+            parts=lora.parts(spec, config, name),
+            column=lora.low_columns(spec, config, bank)[0].get(name, 0),
             decoded=bank not in self.eight_bit and not spec.formats.keys().isdisjoint(product),
             alone=name in spec.reduced,
             waits_first=lora.waits_first(spec, config, name),
@@ -125,7 +127,9 @@ class _Weights:
             slices=1 if prefix else slices(config, spec.shape),
             up_shrinks=lora.shrinks(spec, config, prefix + "up"),
             down_shrinks=lora.shrinks(spec, config, prefix + "down"),
-            low_columns=lora.low_columns(spec, prefix, prefix in self.eight_bit)[1],
+            up_copies=operands.copies(spec, config, prefix + "gate", prefix + "up"),
+            down_copies=operands.copies(spec, config, prefix + "down"),
+            low_columns=lora.low_columns(spec, config, prefix)[1],
         )
 
     def descriptor(self, name: str) -> Any:
@@ -245,11 +249,11 @@ def matrix_bundle(matrix: Tensor | Packed, axes: str, step: Step = _NO_STEP) -> 
 def _matrix(tensor: Tensor, axes: str, step: Step = _NO_STEP) -> bundles.Matrix:
     expert, row, col, *_ = [0] * (axes[0] != "E") + [*tensor.stride(), 0]
     strides = {"expert": expert, "row": row, "col": col}
-    aligned = operands.is_aligned(tensor)
-    return fill(bundles.Matrix, step, ptr=tensor, **strides, aligned=aligned, step=step.columns, code=0)
+    line = tensor.shape[-1] * tensor.element_size() * operands.is_aligned(tensor)
+    return fill(bundles.Matrix, step, ptr=tensor, **strides, line_bytes=line, step=step.columns, code=0)
 
 
-def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed:
+def _packed(codes: bundles.Matrix, packed: Packed, step: Step, copy: int = -1) -> bundles.Packed:
     format, table = packed.format, tables.encode(packed.format.table)
     # Were codes that are all positive not centred, the rounding of their scales would count twice.
     lopsided = format.code.startswith("uint") and format.mins and not (format.zeros or format.zero)
@@ -259,6 +263,7 @@ def _packed(codes: bundles.Matrix, packed: Packed, step: Step) -> bundles.Packed
         code=_kind("uint" if table and tables.spacing(table) else format.code),  # small integers are quicker
         table=table,
         code_bits=format.code_bits,
+        copy=copy,
         shared_order=format.order == "shared",
         **{name: _plane(packed, name) for name in PLANES[1:]},
         zero=format.zero,
