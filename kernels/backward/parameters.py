@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .. import adapters
 from ..bundles import Chunk, Item, Job
-from ..portable import dot, narrow
+from ..portable import dot, narrow, uses_wgmma
 from .bundles import Outer, Rows, Several
 
 
@@ -137,14 +137,17 @@ def _step(
     tokens = (pairs.to(tl.uint32) // outer.choices).to(tl.int32)
     if outer.adapter is not None:
         live &= adapters.choose(job, chunk, outer.adapter, tokens, live) == sweep.slot
-    one = _load(sweep.left, outer.left.col, outer.ragged, pairs, tokens, live, left)
+    if uses_wgmma(outer.m):
+        one = tl.trans(_load(sweep.left, outer.left.col, outer.ragged, pairs, tokens, live, left))
+    else:  # with a transpose between the load and the product, Triton would load ahead into registers
+        one = _load(sweep.left, outer.left.col, outer.ragged, pairs, tokens, live, left, 0)
     if outer.right is None:
         other = narrow(tl.full((pairs.shape[0], outer.tile.n), 1.0, tl.float32), one.dtype)
     else:
         other = _load(sweep.right, outer.right.col, outer.ragged, pairs, tokens, live, right)
         if other.dtype != one.dtype:  # the routing weights
             other = narrow(other, one.dtype)
-    return dot(tl.trans(one), other, sums)
+    return dot(one, other, sums)
 
 
 @triton.jit
@@ -156,10 +159,14 @@ def _load(
     tokens: tl.tensor,
     live: tl.tensor,
     columns: tl.tensor,
+    AXIS: tl.constexpr = 1,
 ) -> tl.tensor:
+    """The pairs' rows, with their columns along AXIS."""
     starts = operand.ptr + tl.where(operand.by_token, tokens, pairs).to(tl.int64) * operand.row
-    mask = live[:, None] & (columns < operand.columns)[None, :] if RAGGED else live[:, None]
-    return tl.load(starts[:, None] + columns[None, :] * COL, mask, 0.0)
+    mask = tl.expand_dims(live, AXIS)
+    if RAGGED:
+        mask &= tl.expand_dims(columns < operand.columns, 1 - AXIS)
+    return tl.load(tl.expand_dims(starts, AXIS) + tl.expand_dims(columns, 1 - AXIS) * COL, mask, 0.0)
 
 
 @triton.jit

@@ -7,12 +7,14 @@ from fused_moe.config import operands, tables
 from fused_moe.config.config import (
     INTERPRETER,
     MAX_POSTED_LOGITS,
+    RESERVED_SHARED,
     SCALE_GROUP,
     Card,
     Config,
     Tile,
     bucket,
     check,
+    shared_bytes,
 )
 from fused_moe.config.heuristics import fit, heuristic
 from fused_moe.core.roles import ROUTED
@@ -88,6 +90,9 @@ def adapt(
         change(
             "down", replace(config.down, n=config.down.n // 2), "a chained item also loads the adapter's B"
         )
+    if "chained" in reasons or (config.chained and spec.shape.shared_width):
+        reason = "a down item that is not chained also has tokens in each stage"
+        change("down", _unchained_down(config, card, spec.shape), reason)
     if config.few and config.programs == 1 and "up" in dict(spec.ranks) and not config.chained:
         roomier = fit(replace(config, programs=2), card, spec.shape)
         for name in ("programs", "gate_up", "down", "router"):
@@ -134,6 +139,15 @@ def pin(config: Config, card: Card, shape: Shape) -> Config:
 
 def _widen(tile: Tile) -> Tile:
     return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, FRAGMENT_COLS), tile.stages)
+
+
+def _unchained_down(config: Config, card: Card, shape: Shape) -> Tile:
+    """The down tile, with as many of its stages as an ordinary K loop has room for."""
+    tile, room = config.down, card.shared // config.programs - 2 * RESERVED_SHARED
+    bare = replace(config, chained=False, gate_up=Tile(16, 16, 1), router=Tile(16, 16, 1))
+    while tile.stages > 2 and shared_bytes(replace(bare, down=tile), shape) > room:
+        tile = replace(tile, stages=tile.stages - 1)
+    return tile
 
 
 def _why_unchained(spec: Spec) -> str | None:

@@ -1,5 +1,6 @@
 """Plans for the Triton backend: allocate a call's memory and launch the kernel, once."""
 
+import functools
 import itertools
 import math
 import operator
@@ -14,6 +15,7 @@ from weakref import WeakValueDictionary
 import numpy
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from fused_moe.checks import require
@@ -68,10 +70,15 @@ def interpret(kernel: Any, grid: int, arguments: Callable[[Tensor], Sequence[Any
             raise
 
 
-def compile_kernel(kernel: Any, outline: Sequence[Any], config: Config, fuses: bool = True) -> Any:
-    """Compile for the current device and these arguments. `fuses` allows fused multiply-adds."""
+def compile_kernel(
+    kernel: Any, outline: tuple[Any, ...], config: Config, depth: float, fuses: bool = True
+) -> Any:
+    """Compile for the current device and these arguments.
+
+    Each tile keeps the share `depth` of its stages. `fuses` allows fused multiply-adds.
+    """
     return kernel.warmup(
-        *outline,
+        *(outline if depth == 1 else _shallower(outline, depth)),
         grid=(1,),
         num_warps=config.warps,
         maxnreg=register_limit(config),
@@ -79,6 +86,26 @@ def compile_kernel(kernel: Any, outline: Sequence[Any], config: Config, fuses: b
         enable_fp_fusion=fuses,
         launch_pdl=config.pdl,
     )
+
+
+def _shallower(value: Any, depth: float) -> Any:
+    if isinstance(value, bundles.Tile):
+        return value._replace(stages=tl.constexpr(max(1, math.ceil(value.stages.value * depth))))
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_shallower(each, depth) for each in value)
+    return value
+
+
+def load_kernel(compile: Callable[[float], Any], outline: tuple[Any, ...], card: Card) -> Launcher:
+    """Load the deepest kernel that fits the card onto the current device. `compile` is given a depth.
+
+    Configs only estimate shared memory. Fewer stages need less, and change no result and no other argument.
+    """
+    with compile_lock:
+        for depth in (1, 2 / 3, 1 / 3, 0):
+            if (kernel := compile(depth)).metadata.shared <= card.shared:
+                break
+        return launcher_of(kernel, outline)
 
 
 class Launch:
@@ -148,10 +175,10 @@ class Launch:
         buffer = torch.empty(sync.SEMAPHORE_WORDS, dtype=torch.int32, device=meta)
         return self.arguments(tensors, *self.allocate(meta), buffer)
 
-    def compile(self, tensors: Tensors) -> Any:
+    def compile(self, tensors: Tensors, depth: float = 1) -> Any:
         """The kernel for the current device, from Triton's cache if it is there."""
         fuses = not self.spec.options.batch_invariant  # what is fused varies with the tiles
-        return compile_kernel(moe_layer, self.outline(tensors), self.config, fuses)
+        return compile_kernel(moe_layer, self.outline(tensors), self.config, depth, fuses)
 
     def finish(self, outputs: list[Tensor]) -> list[Tensor]:
         """Hand any trace to its timeline, and return the other outputs."""
@@ -176,6 +203,7 @@ class Compiled(Launch):
 
     def __init__(self, spec: Spec, tensors: Tensors, config: Config, card: Card) -> None:
         super().__init__(spec, tensors, config, card)
+        self.card = card
         self.index: Any = cuda.index_of(self.device)
         views = zip(bundles.Inputs._fields, arguments.inputs(tensors), strict=True)
         self.inputs = [(self.names.index(name), flatten(view[1:])) for name, view in views if name in tensors]
@@ -223,8 +251,7 @@ class Compiled(Launch):
 
     def load(self, tensors: Tensors) -> Launcher:
         """Compile the kernel, and load it onto the current device."""
-        with compile_lock:
-            return launcher_of(self.compile(tensors), self.outline(tensors))
+        return load_kernel(functools.partial(self.compile, tensors), self.outline(tensors), self.card)
 
     def kernel_key(self, tensors: Tensors) -> tuple[object, ...]:
         """Equal for two calls only if they run the same kernel on the same GPU."""

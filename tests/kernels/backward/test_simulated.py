@@ -9,6 +9,8 @@ import torch
 import triton
 
 import fused_moe
+from fused_moe.config.backward import BackwardConfig
+from fused_moe.config.config import Config, Tile
 from fused_moe.runtime import offline, registry, warming
 from tests.gpusim import simulated
 from tests.support import exact_gradients as exact
@@ -88,6 +90,25 @@ def test_a_step_matches_float64_and_its_code_is_sound(case):
     code = offline.instructions(SimpleNamespace(asm={"cubin": gpu.runs[1].code.files["cubin"].read_bytes()}))
     assert hazards.clobbers(code) == []
     assert not [line for loop in k_loops(code) for line in loop if "STL" in line or "LDL" in line]
+
+
+@pytest.mark.slow
+def test_kernels_that_need_more_shared_memory_than_was_estimated_still_run():
+    torch.manual_seed(0)
+    problem, deep, small = exact.plain(BF16, 40, (256, 256, 4, 2)), Tile(128, 128, 4), Tile(64, 32, 3)
+    forced = {
+        "config": Config(False, 64, small, deep, small),
+        "backward": BackwardConfig(64, deep, small, small, 64),
+    }
+    with (
+        simulated("l40s", sms=4) as gpu,
+        mock.patch("fused_moe.config.config.shared_bytes", return_value=0),
+        mock.patch("fused_moe.config.backward.shared_bytes", return_value=0),
+        registry.override(**forced),
+    ):
+        found = problem.forward().gradients()
+    assert len(gpu.runs) == 2
+    problem.check(found)
 
 
 @pytest.mark.slow

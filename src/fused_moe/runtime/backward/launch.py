@@ -13,7 +13,7 @@ from fused_moe.kernels.backward.layer import moe_backward
 from fused_moe.runtime import compat, cuda, launch, registry, semaphores
 from fused_moe.runtime.backward import arguments
 from fused_moe.runtime.backward.arguments import ROUTING_WEIGHTS, BackwardRequest, Memory
-from fused_moe.runtime.launcher import Launcher, flatten, launcher_of
+from fused_moe.runtime.launcher import Launcher, flatten
 
 _APART = 1 << 44  # bytes from one stand-in to the next, which is more than any tensor has
 _PRIVATE, _TOKENS = map(moe_backward.arg_names.index, ("private", "tokens"))
@@ -53,9 +53,9 @@ class Launch:
         """Launch the kernel."""
         raise NotImplementedError
 
-    def compile(self, _: object = None) -> Any:
+    def compile(self, _: object = None, depth: float = 1) -> Any:
         """The kernel for the current device, from Triton's cache if it is there."""
-        return launch.compile_kernel(moe_backward, self.outline, self.request.config.forward())
+        return launch.compile_kernel(moe_backward, self.outline, self.request.config.forward(), depth)
 
 
 def _stand_in(block: Tensor, tensor: Tensor) -> Tensor:
@@ -113,8 +113,9 @@ class Compiled(Launch):
 
     def load(self, _: object = None) -> Launcher:
         """Compile the kernel, and load it onto the current device."""
-        with launch.compile_lock:
-            self.launcher = launcher_of(self.compile(), self.outline)
+        self.launcher = launch.load_kernel(
+            lambda depth: self.compile(depth=depth), self.outline, self.request.card
+        )
         return self.launcher
 
     def kernel_key(self, _: object = None) -> tuple[object, ...]:
