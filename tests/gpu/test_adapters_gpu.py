@@ -7,7 +7,6 @@ import fused_moe
 from fused_moe.bench import costs
 from fused_moe.bench.weights import random_weights
 from fused_moe.core.spec import Shape
-from fused_moe.runtime import launch
 from tests.support import adapted
 from tests.support import tiny_models as tiny
 
@@ -54,14 +53,15 @@ def test_a_reduced_layer(tokens):
     check(fused_moe.reduce_rank(build(hidden=1024, width=512, experts=8), 200)[0], tokens)
 
 
-def test_a_graph_outlives_a_swap(tmp_path):
+def test_a_graph_outlives_a_swap(tmp_path, monkeypatch):
     layer, trained = build(), adapted.with_factors(build(), 8, 1, adapted.EXPERTS)
     fused_moe.save_lora({0: trained}, tmp_path, family="qwen3_moe")
     layer.reserve_lora(2, 16)
     x, slots = torch.randn(4, 2048).bfloat16(), torch.tensor([1, 1, 1, 1])
     plain = layer(x, adapters=slots)
     assert costs.launches(lambda: layer(x, adapters=slots)) == 1
-    graph, kernels = torch.cuda.CUDAGraph(), sum(map(len, launch._bound.values()))
+    graph, compiles = torch.cuda.CUDAGraph(), []
+    monkeypatch.setattr("triton.knobs.compilation.listener", lambda **event: compiles.append(event))
     with torch.cuda.graph(graph):
         y = layer(x, adapters=slots)
     layer.load_lora(tmp_path, 1, layer=0)
@@ -74,4 +74,4 @@ def test_a_graph_outlives_a_swap(tmp_path):
     graph.replay()
     assert torch.equal(y, plain)
     assert torch.equal(layer(x, adapters=slots), plain)
-    assert sum(map(len, launch._bound.values())) == kernels
+    assert not compiles

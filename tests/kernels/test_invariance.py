@@ -8,8 +8,9 @@ import torch
 
 import fused_moe
 from fused_moe import MoE, Norm, Shared
-from fused_moe.config.config import BUCKETS, CARDS, bucket, check
+from fused_moe.config.config import BUCKETS, CARDS, bucket
 from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import check
 from fused_moe.config.resolve import pin
 from fused_moe.core.spec import Shape
 from fused_moe.runtime import plans, registry

@@ -14,8 +14,8 @@ import fused_moe
 from fused_moe import Shared
 from fused_moe.bench.presets import PRESETS
 from fused_moe.config.config import BUCKETS, CARDS, Config, Tile
-from fused_moe.config.config import check as check_config
 from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import check as check_config
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed import Packed, pack
 from fused_moe.formats.plain import Grid, Quantized

@@ -18,8 +18,9 @@ from triton.runtime.jit import mangle_type
 
 import fused_moe
 from fused_moe.bench.presets import PRESETS
-from fused_moe.config.config import BUCKETS, CARDS, bucket, check
+from fused_moe.config.config import BUCKETS, CARDS, bucket
 from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import check
 from fused_moe.core.options import Options
 from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import MAX_TOKENS, Shape, describe
@@ -279,7 +280,7 @@ def test_scratch_is_bounded(shape):
         tables = sum(r.count * 4 for name, r in regions.items() if name not in ("intermediate", "partial"))
         slices = 2 if config.chained and config.few else 1
         products = tokens * shape.top_k * (shape.width + slices * shape.hidden) * spec.dtype.itemsize
-        sizes.append(scratch.scratch_bytes(spec, config, tokens))
+        sizes.append(scratch.workspace(spec, config, tokens).size)
         assert sizes[-1] <= products + tables + 2048
         # A long call splits its router product only while that is one round of items.
         parts = 4 * tokens * shape.experts * (config.router_split - 1) if tokens > 256 else 0

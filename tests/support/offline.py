@@ -9,7 +9,8 @@ import torch
 import fused_moe
 from fused_moe import timeline
 from fused_moe.config.config import CARDS
-from fused_moe.config.heuristics import fit, heuristic
+from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import fit
 from fused_moe.config.resolve import pin
 from fused_moe.core import pairing
 from fused_moe.core.call import flatten

@@ -16,8 +16,9 @@ import torch
 from fused_moe.bench.presets import PRESETS
 from fused_moe.cli import main as cli
 from fused_moe.config import tables
-from fused_moe.config.config import CARDS, Config, check
+from fused_moe.config.config import CARDS, Config
 from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import check
 from fused_moe.runtime import registry
 from fused_moe.tuning import neighbours, report
 from fused_moe.tuning.harness import ROUNDS

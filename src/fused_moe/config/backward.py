@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from fused_moe.checks import require, require_choice
-from fused_moe.config.config import RESERVED_SHARED, Card, Config, Tile, power_of_two
+from fused_moe.config.config import Card, Config, Tile, element_size, power_of_two
+from fused_moe.config.limits import SIZES, room
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
-SIZES = (16, 32, 64, 128, 256)
 SWEEPS = (1, 2, 4, 8, 16)
 TILES = ("down", "gate_up", "outer")
 _LEAST_SHARED = 48 << 10  # for a program, or its steps get too short
@@ -74,11 +74,11 @@ def fit(config: BackwardConfig, card: Card, shape: Shape) -> BackwardConfig:
 
     widest = max(shape.width, shape.shared_width)
     config = replace(config, down=trim(config.down, widest), gate_up=trim(config.gate_up, shape.hidden))
-    room = card.shared // config.programs - 2 * RESERVED_SHARED
-    while config.outer_rows > 16 and _results_bytes(config, shape) > room // 3:
+    most = room(card, config.programs)
+    while config.outer_rows > 16 and _results_bytes(config, shape) > most // 3:
         config = replace(config, outer_rows=config.outer_rows // 2)
     for name in TILES:
-        while shared_bytes(config, shape, name) > room:
+        while shared_bytes(config, shape, name) > most:
             tile = getattr(config, name)
             require(tile.stages > 2 or tile.k > 16, "the card has too little shared memory for these tiles")
             shallower = tile.stages > 3 or tile.k == 16
@@ -94,7 +94,7 @@ def columns(tile: Tile, quantized: bool) -> int:
 
 def shared_bytes(config: BackwardConfig, shape: Shape, name: str) -> int:
     """An estimate of what the loop of one of the TILES needs. The compiled kernel has the exact figure."""
-    tile, size = getattr(config, name), 4 if shape.dtype == "float32" else 2
+    tile, size = getattr(config, name), element_size(shape)
     if name != "outer":
         return tile.stages * tile.k * (config.rows + columns(tile, bool(shape.format))) * size
     return tile.stages * tile.k * ((config.outer_rows + tile.n) * size + 4) + _results_bytes(config, shape)
@@ -102,7 +102,7 @@ def shared_bytes(config: BackwardConfig, shape: Shape, name: str) -> int:
 
 def _results_bytes(config: BackwardConfig, shape: Shape) -> int:
     """A block of a gradient passes through shared memory, beside the loads of the next."""
-    return min(config.outer_rows * config.outer.n * (4 if shape.dtype == "float32" else 2), 32768)
+    return min(config.outer_rows * config.outer.n * element_size(shape), 32768)
 
 
 def check(config: BackwardConfig, card: Card, shape: Shape, tokens: int = 0) -> None:
@@ -135,9 +135,9 @@ def narrow_tile(config: BackwardConfig, shape: Shape, rank: int, inner: int, siz
 
     It has as many bytes in flight as the layer's own tiles leave room for.
     """
-    rows, own = min(64, max(16, power_of_two(rank))), 4 if shape.dtype == "float32" else 2
-    room = max(shared_bytes(config, shape, name) for name in TILES)
-    columns = room // (rows * (size + own) + config.rows * own)
+    rows, own = min(64, max(16, power_of_two(rank))), element_size(shape)
+    most = max(shared_bytes(config, shape, name) for name in TILES)
+    columns = most // (rows * (size + own) + config.rows * own)
     k = max(16, min(16 if own == 4 else 128, power_of_two(columns // 3 + 1) // 2, power_of_two(inner)))
     return Tile(rows, k, max(1, min(columns // k, 4)))
 

@@ -1,9 +1,8 @@
-"""Kernel configs: what they hold, what they need of a card, and which are legal. Pure functions."""
+"""Kernel configs, and the sizes that follow from one. Pure functions."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from fused_moe.checks import require, require_choice, require_count
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
 from fused_moe.formats.plain import BITS
@@ -14,11 +13,10 @@ MAX_DIRECT_PAIRS = 32
 MAX_POSTED_LOGITS = 1024
 EXACT_TOKENS = 8  # up to here activations keep their bits, whatever would be faster
 SCALE_GROUP = 128  # columns of a token that share a scale, where activations are quantised
-REGISTERS_PER_SM = 65536
-RESERVED_SHARED = 1024  # what the driver takes from an SM for each resident program
 
 
 def bucket(tokens: int) -> int:
+    """The token count whose config serves a call."""
     return min(power_of_two(tokens), BUCKETS[-1])
 
 
@@ -29,6 +27,8 @@ def power_of_two(count: int) -> int:
 
 @dataclass(frozen=True)
 class Card:
+    """What configs need to know of a GPU."""
+
     name: str
     capability: int  # 90 for sm_90
     sms: int
@@ -49,6 +49,8 @@ INTERPRETER = Card("Triton interpreter", 80, 2, 232448)
 
 @dataclass(frozen=True)
 class Tile:
+    """The block of weights in one step of a product's K loop."""
+
     n: int  # weight rows of each matrix, which are output columns
     k: int  # the step along the inner dimension
     stages: int
@@ -83,6 +85,7 @@ class Config:
 
 
 def few_fits(shape: Shape, tokens: int) -> bool:
+    """Whether a program can hold all the routes in registers."""
     return tokens <= 16 and tokens * power_of_two(shape.top_k) <= MAX_FEW_PAIRS
 
 
@@ -106,6 +109,8 @@ def fma_rows(config: Config, experts: int, tokens: int) -> int:
 
 
 class Step(NamedTuple):
+    """How a K loop divides its work."""
+
     columns: int
     split_k: int  # above 1, each warp takes a slice of the columns, and all the rows
     scales_sums: bool = False  # and not its weights, if the format allows
@@ -135,117 +140,11 @@ def intermediate_group(config: Config) -> int:
     return min(SCALE_GROUP, config.gate_up.n)
 
 
-def _results_bytes(config: Config, shape: Shape) -> int:
-    """A chained item passes its results through shared memory, and holds just one tile of tokens."""
-    if not config.chained:
-        return 0
-    tokens = config.rows * config.down.k * (config.down.stages - 1)  # that `_load_bytes` counts needlessly
-    return (min(config.rows * config.down.n, 16384) - tokens * (not shape.format)) * _element_size(shape)
-
-
-def _load_bytes(config: Config, shape: Shape, tile: Tile, matrices: int) -> int:
-    size, rows = _element_size(shape), matrices * tile.n
-    if not shape.format:
-        return tile.stages * tile.k * (rows + config.rows) * size
-    if config.eight_bit:
-        return tile.stages * (SCALE_GROUP + 4) * (rows + config.rows)
-    bits = weight_bits(shape, shape.format)
-    columns, slices, *_ = step(config, tile, shape, [shape.format])
-    scales = columns // 2 if "lut" in shape.code else columns  # bits; a table comes with no mins or zeros
-    # A shared expert may have wider codes, and no shorter step.
-    row = max(columns * bits + scales, FRAGMENT_COLS * 9 * bool(shape.shared_width)) // 8
-    # wgmma reads a step's tokens while the next are loaded. Otherwise all is in registers by then.
-    return max(1, tile.stages - (slices > 1)) * (rows * row + config.rows * columns * size)
-
-
-def _element_size(shape: Shape) -> int:
+def element_size(shape: Shape) -> int:
+    """The bytes of an activation."""
     return 4 if shape.dtype == "float32" else 2
 
 
 def weight_bits(shape: Shape, format: str) -> int:
-    return BITS[format.removesuffix("-a8")] if format else 8 * _element_size(shape)
-
-
-def shared_bytes(config: Config, shape: Shape) -> int:
-    """An estimate of the greediest phase's shared memory. The compiled kernel has the exact figure."""
-    size = _element_size(shape)
-    return max(
-        _load_bytes(config, shape, config.gate_up, 2),
-        _load_bytes(config, shape, config.down, 1) + _results_bytes(config, shape),
-        config.router.stages * config.router.k * (config.router.n * 4 + config.router_rows * size),
-    )
-
-
-def register_limit(config: Config) -> int | None:
-    """The most registers a thread may have if `config.programs` programs are to share an SM."""
-    limit = max(24, REGISTERS_PER_SM // (config.programs * config.warps * 32) // 8 * 8)
-    return limit if limit < 255 else None  # given any limit, ptxas spills more readily
-
-
-def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
-    """Raise a ValueError that names the field, unless `config` can serve the bucket `tokens`."""
-    sizes = (16, 32, 64, 128, 256)
-    for name in (field.name for field in fields(Config) if field.type is bool):
-        require(type(getattr(config, name)) is bool, f"{name} must be true or false")
-    choices: dict[str, tuple[object, tuple[int, ...]]] = {
-        "rows": (config.rows, (8, *sizes) if shape.format else sizes),
-        "tail": (config.tail, (0, *sizes)),
-        "router_rows": (config.router_rows, sizes),
-        "router_split": (config.router_split, (1, 2, 4, 8, 16)),
-        "warps": (config.warps, (4, 8, 16)),
-        "programs": (config.programs, tuple(range(1, 9))),
-    }
-    for name in ("gate_up", "down", "router"):
-        tile = getattr(config, name)
-        choices[f"{name}.n"] = (tile.n, sizes)
-        choices[f"{name}.k"] = (tile.k, (*sizes, 512))
-        choices[f"{name}.stages"] = (tile.stages, tuple(range(1, 13)))
-    for name, (value, allowed) in choices.items():
-        require(type(value) is int, f"{name} must be an integer; got {value!r}")
-        require_choice(name, value, allowed)
-    require_count("group", config.group)
-    require(config.group <= 1024, f"group must be at most 1024; got {config.group}")
-    require(config.tail < config.rows, f"tail must be below rows, {config.rows}; got {config.tail}")
-    require(not config.few or few_fits(shape, tokens), f"few cannot serve {tokens} tokens of this shape")
-    require(
-        not config.direct or (direct_columns(config, shape, tokens) and not shape.format),
-        f"direct needs few, float weights, and a row of down.n for each of at most {MAX_DIRECT_PAIRS} pairs",
-    )
-    posts = config.few and tokens * shape.experts <= MAX_POSTED_LOGITS
-    require(not config.fma or posts, f"fma needs few, and at most {MAX_POSTED_LOGITS} logits in all")
-    if config.chained:
-        require(not (config.direct or config.eight_bit), "chained cannot go with direct or eight_bit")
-        require(config.down.k == config.gate_up.n, "chained needs down.k to equal gate_up.n")
-        require(
-            not shape.format or config.down.k >= FRAGMENT_COLS,
-            f"chained needs down.k of at least {FRAGMENT_COLS} for codes",
-        )
-    for name in ("tma", "prefetch", "pdl"):
-        require(not getattr(config, name) or card.capability >= 90, f"{name} needs sm_90 or later")
-    require(not config.tma or max(config.gate_up.k, config.down.k) <= 256, "tma needs k of at most 256")
-    _check_quantized(config, card, shape)
-    needed = shared_bytes(config, shape)
-    require(
-        needed <= card.shared, f"the tiles need {needed} bytes of shared memory; the card has {card.shared}"
-    )
-
-
-def _check_quantized(config: Config, card: Card, shape: Shape) -> None:
-    if config.sliced:
-        require(shape.format and shape.dtype != "float32", "sliced needs quantised weights and 16-bit tokens")
-        require(config.rows <= 32, f"sliced needs rows of at most 32; got {config.rows}")
-    if config.late:
-        require(
-            shape.format and not (config.sliced or config.eight_bit), "late needs decoded weights, unsliced"
-        )
-        require(config.rows <= 32, f"late needs rows of at most 32; got {config.rows}")
-    if config.eight_bit:
-        require(
-            has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later"
-        )
-        require(not config.few, "eight_bit cannot go with few")
-        require(config.gate_up.n >= 32, f"eight_bit needs gate_up.n of at least 32; got {config.gate_up.n}")
-
-
-def has_eight_bit(card: Card, shape: Shape) -> bool:
-    return shape.format == "int8-a8" or (shape.format == "e4m3-a8" and card.capability >= 89)
+    """Of a weight in this format, or in the layer's floats for ""."""
+    return BITS[format.removesuffix("-a8")] if format else 8 * element_size(shape)

@@ -3,22 +3,18 @@
 import math
 from dataclasses import replace
 
-from fused_moe.checks import require
 from fused_moe.config.config import (
     EXACT_TOKENS,
-    RESERVED_SHARED,
     SCALE_GROUP,
     Card,
     Config,
     Tile,
     few_fits,
-    has_eight_bit,
     power_of_two,
-    shared_bytes,
     weight_bits,
 )
+from fused_moe.config.limits import fit, has_eight_bit
 from fused_moe.core.spec import Shape
-from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 
 def heuristic(card: Card, shape: Shape, tokens: int, routed: int = 0) -> Config:
@@ -212,56 +208,3 @@ def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
             config, rows=128, tail=64, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(128, SCALE_GROUP, 3)
         )
     return replace(config, rows=64, gate_up=Tile(64, SCALE_GROUP, 4), down=Tile(128, SCALE_GROUP, 4))
-
-
-def fit(config: Config, card: Card, shape: Shape) -> Config:
-    """Trim the tiles to the layer, then to the shared memory that the card gives each program."""
-    # fp32 runs on the FMA units, whose operands all sit in registers.
-    deepest = 16 if shape.dtype == "float32" else 512
-
-    def trim(tile: Tile, columns: int, inner: int) -> Tile:
-        n, k = min(tile.n, power_of_two(columns)), min(tile.k, power_of_two(inner), deepest)
-        return Tile(max(16, n), max(16, k), tile.stages)
-
-    def expert(tile: Tile, columns: int, inner: int) -> Tile:
-        tile = trim(tile, columns, inner)
-        if not shape.format:
-            return tile
-        return Tile(max(tile.n, 32 * config.eight_bit), max(tile.k, FRAGMENT_COLS), tile.stages)
-
-    router = trim(config.router, shape.experts, shape.hidden)
-    config = replace(
-        config,
-        gate_up=expert(config.gate_up, shape.width, shape.hidden),
-        down=expert(config.down, shape.hidden, shape.width),
-        router=router,
-        router_split=min(config.router_split, power_of_two(shape.hidden // router.k)),
-    )
-    if config.chained:
-        gate_up = replace(config.gate_up, n=max(config.gate_up.n, FRAGMENT_COLS * bool(shape.format)))
-        config = replace(config, gate_up=gate_up, down=replace(config.down, k=gate_up.n))
-    while shared_bytes(config, shape) > card.shared // config.programs - 2 * RESERVED_SHARED:
-        config = _smaller(config, shape)
-    return config
-
-
-def _smaller(config: Config, shape: Shape) -> Config:
-    """One step down in shared memory, taken from the greediest phase."""
-    least = Tile(16, 16, 1)
-    bare = replace(config, gate_up=least, down=least, router=least)
-    name = max(
-        ("gate_up", "down", "router"),
-        key=lambda name: shared_bytes(replace(bare, **{name: getattr(config, name)}), shape),
-    )
-    tile = getattr(config, name)
-    if tile.stages > 3:
-        return replace(config, **{name: replace(tile, stages=tile.stages - 1)})  # type: ignore[arg-type]
-    if config.eight_bit and name != "router" and tile.n > 64:  # its step is fixed
-        return replace(config, **{name: replace(tile, n=tile.n // 2)})  # type: ignore[arg-type]
-    if config.chained and name == "down":  # so is this one's
-        require(tile.n > 16, "the card has too little shared memory for a chained item")
-        return replace(config, down=replace(tile, n=tile.n // 2))
-    if config.programs > 2 or (config.programs == 2 and (tile.k <= 64 or config.eight_bit)):
-        return replace(config, programs=config.programs - 1)
-    require(tile.k > 16, "the card has too little shared memory for the smallest tiles")
-    return replace(config, **{name: replace(tile, k=tile.k // 2)})  # type: ignore[arg-type]

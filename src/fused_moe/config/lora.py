@@ -2,7 +2,8 @@
 
 import math
 
-from fused_moe.config.config import Config, Tile, power_of_two, shared_bytes, step
+from fused_moe.config.config import Config, Tile, power_of_two, step
+from fused_moe.config.limits import shared_bytes
 from fused_moe.config.operands import copied, eight_bit_banks
 from fused_moe.core.roles import PARAMETERS
 from fused_moe.core.spec import Spec

@@ -4,19 +4,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fused_moe.config import operands, tables
-from fused_moe.config.config import (
-    INTERPRETER,
-    MAX_POSTED_LOGITS,
-    RESERVED_SHARED,
-    SCALE_GROUP,
-    Card,
-    Config,
-    Tile,
-    bucket,
-    check,
-    shared_bytes,
-)
-from fused_moe.config.heuristics import fit, heuristic
+from fused_moe.config.config import INTERPRETER, MAX_POSTED_LOGITS, SCALE_GROUP, Card, Config, Tile, bucket
+from fused_moe.config.heuristics import heuristic
+from fused_moe.config.limits import check, fit, room, shared_bytes
 from fused_moe.core.roles import ROUTED
 from fused_moe.core.spec import Shape, Spec, Tensors
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
@@ -26,6 +16,8 @@ _WIDE = 64  # the fewest rows of wgmma and its successor
 
 
 class Resolved(NamedTuple):
+    """A call's config, and what `explain` says of it."""
+
     config: Config
     origin: str  # "heuristic", "override" or a table's path
     chosen: Config  # for the plain layer of the call's shape
@@ -143,9 +135,9 @@ def _widen(tile: Tile) -> Tile:
 
 def _unchained_down(config: Config, card: Card, shape: Shape) -> Tile:
     """The down tile, with as many of its stages as an ordinary K loop has room for."""
-    tile, room = config.down, card.shared // config.programs - 2 * RESERVED_SHARED
-    bare = replace(config, chained=False, gate_up=Tile(16, 16, 1), router=Tile(16, 16, 1))
-    while tile.stages > 2 and shared_bytes(replace(bare, down=tile), shape) > room:
+    tile, plain = config.down, replace(config, chained=False)
+    most = room(card, config.programs)
+    while tile.stages > 2 and shared_bytes(replace(plain, down=tile), shape, "down") > most:
         tile = replace(tile, stages=tile.stages - 1)
     return tile
 

@@ -15,7 +15,8 @@ import msgspec
 
 from fused_moe.checks import blaming, require
 from fused_moe.config import backward
-from fused_moe.config.config import BUCKETS, CARDS, Card, Config, check
+from fused_moe.config.config import BUCKETS, CARDS, Card, Config
+from fused_moe.config.limits import check
 from fused_moe.core.files import convert, read_as, replacing, taking_turns
 from fused_moe.core.spec import Shape
 from fused_moe.core.stored import read_stored

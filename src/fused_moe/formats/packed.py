@@ -254,6 +254,7 @@ def blank(format: Format, lead: Sequence[int], device: Any = "meta") -> Packed:
 
 
 def format_of(quantized: Quantized) -> Format:
+    """The format that `pack` gives this matrix."""
     grids, (n, k) = quantized.grids, quantized.shape[-2:]
     outer = [(grid.rows, grid.cols) for name, grid in grids.items() if name.startswith("outer")]
     require(len(set(outer)) <= 1, f"outer_scales and outer_mins must have the same blocks; got {outer}")

@@ -42,6 +42,7 @@ def to_lanes(fields: Tensor, bits: int) -> Tensor:
 
 
 def from_lanes(words: Tensor, bits: int, n: int, k: int) -> Tensor:
+    """The inverse of `to_lanes`."""
     strips, fragments = words.shape[-2], words.shape[-1] // (32 * bits)
     halves = _swap_middle_bytes(words.flatten()).view(torch.int16)
     pairs = torch.stack([halves >> shift for shift in range(0, 8, 2 * bits)], -1) if bits < 4 else halves
@@ -92,6 +93,7 @@ def to_strips(values: Tensor, groups: int) -> Tensor:
 
 
 def from_strips(plane: Tensor, groups: int, n: int, columns: int) -> Tensor:
+    """The inverse of `to_strips`."""
     strips, words = plane.shape[-2], plane.shape[-1] // 8
     ordered = plane.contiguous().view(INTEGERS[2 // groups]).view(-1, words, 8, groups, 2)
     plain = ordered.permute(0, 4, 2, 1, 3).reshape(*plane.shape[:-2], strips * FRAGMENT_ROWS, words * groups)

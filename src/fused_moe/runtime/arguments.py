@@ -51,11 +51,13 @@ def fill(bundle: Any, source: object = None, /, **fields: Any) -> Any:
 
 
 def inputs(tensors: Tensors) -> bundles.Inputs:
+    """The tensors that have a row for each token."""
     views = {name: _tokens(tensors[name]) if name in tensors else None for name in (*INPUTS, "valid")}
     return fill(bundles.Inputs, **views, padded="valid" in tensors)
 
 
 def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, chunked: bool) -> Static:
+    """The arguments that stay the same from call to call. `tokens` is a bucket."""
     weights = _Weights(spec, tensors, config)
     tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
     return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)

@@ -19,7 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fused_moe.checks import require
-from fused_moe.config.config import Card, Config, bucket, register_limit
+from fused_moe.config.config import Card, Config, bucket
+from fused_moe.config.limits import register_limit
 from fused_moe.config.resolve import adapt
 from fused_moe.core.roles import HELD
 from fused_moe.core.spec import Spec, Tensors, principal

@@ -11,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fused_moe.config.backward import BackwardConfig
-from fused_moe.config.config import REGISTERS_PER_SM, RESERVED_SHARED, Card, Config
+from fused_moe.config.config import Card, Config
+from fused_moe.config.limits import REGISTERS_PER_SM, RESERVED_SHARED
 from fused_moe.core.options import Options
 from fused_moe.core.shapes import plain_call
 from fused_moe.core.spec import Shape, Tensors, describe

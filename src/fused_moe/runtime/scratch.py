@@ -20,6 +20,8 @@ _ALIGNMENT = 128  # so that no token count changes what Triton assumes of a poin
 
 @dataclass(frozen=True)
 class Region:
+    """One array in the scratch."""
+
     offset: int  # bytes
     count: int
     dtype: torch.dtype
@@ -27,17 +29,18 @@ class Region:
 
 @dataclass(frozen=True)
 class Workspace:
+    """How a call divides its tokens and its scratch."""
+
     chunk: int  # tokens that share the scratch at one time
     chunks: int
-    chunked: (
-        bool  # the kernel can run several chunks. That costs registers, so most calls have one that cannot
-    )
+    chunked: bool  # the kernel can run several chunks. That costs registers, so most cannot
     tiles: int  # the most that a chunk can have
     regions: dict[str, Region]
     size: int
 
 
 def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None = None) -> Workspace:
+    """The scratch for so many tokens. Past `chunk_limit` or 1.25 GiB, they run in chunks that reuse it."""
     shape, names = spec.shape, spec.names
     elements = (
         shape.top_k * (shape.width + slices(config, shape) * shape.hidden) + shape.shared_width + shape.hidden
@@ -95,7 +98,3 @@ def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None =
             regions[name] = Region(size, count, dtype)
             size += math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
     return Workspace(chunk, chunks, chunked, tiles, regions, size)
-
-
-def scratch_bytes(spec: Spec, config: Config, tokens: int) -> int:
-    return workspace(spec, config, tokens).size if tokens else 0

@@ -10,6 +10,7 @@ from fused_moe.runtime.scratch import SPANS, Workspace
 
 
 def most_tickets(spec: Spec, config: Config, workspace: Workspace) -> int:
+    """The bound is loose: it counts some phases that the call may not have."""
     shape, chunk = spec.shape, workspace.chunk
     shared_tiles = cdiv(chunk, config.rows)
 

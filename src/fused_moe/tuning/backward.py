@@ -1,7 +1,6 @@
 """`tune --backward`: the backward kernel's moves, and the jobs that compile, check and time its configs."""
 
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from fused_moe.bench.weights import random_weights
 from fused_moe.bench.workload import WrongOutput
 from fused_moe.config import backward, tables
 from fused_moe.config.backward import TILES, BackwardConfig
-from fused_moe.config.config import Card, Tile
+from fused_moe.config.config import Card
 from fused_moe.core.call import Call
 from fused_moe.core.roles import MATRICES, SAVED
 from fused_moe.core.shapes import plain_call
@@ -24,6 +23,7 @@ from fused_moe.runtime import registry
 from fused_moe.runtime.backward import plans
 from fused_moe.runtime.backward.examples import Example, example
 from fused_moe.tuning.harness import Harness, poisoned_allocations
+from fused_moe.tuning.neighbours import Change, flip, resize, scale
 from fused_moe.tuning.search import Space
 
 if TYPE_CHECKING:
@@ -32,41 +32,26 @@ if TYPE_CHECKING:
 _TOLERANCE = 0.03  # of a gradient's norm: a few roundings to 16 bits
 _SAMPLED = 61  # every so many elements of a gradient are compared. It is prime, so they fall in every tile
 
-Change = Callable[[BackwardConfig], dict[str, Any]]
-
-
-def _tiles(*names: str, n: float = 1, k: float = 1, stages: int = 0) -> Change:
-    def change(config: BackwardConfig) -> dict[str, Any]:
-        tiles = {name: getattr(config, name) for name in names}
-        return {name: Tile(int(t.n * n), int(t.k * k), t.stages + stages) for name, t in tiles.items()}
-
-    return change
-
-
-def _scale(name: str, factor: float) -> Change:
-    return lambda config: {name: int(getattr(config, name) * factor)}
-
-
 # A short budget ends before the moves do, so the likeliest wins come first.
 MOVES: dict[str, Change] = {
-    "more programs": lambda config: {"programs": config.programs + 1},
-    "fewer programs": lambda config: {"programs": config.programs - 1},
+    "more programs": resize(programs=1),
+    "fewer programs": resize(programs=-1),
     "fewer rows": lambda config: {"rows": config.rows // 2, "tail": 0},
-    "more rows": _scale("rows", 2),
+    "more rows": scale("rows", 2),
     "tail": lambda config: {"tail": 0 if config.tail else config.rows // 2},
-    "tma": lambda config: {"tma": not config.tma},
-    "ahead": lambda config: {"ahead": not config.ahead},
-    "shorter sweep": _scale("sweep", 0.5),
-    "longer sweep": _scale("sweep", 2),
-    **{f"narrower {name}": _tiles(name, n=0.5) for name in TILES},
-    **{f"wider {name}": _tiles(name, n=2) for name in TILES},
-    **{f"finer {name}": _tiles(name, k=0.5, stages=2) for name in TILES},
-    **{f"deeper {name}": _tiles(name, k=2, stages=-1) for name in TILES},
-    "fewer outer rows": _scale("outer_rows", 0.5),
-    "more outer rows": _scale("outer_rows", 2),
+    "tma": flip("tma"),
+    "ahead": flip("ahead"),
+    "shorter sweep": scale("sweep", 0.5),
+    "longer sweep": scale("sweep", 2),
+    **{f"narrower {name}": resize(name, n=0.5) for name in TILES},
+    **{f"wider {name}": resize(name, n=2) for name in TILES},
+    **{f"finer {name}": resize(name, k=0.5, stages=2) for name in TILES},
+    **{f"deeper {name}": resize(name, k=2, stages=-1) for name in TILES},
+    "fewer outer rows": scale("outer_rows", 0.5),
+    "more outer rows": scale("outer_rows", 2),
     "warps": lambda config: {"warps": 8 if config.warps == 4 else 4},
-    "larger group": _scale("group", 4),
-    "smaller group": _scale("group", 0.25),
+    "larger group": scale("group", 4),
+    "smaller group": scale("group", 0.25),
 }
 
 

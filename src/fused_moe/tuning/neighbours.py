@@ -9,13 +9,13 @@ from dataclasses import fields, replace
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from fused_moe.config.config import EXACT_TOKENS, SCALE_GROUP, Card, Config, Tile, check
-from fused_moe.config.heuristics import fit
+from fused_moe.config.config import EXACT_TOKENS, SCALE_GROUP, Card, Config, Tile
+from fused_moe.config.limits import check, fit
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
 Changes = dict[str, Any]  # new values for some fields of a config
-Change = Callable[[Config], Changes]
+Change = Callable[[Any], Changes]  # of a config of either kernel
 
 
 class Regime(Flag):
@@ -41,15 +41,17 @@ class Move(NamedTuple):
     needs: Callable[[Config, Shape], object] | None = None
 
 
-def _flip(name: str) -> Change:
+def flip(name: str) -> Change:
+    """Turn a switch."""
     return lambda config: {name: not getattr(config, name)}
 
 
-def _scale(name: str, factor: float) -> Change:
+def scale(name: str, factor: float) -> Change:
+    """Multiply a count."""
     return lambda config: {name: max(1, int(getattr(config, name) * factor))}
 
 
-def _tiles(*names: str, n: float = 1, k: float = 1, stages: int = 0, programs: int = 0) -> Change:
+def resize(*names: str, n: float = 1, k: float = 1, stages: int = 0, programs: int = 0) -> Change:
     """Scale the sides of the named tiles, and add stages and programs."""
 
     def change(config: Config) -> Changes:
@@ -107,49 +109,49 @@ MOVES = {
     "eight bit": Move(_eight_bit, DECODING),
     "sliced": Move(_sliced, DECODING),
     "late": Move(_late, DECODING, lambda config, _: not (config.sliced or config.eight_bit)),
-    "more programs": Move(_tiles(programs=1), DECODING),
-    "fewer programs": Move(_tiles(programs=-1), DECODING),
+    "more programs": Move(resize(programs=1), DECODING),
+    "fewer programs": Move(resize(programs=-1), DECODING),
     "chained": Move(_chained, BANDWIDTH | COMPUTE, lambda config, _: not (config.direct or config.eight_bit)),
-    "fma": Move(_flip("fma"), LATENCY, lambda config, _: config.few),
-    "prefetch": Move(_flip("prefetch"), LATENCY | BANDWIDTH),
-    "direct": Move(_flip("direct"), LATENCY, lambda config, _: config.few),
-    "woven": Move(_flip("woven"), LATENCY | COMPUTE, lambda _, shape: not shape.format),
-    "tma": Move(_flip("tma"), BANDWIDTH | COMPUTE, lambda config, _: not config.sliced),
+    "fma": Move(flip("fma"), LATENCY, lambda config, _: config.few),
+    "prefetch": Move(flip("prefetch"), LATENCY | BANDWIDTH),
+    "direct": Move(flip("direct"), LATENCY, lambda config, _: config.few),
+    "woven": Move(flip("woven"), LATENCY | COMPUTE, lambda _, shape: not shape.format),
+    "tma": Move(flip("tma"), BANDWIDTH | COMPUTE, lambda config, _: not config.sliced),
     "pair of programs": Move(_two_programs(8), COMPUTE),
-    "narrower gate_up": Move(_tiles("gate_up", n=0.5, k=2), LATENCY | BANDWIDTH),
-    "wider down": Move(_tiles("down", n=2, k=0.5), LATENCY | BANDWIDTH),
-    "more, shallower programs": Move(_tiles(*_EXPERTS, k=0.5, programs=1), LATENCY | BANDWIDTH),
-    "fewer, deeper programs": Move(_tiles(*_EXPERTS, k=2, programs=-1), LATENCY | BANDWIDTH),
-    "few": Move(_flip("few"), LATENCY | BANDWIDTH),
-    "ahead": Move(_flip("ahead"), BANDWIDTH | COMPUTE, lambda config, _: not config.few),
+    "narrower gate_up": Move(resize("gate_up", n=0.5, k=2), LATENCY | BANDWIDTH),
+    "wider down": Move(resize("down", n=2, k=0.5), LATENCY | BANDWIDTH),
+    "more, shallower programs": Move(resize(*_EXPERTS, k=0.5, programs=1), LATENCY | BANDWIDTH),
+    "fewer, deeper programs": Move(resize(*_EXPERTS, k=2, programs=-1), LATENCY | BANDWIDTH),
+    "few": Move(flip("few"), LATENCY | BANDWIDTH),
+    "ahead": Move(flip("ahead"), BANDWIDTH | COMPUTE, lambda config, _: not config.few),
     "more rows": Move(_rows(2), BANDWIDTH),
     "fewer rows": Move(_rows(0.5), BANDWIDTH | COMPUTE),
     "tail": Move(lambda config: {"tail": 0 if config.tail else config.rows // 2}, BANDWIDTH | COMPUTE),
-    "wider gate_up": Move(_tiles("gate_up", n=2, k=0.5), LATENCY),
-    "narrower down": Move(_tiles("down", n=0.5, k=2), LATENCY | BANDWIDTH),
-    "narrower router": Move(_tiles("router", n=0.5, k=2), BANDWIDTH),
-    "more splits": Move(_scale("router_split", 2), LATENCY | BANDWIDTH),
-    "fewer splits": Move(_scale("router_split", 0.5), LATENCY),
+    "wider gate_up": Move(resize("gate_up", n=2, k=0.5), LATENCY),
+    "narrower down": Move(resize("down", n=0.5, k=2), LATENCY | BANDWIDTH),
+    "narrower router": Move(resize("router", n=0.5, k=2), BANDWIDTH),
+    "more splits": Move(scale("router_split", 2), LATENCY | BANDWIDTH),
+    "fewer splits": Move(scale("router_split", 0.5), LATENCY),
     "warps": Move(lambda config: {"warps": 8 if config.warps == 4 else 4}, LATENCY),
-    "larger group": Move(_scale("group", 4), COMPUTE),
-    "smaller group": Move(_scale("group", 0.25), COMPUTE),
-    "half down": Move(_tiles("down", n=0.5), COMPUTE),
+    "larger group": Move(scale("group", 4), COMPUTE),
+    "smaller group": Move(scale("group", 0.25), COMPUTE),
+    "half down": Move(resize("down", n=0.5), COMPUTE),
     "pair of small programs": Move(_two_programs(4), COMPUTE),
-    "fewer stages": Move(_tiles(*_EXPERTS, stages=-1), COMPUTE),
+    "fewer stages": Move(resize(*_EXPERTS, stages=-1), COMPUTE),
     "short tail": Move(lambda config: {"tail": max(16, config.rows // 4)}, COMPUTE),
-    "fewer router rows": Move(_scale("router_rows", 0.5), COMPUTE),
-    "pdl": Move(_flip("pdl")),
-    "more stages": Move(_tiles(*_EXPERTS, stages=1)),
-    "finer steps": Move(_tiles(*_EXPERTS, k=0.5, stages=3)),
-    "more router rows": Move(_scale("router_rows", 2)),
-    "wider router": Move(_tiles("router", n=2, k=0.5)),
-    "half gate_up": Move(_tiles("gate_up", n=0.5)),
-    "half router": Move(_tiles("router", n=0.5)),
+    "fewer router rows": Move(scale("router_rows", 0.5), COMPUTE),
+    "pdl": Move(flip("pdl")),
+    "more stages": Move(resize(*_EXPERTS, stages=1)),
+    "finer steps": Move(resize(*_EXPERTS, k=0.5, stages=3)),
+    "more router rows": Move(scale("router_rows", 2)),
+    "wider router": Move(resize("router", n=2, k=0.5)),
+    "half gate_up": Move(resize("gate_up", n=0.5)),
+    "half router": Move(resize("router", n=0.5)),
 }
 for _name in (*_EXPERTS, "router"):
-    MOVES[f"double {_name}"] = Move(_tiles(_name, n=2))
-    MOVES[f"deeper {_name}"] = Move(_tiles(_name, k=2, stages=-1))
-    MOVES[f"shallower {_name}"] = Move(_tiles(_name, k=0.5, stages=1))
+    MOVES[f"double {_name}"] = Move(resize(_name, n=2))
+    MOVES[f"deeper {_name}"] = Move(resize(_name, k=2, stages=-1))
+    MOVES[f"shallower {_name}"] = Move(resize(_name, k=0.5, stages=1))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -169,7 +171,7 @@ def neighbour(config: Config, move: str, card: Card, shape: Shape, tokens: int) 
         if needs and getattr(config, name) and not needs(config, shape):
             if name == move:
                 return None
-            config = replace(config, **_flip(name)(config))
+            config = replace(config, **flip(name)(config))
     tiles = (config.gate_up, config.down, config.router)
     if config.programs < 1 or any(min(tile.n, tile.k) < 16 or tile.stages < 2 for tile in tiles):
         return None

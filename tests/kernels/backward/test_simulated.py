@@ -102,7 +102,7 @@ def test_kernels_that_need_more_shared_memory_than_was_estimated_still_run():
     }
     with (
         simulated("l40s", sms=4) as gpu,
-        mock.patch("fused_moe.config.config.shared_bytes", return_value=0),
+        mock.patch("fused_moe.config.limits.shared_bytes", return_value=0),
         mock.patch("fused_moe.config.backward.shared_bytes", return_value=0),
         registry.override(**forced),
     ):
