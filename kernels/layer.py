@@ -88,10 +88,10 @@ def _few_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
 def _many_tokens(job: Job, chunk: Chunk, cursor: tl.tuple) -> tl.tuple:
     """Also returns the counter and the count that mark the chunk's end."""
     cursor, scored = _score(job, chunk, cursor)
-    if job.layer.scale_group:
-        cursor = drain(job, chunk, cursor, phases.QUANTIZE, w8a8.items(job, chunk), w8a8.quantize_input, ())
     spans = assign.spans(job, chunk)
     cursor = drain(job, chunk, cursor, phases.SELECT, spans, assign.select, (scored,))
+    if job.layer.scale_group:  # by the programs that top-k leaves idle
+        cursor = drain(job, chunk, cursor, phases.QUANTIZE, w8a8.items(job, chunk), w8a8.quantize_input, ())
     if not job.layer.routed.width:
         return cursor, chunk.counters + sync.SELECTED, spans
     else:

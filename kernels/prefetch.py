@@ -47,7 +47,8 @@ def favourites(job: Job, ranked: tl.tensor, RANKS: tl.constexpr) -> None:
     `ranked` is a mask [token, expert] of the best RANKS. It is used once, when they are enough for EARLY.
     """
     KNOWN: tl.constexpr = job.layer.routed.up is not None and job.layer.router.expert_map is None
-    if job.tiling.prefetch and job.tiling.few_tokens and KNOWN:
+    FEW: tl.constexpr = job.tiling.few_tokens > 0 and job.tiling.few_tokens <= 4  # more would slow top-k
+    if job.tiling.prefetch and FEW and KNOWN:
         ROWS: tl.constexpr = job.layer.routed.width
         LIMIT: tl.constexpr = EARLY // (2 * job.tiling.few_tokens)
         BYTES: tl.constexpr = (

@@ -155,7 +155,10 @@ def adapted(*tensors):
             lambda *tensors: paired(*tensors[:3], tensors[3].mT.contiguous().mT),
             ["direct=true, because down is transposed"],
         ),
-        (adapted, ["woven=true, because gate and up have low-rank"]),
+        (
+            adapted,
+            ["programs=1, because the adapters' items", "woven=true, because gate and up have low-rank"],
+        ),
     ],
 )
 def test_a_layer_is_explained_with_what_it_cannot_use_of_its_config(build, reasons):

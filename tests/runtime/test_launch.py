@@ -94,10 +94,11 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, made, monke
     options, outline, outputs = offline.variant(name, Shape(256, 128, 8, 2, format=format), tokens)
     allocated, seen = [], []
 
-    def compile(plan, tensors):
+    def compile(plan, tensors, depth=1):
         kinds = [mangle_type(value, specialize=type(value) is not int) for value in plan.outline(tensors)]
         source = SimpleNamespace(signature=dict(enumerate(kinds)))
-        return mock.Mock(src=source, run=Recorder(source, seen), metadata=seen, function=7, packed_metadata=8)
+        run, metadata = Recorder(source, seen), SimpleNamespace(shared=0)
+        return mock.Mock(src=source, run=run, metadata=metadata, function=7, packed_metadata=8)
 
     def keep(make):
         return lambda *args: allocated.append(make(*args)) or allocated[-1]

@@ -37,7 +37,7 @@ def shared_bytes(config: Config, shape: Shape, *tiles: str) -> int:
     needs = {
         "gate_up": _load_bytes(config, shape, config.gate_up, 2),
         "down": _load_bytes(config, shape, config.down, 1) + _results_bytes(config, shape),
-        "router": router.stages * router.k * (router.n * 4 + config.router_rows * element_size(shape)),
+        "router": router.stages * router.k * (router.n + config.router_rows) * element_size(shape),
     }
     return max(needs[name] for name in tiles or TILES)
 

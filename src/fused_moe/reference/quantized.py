@@ -26,16 +26,16 @@ _FLOATS = {"e4m3": (1 << 7, ~0x407F, 2.0**8), "e2m1": (1 << 5, ~0x71FF, 2.0**14)
 
 def most_rows(format: Format) -> int:
     """The rows of an expert up to which `blockwise_linear` is faster than dequantising its matrix."""
-    return 0 if format.widths else min(32, _columns(format)[1] // (4 if format.bits == 8 else 2))
+    return min(32, _columns(format)[1] // (4 if format.code_bits == 8 else 2))
 
 
 @functools.lru_cache(maxsize=256)
 def _columns(format: Format) -> tuple[int, int]:
     """The columns of a block, which share every scale and offset, and of a step, which one sum covers."""
     cols = [layout.cols for layout in format.layouts().values() if layout.size[1] > 1]
-    stored = format.k if format.bits == 8 else format.k + -format.k % FRAGMENT_COLS
+    stored = format.k if format.code_bits == 8 else format.k + -format.k % FRAGMENT_COLS
     block = math.gcd(stored, *cols)
-    return block, block if format.bits == 8 else math.gcd(block, FRAGMENT_COLS)
+    return block, block if format.code_bits == 8 else math.gcd(block, FRAGMENT_COLS)
 
 
 def blockwise_linear(x: Tensor, banks: Sequence[Packed], experts: list[int]) -> Tensor:
@@ -51,7 +51,7 @@ def blockwise_linear(x: Tensor, banks: Sequence[Packed], experts: list[int]) -> 
     x, count = torch.cat([x] * len(banks)), math.ceil(format.k / block)
     if format.order:
         x = x.gather(-1, _chosen(banks, "order", experts).long().expand(x.shape))
-    if format.bits < 8 and format.k % FRAGMENT_COLS:
+    if format.code_bits < 8 and format.k % FRAGMENT_COLS:
         x = F.pad(x, (0, -format.k % FRAGMENT_COLS))
     sums = _sums(x.unflatten(-1, (-1, step)), banks, experts)
     sums = sums[:, :count] if block == step else sums.unflatten(1, (count, -1)).sum(2)
@@ -71,43 +71,54 @@ def _chosen(banks: Sequence[Packed], plane: str, experts: list[int]) -> Tensor:
 def _sums(steps: Tensor, banks: Sequence[Packed], experts: list[int]) -> Tensor:
     """[matrices, steps, rows, N]: x [matrices, rows, steps, columns] times the codes, step by step."""
     format, (_, rows, count, step) = banks[0].format, steps.shape
-    planes = [[bank.planes[name] for name in ("codes", "high") if name in bank.planes] for bank in banks]
-    strip = 1 if format.bits == 8 else FRAGMENT_ROWS  # the rows of a matrix in one row of its plane
-    height = planes[0][0].shape[1]
+    matrices = [planes for bank in banks for planes in _code_planes(bank, experts)]
+    strip = 1 if format.code_bits == 8 else FRAGMENT_ROWS  # the rows of a matrix in one row of its plane
+    height = len(matrices[0][0])
     band = math.ceil(height / math.ceil(height * strip * format.k / workspace.BAND_WEIGHTS))
     decoder = _Decoder(format, band * strip, step)
     steps = steps * decoder.unit
-    operands = steps.transpose(1, 2).contiguous() if format.bits == 8 else _in_stored_order(steps)
+    operands = _in_stored_order(steps, format.code_bits)
     sums = steps.new_empty(*operands.shape[:-1], height * strip)
     # `bmm` is slower when its result is not contiguous.
     part = sums if band == height else steps.new_empty(*operands.shape[:-1], band * strip)
     for start in range(0, height, band):
         start = min(start, height - band)  # the last band overlaps the one before, to have the same size
-        bands = [[plane[:, start : start + band] for plane in bank] for bank in planes]
-        codes = [[plane[expert] for plane in bank] for bank in bands for expert in experts]
-        for words, operand, target in zip(codes, operands.unbind(), part.unbind(), strict=True):
-            torch.bmm(operand, decoder(*words), out=target)
+        for planes, operand, target in zip(matrices, operands.unbind(), part.unbind(), strict=True):
+            torch.bmm(operand, decoder(*(plane[start : start + band] for plane in planes)), out=target)
         if part is not sums:
             sums[..., start * strip : (start + band) * strip] = part
     return sums.view(-1, count, rows, height * strip)[..., : format.n]
 
 
-def _in_stored_order(steps: Tensor) -> Tensor:
+def _code_planes(bank: Packed, experts: list[int]) -> list[list[Tensor]]:
+    """For each expert, the planes that hold its codes, from their lowest bits."""
+    codes, high = bank.planes["codes"], bank.planes.get("high")
+    if high is None:
+        return [[codes[expert]] for expert in experts]
+    if spans := bank.format.spans():
+        return [[codes[expert], *high[slice(*spans[expert])]] for expert in experts]
+    return [[codes[expert], high[expert]] for expert in experts]
+
+
+def _in_stored_order(steps: Tensor, code_bits: int) -> Tensor:
     """x as [matrices, fragments, steps of a fragment * rows, 64], with its columns in their stored order.
 
     That order interleaves the steps of a fragment, so each step gets a copy of x that is zero outside it.
     """
+    if code_bits == 8:  # these are stored row by row
+        return steps.transpose(1, 2).contiguous()
     matrices, rows, _, step = steps.shape
-    columns, in_step = _stored_columns(step)
+    columns, in_step = _stored_columns(step, code_bits == 2)
     fragments = steps.reshape(matrices, rows, -1, FRAGMENT_COLS).transpose(1, 2)
     ordered = fragments.gather(-1, columns.expand(fragments.shape))
     return ordered if step == FRAGMENT_COLS else ordered[:, :, None].where(in_step, 0).flatten(2, 3)
 
 
 @functools.cache
-def _stored_columns(step: int) -> tuple[Tensor, Tensor]:
+def _stored_columns(step: int, folded: bool) -> tuple[Tensor, Tensor]:
     """The column of each byte of a fragment's row, and a mask [steps, 1, 64] of the bytes of each step."""
-    columns = torch.arange(FRAGMENT_COLS, device="cpu").view(4, 2, 4, 2).permute(2, 0, 3, 1).flatten()
+    columns = torch.arange(FRAGMENT_COLS, device="cpu").view(2, 2, 2, 4, 2)  # word, 16 columns, a, t, e
+    columns = columns.permute(*((0, 3) if folded else (3, 0)), 1, 4, 2).flatten()
     return columns, columns // step == torch.arange(FRAGMENT_COLS // step, device="cpu")[:, None, None]
 
 
@@ -120,8 +131,9 @@ class _Decoder:
 
     def __init__(self, format: Format, rows: int, step: int) -> None:
         self._code, self._bits, self._table = format.code, format.bits, format.table
-        self.unit = 1.0 if format.table else 2.0 ** (format.bits - 8)
-        if format.bits == 8:
+        self._pooled = bool(format.widths)
+        self.unit = 1.0 if format.table or format.widths else 2.0 ** (format.bits - 8)
+        if format.code_bits == 8:
             self._floats = workspace.buffer((rows, format.k), torch.float32)
             self._bytes = workspace.buffer((rows, format.k), torch.int8)
             self._result = self._floats.view(rows, -1, step).permute(1, 2, 0)
@@ -138,16 +150,18 @@ class _Decoder:
         if format.code in _FLOATS or format.table:
             self._wide = workspace.buffer(self._floats.shape, torch.int16)
 
-    def __call__(self, low: Tensor, high: Tensor | None = None) -> Tensor:
+    def __call__(self, low: Tensor, *high: Tensor) -> Tensor:
         """[steps, their columns, rows] for 8-bit codes, and [fragments, 64, rows] for narrower ones."""
         codes = self._bytes
-        if self._bits < 4:
-            low, high = _unfolded(low, high), None
+        if self._bits < 4 and not self._pooled:
+            low, high = _unfolded(low, high, self._bits), ()
         if self._table:
             self._look_up(low)
             return self._result
-        if high is not None:
-            self._join_planes(low, high)
+        if self._pooled:
+            self._join_pool(low, high)
+        elif high:
+            self._join_planes(low, *high)
         elif self._bits <= 4:
             self._split_nibbles(low)
         elif self._code == "uint8":
@@ -182,6 +196,18 @@ class _Decoder:
         for half, shift in ((first, 8 - extra), (second, 8 - 2 * extra)):
             half.bitwise_or_((high << _word(shift)).bitwise_and_(_every_byte(0xFF00 >> extra & 0xFF)))
 
+    def _join_pool(self, folded: Tensor, planes: Sequence[Tensor]) -> None:
+        """The codes of an expert with these planes of a pool, centred for its own width."""
+        (first, second), lower = self._halves, _every_byte(0x0F)
+        low = _unfolded(folded, planes[:2], 4)
+        torch.bitwise_and(low.view_as(first), lower, out=first)
+        torch.bitwise_right_shift(low.view_as(first), _word(4), out=second).bitwise_and_(lower)
+        for bit, plane in enumerate(planes[2:]):
+            ones = _unfolded_bit(plane).view_as(first)
+            first.add_(ones & lower, alpha=16 << bit)
+            second.add_(ones.bitwise_and_(_every_byte(0xF0)), alpha=1 << bit)
+        self._words.view(torch.uint8).sub_(_word(2 << len(planes), torch.uint8))
+
     def _look_up(self, words: Tensor) -> None:
         """Torch looks up one index at a time, so make each index hold four codes of a row."""
         first, second = self._halves
@@ -210,12 +236,21 @@ def _by_fours(table: tuple[float, ...]) -> Tensor:
     return values[codes % len(table)].view(torch.complex128).flatten()
 
 
-def _unfolded(low: Tensor, high: Tensor | None) -> Tensor:
-    """The planes of 2-bit or 3-bit codes as words of nibbles. Any bits above a code are undefined."""
-    if high is None:
-        return _spread(low, 2)
-    third = _spread(high, 2, 1).bitwise_and_(_every_byte(0x11))
-    return _spread(low, 2).bitwise_and_(_every_byte(0x33)).add_(third, alpha=4)
+def _unfolded(low: Tensor, planes: Sequence[Tensor], bits: int) -> Tensor:
+    """Two folded bits, and one from each further plane, as nibbles. Any above `bits` are undefined."""
+    words = _spread(low, 2)
+    if bits > 2:
+        words.bitwise_and_(_every_byte(0x33))
+    for bit, plane in enumerate(planes, 2):
+        words.add_(_unfolded_bit(plane), alpha=1 << bit)
+    return words
+
+
+def _unfolded_bit(plane: Tensor) -> Tensor:
+    """A plane of one bit as nibbles of 0 or 1. A row's four words move as one element, which is quicker."""
+    rows = [words.contiguous().flatten().view(torch.complex128) for words in (plane, plane >> _word(2))]
+    words = torch.stack(rows, -1).view(torch.int32).view(len(plane), -1)
+    return _spread(words, 1).bitwise_and_(_every_byte(0x11))
 
 
 def _spread(words: Tensor, *shifts: int) -> Tensor:
@@ -252,8 +287,13 @@ def _scales_and_offsets(
             grids[name] *= grids[f"outer_{name}"]
     scales, offsets = grids["scales"], grids.get("mins")
     centre = 1 << format.bits - 1 if format.code.startswith("uint") else 0
+    if format.widths:
+        centres = [1 << format.widths[expert] - 1 for expert in experts] * len(banks)
+        grids["zeros"] = grids.get("zeros", format.zero) - scales.new_tensor(centres)[:, None, None]
+    elif "zeros" in grids:
+        grids["zeros"].sub_(centre)
     if "zeros" in grids:
-        zeros = grids["zeros"].sub_(centre).mul_(scales)
+        zeros = grids["zeros"] * scales
         return scales, zeros if offsets is None else offsets.add_(zeros)
     if zero := format.zero - centre:
         return scales, scales * zero if offsets is None else offsets.add_(scales, alpha=zero)
