@@ -11,7 +11,7 @@ from . import sync
 from .bundles import Adapter, Block, Chunk, Job, Matrix, Tile
 from .gemm import multiply, multiply_step, product, swaps
 from .memory import layer_input, load_tokens, load_vector
-from .portable import condition, dot, narrow, only_if, widen
+from .portable import condition, dot, narrow, only_if, uniform, widen
 
 
 @triton.jit
@@ -227,7 +227,7 @@ def _next(job: Job, adapter: Adapter, slots: tl.tensor, after: tl.tensor) -> tl.
     if job.inputs.adapters is None:
         return tl.where(after < 0, 0, adapter.slots)
     else:
-        return tl.min(tl.where(slots > after, slots, adapter.slots))
+        return uniform(tl.min(tl.where(slots > after, slots, adapter.slots)))
 
 
 @triton.jit

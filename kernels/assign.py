@@ -10,7 +10,7 @@ import triton.language as tl
 from . import capacity, route, sync
 from .bundles import Chunk, Item, Job, Routes
 from .memory import store_tokens
-from .portable import condition, load_barrier
+from .portable import condition, load_barrier, uniform
 
 
 @triton.jit
@@ -114,7 +114,7 @@ def place_few(job: Job, ids: tl.tensor) -> tl.tuple:
         positions = _positions(ids)
         leads = ((ids >= 0) & (positions % job.tiling.block_m == 0)).to(tl.int32)
         places = tl.where(ids >= 0, ids * max(PAIRS, job.tiling.block_m) + positions, -1)
-        return tl.sum(leads), (places, tl.where(leads == 1, tl.cumsum(leads, 0) - 1, -1))
+        return uniform(tl.sum(leads)), (places, tl.where(leads == 1, tl.cumsum(leads, 0) - 1, -1))
 
 
 @triton.jit
@@ -155,8 +155,8 @@ def tile_head(job: Job, chunk: Chunk, routes: Routes, tile: tl.tensor) -> tl.tup
 
 @triton.jit
 def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """A tile's first ROWS pairs, which of them exist, and their routing weights."""
-    rows = tl.arange(0, ROWS)
+    """A tile's first ROWS pairs, which of them exist, and their routing weights, padded to a power of two."""
+    rows = tl.arange(0, triton.next_power_of_2(ROWS))
     places = tile * job.tiling.block_m + rows
     if routes is None:
         return places, rows < size, 1.0
@@ -171,7 +171,8 @@ def tile_pairs(job: Job, routes: Routes, tile: tl.tensor, size: tl.tensor, ROWS:
         pairs = tl.max(tl.where(match, (flat // PADDED * K + flat % PADDED)[None, :], -1), 1)
         return tl.maximum(pairs, 0), pairs >= 0, tl.sum(tl.where(match, routes.weights[None, :], 0.0), 1)
     else:
-        pairs = tl.load(job.scratch.tile_pairs + places)
+        table = job.scratch.tile_pairs + places
+        pairs = tl.load(table) if rows.shape[0] == ROWS else tl.load(table, rows < ROWS, -1)
         return tl.maximum(pairs, 0), pairs >= 0, tl.load(job.scratch.weights + pairs, pairs >= 0, 0)
 
 

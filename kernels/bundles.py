@@ -78,6 +78,7 @@ class Packed(NamedTuple):
     split_k: tl.constexpr
     as_halves: tl.constexpr
     code: tl.constexpr
+    tokens: tl.constexpr  # as in `Step`
     high: Plane
     scales: Plane
     zeros: Plane

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from . import overflow
 from .bundles import Block, Held, Matrix, Packed, Tile
 from .portable import await_wgmma, dot, narrow, opaque, uses_wgmma, widen
 from .quant import decode, folded, lanes, w8a8
@@ -135,6 +136,13 @@ def _loop(
     second_tma: tl.tensor_descriptor,
     start: tl.tensor = None,
 ) -> tl.tuple:
+    # A tile of 80 has a second product on the same decoded weights, for the tokens beyond its first 64.
+    REST: tl.constexpr = overflow.size(first.tokens if first.code != 0 else 0, live.shape[0])
+    starts = x[0]
+    if REST:
+        starts, live, starts_rest, live_rest = overflow.divide(starts, live, REST)
+        one_rest = tl.zeros((block.n, REST), tl.float32)
+        two_rest = one_rest
     TOKENS: tl.constexpr = live.shape[0]
     DTYPE: tl.constexpr = x[0].dtype.element_ty
     EIGHT: tl.constexpr = len(x) == 3
@@ -147,7 +155,7 @@ def _loop(
     )
     TURNS: tl.constexpr = CONVERTED and SWAP and first.split_k == 1 and uses_wgmma(block.n)
     # Triton 3.8 sends tokens that two `mma.sync` products share through shared memory, so those become one.
-    ALIKE: tl.constexpr = (second is not None and first.code != 0 and second.code != 0) and (
+    ALIKE: tl.constexpr = (second is not None and not REST and first.code != 0 and second.code != 0) and (
         first.code_bits // 8 == second.code_bits // 8 and first.scales_sums == second.scales_sums
     )
     STACKED: tl.constexpr = ALIKE and DTYPE.primitive_bitwidth == 16 and on_mma(first.split_k, 2 * block.n)
@@ -176,12 +184,9 @@ def _loop(
         if second is not None and not TURNS:
             w_two = _load_weights(second, second_tma, second_block, k, K, RAGGED, gains_two, DTYPE)
         inner = k + _columns(K, first.split_k, first.parts if first.code != 0 else 1)
-        mask = live[:, None]
-        if RAGGED:
-            mask &= inner < block.inner
-        if first.code != 0 and first.order.kind != 0 and first.copy < 0:
-            inner = load_order(first.order, block, inner, RAGGED)
-        tokens = tl.load(x[0][:, None] + inner.to(tl.int64) * x[1], mask, 0.0)
+        tokens = _load_tokens(starts, x[1], live, inner, first, block, RAGGED)
+        if REST:
+            rest = _load_tokens(starts_rest, x[1], live_rest, inner, first, block, RAGGED)
         if EIGHT:
             scales = tl.load(x[2] + step, live, 0)
             one = w8a8.accumulate(first, block, k, one, tokens, scales, w_one, SWAP)
@@ -196,6 +201,8 @@ def _loop(
             one = _accumulate(first, one, tokens, _stack(w_one, w_two), scales, SWAP)
         else:
             scales = decode.sum_scales(first, block, k, K, gains_one)
+            if REST:
+                one_rest = _accumulate(first, one_rest, rest, w_one, scales, SWAP)
             one = _accumulate(first, one, tokens, w_one, scales, SWAP)
             if TURNS:
                 one = await_wgmma(one)
@@ -203,9 +210,13 @@ def _loop(
                 if TURNS:
                     w_two = _load_weights(second, second_tma, second_block, k, K, RAGGED, gains_two, DTYPE)
                 scales_two = decode.sum_scales(second, second_block, k, K, gains_two)
+                if REST:
+                    two_rest = _accumulate(second, two_rest, rest, w_two, scales_two, SWAP)
                 two = _accumulate(second, two, tokens, w_two, scales_two, SWAP)
     if STACKED:
         one, two = _unstack(one)
+    if REST:
+        one, two = overflow.append(one, one_rest), overflow.append(two, two_rest)
     one = _finish(first, one, factors_one, SWAP, DTYPE)
     return one, tl.zeros_like(one) if second is None else _finish(second, two, factors_two, SWAP, DTYPE)
 
@@ -263,6 +274,24 @@ def _columns(K: tl.constexpr, SPLIT_K: tl.constexpr, PARTS: tl.constexpr) -> tl.
         return tl.arange(0, SPLIT_K)[:, None, None] * (K // SPLIT_K) + within[None, None, :]
     else:
         return tl.arange(0, K)[None, :]
+
+
+@triton.jit
+def _load_tokens(
+    starts: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    inner: tl.tensor,
+    matrix: Matrix,
+    block: Block,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    mask = live[:, None]
+    if RAGGED:
+        mask &= inner < block.inner
+    if matrix.code != 0 and matrix.order.kind != 0 and matrix.copy < 0:
+        inner = load_order(matrix.order, block, inner, RAGGED)
+    return tl.load(starts[:, None] + inner.to(tl.int64) * stride, mask, 0.0)
 
 
 @triton.jit

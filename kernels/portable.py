@@ -168,6 +168,19 @@ def load_barrier() -> tl.tensor:
 
 
 @triton.jit
+def uniform(value: tl.tensor) -> tl.tensor:
+    """An integer that all threads hold, in a form that proves so to ptxas. Triton 3.8's reductions do not.
+
+    Under a branch on anything else, a K loop gets no uniform registers for its counters and descriptors.
+    """
+    if INTERPRETED:
+        return value
+    else:
+        ASM: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        return tl.inline_asm_elementwise(ASM, "=r,r", [value], value.dtype, is_pure=False, pack=1)
+
+
+@triton.jit
 def await_wgmma(sums: tl.tensor) -> tl.tensor:
     """A use of fp32 `sums` that costs nothing, but makes Triton wait for the wgmma that writes them."""
     if INTERPRETED or not cuda_capability_geq(9) or cuda_capability_geq(10):

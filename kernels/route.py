@@ -7,7 +7,7 @@ from . import controls, prefetch, sync
 from .activations import log_score
 from .bundles import Chunk, Job, Router
 from .memory import load_tokens, load_vector, output_rows, store_tokens
-from .portable import load_barrier, widen
+from .portable import load_barrier, uniform, widen
 from .sums import row_sums
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what cannot be chosen; a NaN's is the next above
@@ -137,7 +137,7 @@ def _top_k(job: Job, router: Router, logits: tl.tensor, live: tl.tensor) -> tl.t
         keys = _keep_groups(router, keys, summand)
 
     ids, doubtful = _rank_quickly(job, keys, live)
-    if tl.max((doubtful & live).to(tl.int32)) != 0:
+    if uniform(tl.max((doubtful & live).to(tl.int32))) != 0:
         ids = _rank_exactly(keys, router.top_k)
     # A flat gather goes through shared memory. One along the rows would shuffle each register in turn.
     places = tl.ravel(tl.arange(0, ROWS)[:, None] * logits.shape[1] + ids)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from .bundles import Chunk, Item, Job
-from .portable import admit_successor, await_predecessor, clock, condition, only_if
+from .portable import admit_successor, await_predecessor, clock, condition, only_if, uniform
 
 # A chunk's counters, 64 bytes apart. Each counts finished items, except TILES, which holds a number.
 NORMED = tl.constexpr(0)
@@ -101,7 +101,7 @@ def post(chunk: Chunk, places: tl.tensor, values: tl.tensor, mask: tl.tensor) ->
 def collect(chunk: Chunk, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Wait for posted values, and return them. This orders no other access."""
     bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
-    while tl.min(bits.to(tl.uint32, bitcast=True)) == 0:
+    while uniform(tl.min(bits.to(tl.uint32, bitcast=True))) == 0:
         bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
     return bits.to(tl.float32, bitcast=True)
 
@@ -173,7 +173,7 @@ def _draw(job: Job, wanted: tl.tensor) -> tl.tuple:
 @triton.jit
 def _ticket(draw: tl.tuple) -> tl.tensor:
     """0 if none was wanted."""
-    return tl.max(tl.where(draw[0], draw[1] & TICKET_MASK, 0))
+    return uniform(tl.max(tl.where(draw[0], draw[1] & TICKET_MASK, 0)))
 
 
 @triton.jit

@@ -73,6 +73,7 @@ def test_default_h100_configs(audit, shape, tokens):
         # A chained item may wait for each block of down, to store it.
         assert report["async dots"] >= (2 if config.tail else 1) * (1 if config.chained else 2)
     assert not serialised(report)
+    assert all(count(loop, "R2UR") <= 8 for loop in report["loops"])  # their descriptors are uniform
     if shape.experts >= 32:  # each round of top-k stays within a warp
         rounds = [place for place, line in enumerate(report["code"]) if "REDUX.MAX UR" in line]
         assert not any("BAR" in line for line in report["code"][rounds[0] : rounds[shape.top_k]])

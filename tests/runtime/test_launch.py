@@ -97,7 +97,7 @@ def test_the_kernel_gets_what_tritons_own_route_would_pass(launches, made, monke
     def compile(plan, tensors, depth=1):
         kinds = [mangle_type(value, specialize=type(value) is not int) for value in plan.outline(tensors)]
         source = SimpleNamespace(signature=dict(enumerate(kinds)))
-        run, metadata = Recorder(source, seen), SimpleNamespace(shared=0)
+        run, metadata = Recorder(source, seen), SimpleNamespace(shared=0, append=seen.append)
         return mock.Mock(src=source, run=run, metadata=metadata, function=7, packed_metadata=8)
 
     def keep(make):

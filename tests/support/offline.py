@@ -117,7 +117,8 @@ def k_loops(code):
 def audit(card, shape, tokens, name="plain", changes=None):
     card = CARDS[card] if isinstance(card, str) else card
     options, tensors, outputs = variant(name, shape, tokens)
-    config = heuristic(card, describe(options, tensors, outputs).shape, tokens)
+    shape = describe(options, tensors, outputs).shape
+    config = heuristic(card, shape, tokens)
     config = fit(replace(config, **changes), card, shape) if changes else config
     config = pin(config, card, shape) if options.batch_invariant else config
     config = replace(config, prefetch=(config.prefetch or name == "prefetch") and card.capability >= 90)

@@ -12,6 +12,7 @@ MAX_FEW_PAIRS = 128
 MAX_DIRECT_PAIRS = 32
 MAX_POSTED_LOGITS = 1024
 EXACT_TOKENS = 8  # up to here activations keep their bits, whatever would be faster
+ROOMY_ROWS = 80  # the one tile that is no power of two. Decoded weights serve 64 tokens and 16 more
 SCALE_GROUP = 128  # columns of a token that share a scale, where activations are quantised
 
 
@@ -116,6 +117,7 @@ class Step(NamedTuple):
     scales_sums: bool = False  # and not its weights, if the format allows
     as_halves: bool = False  # as in the kernel's `Matrix`
     parts: int = 1  # of a slice, which a row's four lanes divide among them, so that each needs fewer scales
+    tokens: int = 0  # in a whole tile
 
 
 def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
@@ -127,7 +129,7 @@ def step(config: Config, tile: Tile, shape: Shape, codes: list[str]) -> Step:
     shrink = power_of_two(-(-widest // weight_bits(shape, shape.format)))
     columns = max(tile.k // shrink, FRAGMENT_COLS if any(codes) else 16)
     sliced = config.sliced and any(codes) and columns >= FRAGMENT_COLS * config.warps
-    return Step(columns, config.warps if sliced else 1, sliced or config.late)
+    return Step(columns, config.warps if sliced else 1, sliced or config.late, tokens=config.rows)
 
 
 def slices(config: Config, shape: Shape) -> int:

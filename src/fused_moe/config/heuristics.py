@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fused_moe.config.config import (
     EXACT_TOKENS,
+    ROOMY_ROWS,
     SCALE_GROUP,
     Card,
     Config,
@@ -147,9 +148,9 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert
         return _eight_bit(config, card, per_expert)
     config = replace(config, tma=False)  # with decoding, TMA needs a fence in every step
     if config.rows > 64 and narrow and card.capability == 90 and per_expert <= 64:
-        # Half the experts overflow such a tile, but by little. Two programs hide each other's decoding.
-        config = replace(config, rows=64, tail=16, warps=4, programs=2, ahead=False, router=Tile(64, 64, 3))
-        return replace(config, gate_up=Tile(64, 128, 4), down=Tile(128, 128, 3))
+        # Half the experts overflow 64 rows, but by little. Two programs hide each other's decoding.
+        config = replace(config, rows=ROOMY_ROWS, warps=4, programs=2, ahead=False, router=Tile(64, 64, 3))
+        return replace(config, gate_up=Tile(64, 128, 3), down=Tile(128, 128, 3))
     if config.rows > 64:
         return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
     config = replace(config, tail=0, warps=4, programs=2)
@@ -198,13 +199,12 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
     config = replace(config, eight_bit=True, tma=card.capability >= 90)
     config = replace(config, tail=0, warps=4, programs=2)
-    if config.router_rows > 16:  # a larger tile would leave room for one program only
-        config = replace(config, router=Tile(64, 64, 3))
+    if config.router_rows > 16:  # three stages leave room for two programs. A wide tile reads x less often
+        config = replace(config, router=Tile(128 if per_expert > 64 else 64, 64, 3))
     if per_expert <= 8:
         return replace(config, rows=16, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(256, SCALE_GROUP, 3))
     # Two programs beat one of twice the size: each scales its sums while the other multiplies.
     if per_expert > 128 and card.capability == 90:
-        return replace(
-            config, rows=128, tail=64, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(128, SCALE_GROUP, 3)
-        )
+        config = replace(config, rows=128, tail=64, router_rows=128 if per_expert > 256 else 64)
+        return replace(config, gate_up=Tile(64, SCALE_GROUP, 3), down=Tile(128, SCALE_GROUP, 3))
     return replace(config, rows=64, gate_up=Tile(64, SCALE_GROUP, 4), down=Tile(128, SCALE_GROUP, 4))

@@ -6,6 +6,7 @@ from fused_moe.checks import require, require_choice, require_count
 from fused_moe.config.config import (
     MAX_DIRECT_PAIRS,
     MAX_POSTED_LOGITS,
+    ROOMY_ROWS,
     SCALE_GROUP,
     Card,
     Config,
@@ -76,7 +77,7 @@ def check(config: Config, card: Card, shape: Shape, tokens: int) -> None:
     for name in (field.name for field in fields(Config) if field.type is bool):
         require(type(getattr(config, name)) is bool, f"{name} must be true or false")
     choices: dict[str, tuple[object, tuple[int, ...]]] = {
-        "rows": (config.rows, (8, *SIZES) if shape.format else SIZES),
+        "rows": (config.rows, (8, *SIZES, ROOMY_ROWS) if shape.format else SIZES),
         "tail": (config.tail, (0, *SIZES)),
         "router_rows": (config.router_rows, SIZES),
         "router_split": (config.router_split, (1, 2, 4, 8, 16)),
@@ -127,6 +128,10 @@ def _check_quantized(config: Config, card: Card, shape: Shape) -> None:
             shape.format and not (config.sliced or config.eight_bit), "late needs decoded weights, unsliced"
         )
         require(config.rows <= 32, f"late needs rows of at most 32; got {config.rows}")
+    if config.rows == ROOMY_ROWS:
+        other = config.few or config.eight_bit or config.chained
+        require(not other, f"rows of {ROOMY_ROWS} cannot go with few, eight_bit or chained")
+        require(config.tail == 64, f"rows of {ROOMY_ROWS} need a tail of 64; got {config.tail}")
     if config.eight_bit:
         require(
             has_eight_bit(card, shape), "eight_bit needs quantize_activations, and for FP8 sm_89 or later"

@@ -1,13 +1,23 @@
 """From a call to the config that it runs."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fused_moe.config import operands, tables
-from fused_moe.config.config import INTERPRETER, MAX_POSTED_LOGITS, SCALE_GROUP, Card, Config, Tile, bucket
+from fused_moe.config.config import (
+    INTERPRETER,
+    MAX_POSTED_LOGITS,
+    ROOMY_ROWS,
+    SCALE_GROUP,
+    Card,
+    Config,
+    Tile,
+    bucket,
+)
 from fused_moe.config.heuristics import heuristic
 from fused_moe.config.limits import check, fit, room, shared_bytes
-from fused_moe.core.roles import ROUTED
+from fused_moe.core.roles import MATRICES, ROUTED
 from fused_moe.core.spec import Shape, Spec, Tensors
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
 
@@ -76,6 +86,9 @@ def adapt(
         change("fma", False, "the logits do not come from a plain router")
     elif bucket(tokens) * spec.routed > MAX_POSTED_LOGITS:
         change("fma", False, f"there are more than {MAX_POSTED_LOGITS} logits")
+    if config.rows == ROOMY_ROWS and (why := _why_not_roomy(spec, tensors)):
+        change("tail", 16, why)
+        change("rows", 64, why)
     if why := _why_unchained(spec):
         change("chained", False, why)
     if config.chained and "down" in dict(spec.ranks) and config.down.n > 64:
@@ -140,6 +153,15 @@ def _unchained_down(config: Config, card: Card, shape: Shape) -> Tile:
     while tile.stages > 2 and shared_bytes(replace(plain, down=tile), shape, "down") > most:
         tile = replace(tile, stages=tile.stages - 1)
     return tile
+
+
+def _why_not_roomy(spec: Spec, tensors: Tensors) -> str | None:
+    shape, formats = spec.shape, [spec.formats.get(name) for name in spec.names.intersection(MATRICES)]
+    if spec.ranks or not all(format and not format.order for format in formats):
+        return "an expert matrix has floats, low-rank factors or reordered columns"
+    if not operands.is_aligned(tensors["x"]) or math.gcd(shape.hidden, shape.width, shape.shared_width) % 8:
+        return "the rows of x or of the intermediate do not start on 16 bytes"
+    return None
 
 
 def _why_unchained(spec: Spec) -> str | None:

@@ -276,6 +276,7 @@ def _packed(codes: bundles.Matrix, packed: Packed, step: Step, copy: int = -1) -
         scales_sums=scales_sums,
         run=operands.run(format, step),
         parts=step.parts,
+        tokens=step.tokens,
         headroom=0 if scales_sums or code.startswith(("e4m3", "lut")) else format.headroom,
         bits=format.bits,
         experts=1,

@@ -9,7 +9,7 @@ from dataclasses import fields, replace
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from fused_moe.config.config import EXACT_TOKENS, SCALE_GROUP, Card, Config, Tile
+from fused_moe.config.config import EXACT_TOKENS, ROOMY_ROWS, SCALE_GROUP, Card, Config, Tile, power_of_two
 from fused_moe.config.limits import check, fit
 from fused_moe.core.spec import Shape
 from fused_moe.formats.packed_orders import FRAGMENT_COLS
@@ -66,10 +66,15 @@ def resize(*names: str, n: float = 1, k: float = 1, stages: int = 0, programs: i
 
 def _rows(factor: float) -> Change:
     def change(config: Config) -> Changes:
-        rows = int(config.rows * factor)
+        rows = power_of_two(int(config.rows * factor))
         return {"rows": rows, "tail": config.tail if config.tail < rows else 0}
 
     return change
+
+
+def _roomy(config: Config) -> Changes:
+    """Experts that overflow 64 rows by a few take the rest along, or leave it to a short tile."""
+    return {64: {"rows": ROOMY_ROWS, "tail": 64}, ROOMY_ROWS: {"rows": 64, "tail": 16}}.get(config.rows, {})
 
 
 def _two_programs(warps: int) -> Change:
@@ -109,6 +114,7 @@ MOVES = {
     "eight bit": Move(_eight_bit, DECODING),
     "sliced": Move(_sliced, DECODING),
     "late": Move(_late, DECODING, lambda config, _: not (config.sliced or config.eight_bit)),
+    "roomy": Move(_roomy, DECODING),
     "more programs": Move(resize(programs=1), DECODING),
     "fewer programs": Move(resize(programs=-1), DECODING),
     "chained": Move(_chained, BANDWIDTH | COMPUTE, lambda config, _: not (config.direct or config.eight_bit)),
