@@ -281,6 +281,16 @@ def test_decoding_is_lean_and_stays_in_registers(audit, scheme, tokens, limit):
         assert count(loop, "I2F") <= weights / 4
 
 
+@pytest.mark.parametrize("scheme", ["int4 128", *(pytest.param(s, marks=slow) for s in ("Q4_K", "mxfp4"))])
+def test_a_tile_of_80_rows_decodes_its_weights_once(audit, scheme):
+    report = audit("h100", QWEN, 1024, scheme)
+    assert report["config"].rows == 80 and report["resources"].resident == 2 and not serialised(report)
+    loops = sorted(report["loops"][1:], key=lambda loop: count(loop, "HGMMA"))
+    assert [count(loop, "HGMMA") for loop in loops] == [16, 16, 32, 32]
+    assert max(count(loop, "") for loop in loops) < 1.2 * min(count(loop, "") for loop in loops)
+    assert not any(count(loop, "STS|STL|LDL") for loop in loops)
+
+
 # The same bound with 8 tokens, for codes that are folded, looked up or reordered: for the leanest loop, and
 # for every loop. Among wider experts, those of up to four bits have a loop of their own.
 NARROW = {

@@ -150,6 +150,18 @@ def test_lanes_divide_a_long_slice(kernel, names):
     check(config, torch.randn(2, 544).to(BF16), experts((*names, ""), (1,), 544, 16, BF16))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "scheme", "hidden", "down"),
+    [(65, "int4 32", 200, 64), (80, "Q4_K", 256, 256), (150, "nf4", 64, 64), (90, "int8 128", 64, 64)],
+)
+def test_a_tile_of_80_rows(kernel, tokens, scheme, hidden, down):
+    """One expert gets every token, so that tiles are full, just over half full, or tails."""
+    config = replace(MANY, rows=80, tail=64, down=Tile(down, 64, 3))
+    shared = Shared(*experts(scheme, (), hidden, 24, BF16))
+    x, matrices = torch.randn(tokens, hidden).to(BF16), experts(scheme, (1,), hidden, 72, BF16)
+    check(config, x, matrices, shared=shared)
+
+
 def test_rows_of_zero_scales(kernel):
     gate, up, down = experts("Q4_K", (1,), 256, 32, F16)
     up.scales.values[:, :8], up.mins.values[:, :8] = 0, 0
