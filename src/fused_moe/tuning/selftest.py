@@ -62,6 +62,7 @@ def checks(device: torch.device) -> Iterator[Check]:
     yield Check(forward, replace(plain, dtype="float16", shared_width=plain.width), 4)
     if gpu:  # experts this narrow take both products in one item
         yield from (Check(forward, replace(plain, width=128, experts=128), tokens) for tokens in (4, many))
+        yield Check(forward, of("int4"), 256)  # in tiles of 80 rows, on Hopper
         yield from (Check(replays, plain, tokens) for tokens in counts)
     yield Check(fresh_thread, plain, many)
 
