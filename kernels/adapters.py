@@ -129,9 +129,13 @@ def _load_low(adapter: Adapter, pointers: tl.tensor, mask: tl.tensor) -> tl.tens
     if adapter.parts == 1:
         return tl.load(pointers + adapter.column, mask, 0)
     else:
-        parts = tl.arange(0, adapter.parts)[None, :, None] * adapter.rank + adapter.column
-        loaded = tl.load(pointers[:, None, :] + parts, mask[:, None, :], 0)
-        return narrow(tl.sum(widen(loaded), 1), loaded.dtype)
+        loaded: tl.tuple = ()
+        for part in tl.static_range(adapter.parts):
+            loaded += (tl.load(pointers + (adapter.column + part * adapter.rank), mask, 0),)
+        total = widen(loaded[0])
+        for part in tl.static_range(1, adapter.parts):
+            total += widen(loaded[part])
+        return narrow(total, loaded[0].dtype)
 
 
 @triton.jit

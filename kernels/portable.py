@@ -177,7 +177,7 @@ def uniform(value: tl.tensor) -> tl.tensor:
         return value
     else:
         ASM: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-        return tl.inline_asm_elementwise(ASM, "=r,r", [value], value.dtype, is_pure=False, pack=1)
+        return tl.inline_asm_elementwise(ASM, "=r,r", [value], value.dtype, is_pure=True, pack=1)
 
 
 @triton.jit

@@ -100,9 +100,10 @@ def post(chunk: Chunk, places: tl.tensor, values: tl.tensor, mask: tl.tensor) ->
 @triton.jit
 def collect(chunk: Chunk, places: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Wait for posted values, and return them. This orders no other access."""
-    bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
-    while uniform(tl.min(bits.to(tl.uint32, bitcast=True))) == 0:
+    bits, least = tl.zeros(mask.shape, tl.int32), tl.zeros((), tl.uint32)
+    while least == 0:
         bits = tl.load(chunk.counters + MAILBOX + places, mask, -(2**31), volatile=True)
+        least = uniform(tl.min(bits.to(tl.uint32, bitcast=True)))
     return bits.to(tl.float32, bitcast=True)
 
 

@@ -95,9 +95,8 @@ def _right(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
         return words >> BITS
     else:
         factor = tl.full(words.shape, 2 ** (32 - BITS), tl.uint32)
-        return tl.inline_asm_elementwise(
-            "mul.hi.u32 $0, $1, $2;", "=r,r,r", [words, factor], tl.uint32, True, 1
-        )
+        ASM: tl.constexpr = "mul.hi.u32 $0, $1, $2;"
+        return tl.inline_asm_elementwise(ASM, "=r,r,r", [words, factor], tl.uint32, True, 1)
 
 
 @triton.jit
@@ -115,9 +114,8 @@ def _in_a_register(constant: tl.tensor) -> tl.tensor:
         ASM: tl.constexpr = (
             "{.reg .b32 t; mov.u32 t, %laneid; lop3.b32 t, t, 4, 0x3210, 0xEA; prmt.b32 $0, $1, $1, t;}"
         )
-        twice = tl.join(
-            constant, constant
-        )  # or Triton makes a scalar of it, which is neither load nor constant
+        # Of one tensor Triton would make a scalar, which is neither load nor constant.
+        twice = tl.join(constant, constant)
         return tl.split(tl.inline_asm_elementwise(ASM, "=r,r", [twice], tl.uint32, True, 1))[0]
 
 
