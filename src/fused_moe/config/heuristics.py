@@ -172,7 +172,7 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         return next((n for n, least in items_per_sm.items() if tiles * columns / n >= least * card.sms), 16)
 
     up, down = rows_for(shape.width), rows_for(shape.hidden)
-    eight_rows = tokens <= 8 or (bits <= 4 and per_expert <= 4 and card.capability == 90)
+    eight_rows = tokens <= 8 or (bits < 8 and per_expert <= 4 and card.capability == 90)
     if not eight_rows and bits < 8 and card.capability == 90 and min(up, down) >= 64:
         return replace(config, gate_up=Tile(up, 16384 // up, 4), down=Tile(down, 256, 4))
 
@@ -187,13 +187,20 @@ def _decoding(config: Config, card: Card, shape: Shape, tokens: int, per_expert:
         down = max(down, 128 if tiles * shape.hidden / 128 >= 3 * card.sms else 64)
     gate_up, down_tile = tile(min(up, widest // 2), 2, shape.hidden), tile(min(down, widest), 1, shape.width)
     config = replace(config, rows=rows, gate_up=gate_up, down=down_tile, programs=3, sliced=True)
-    slow = (bits < 8 and bits != 4) or shape.code == "lut4"
-    if slow and tokens <= 8 and up > 16 and down > 64 and shape.hidden % 512 == 0 and card.capability == 90:
-        # Decoding sets the pace. Long slices share more scales, and a fourth program fills the others' waits.
-        config = replace(config, gate_up=Tile(32, 512, 4), down=Tile(128 if bits < 6 else 64, 256, 4))
-        if bits == 2 or "lut" in shape.code:  # the others would spill in their loops
-            config = replace(config, programs=4, router=Tile(16, 128, 4))
-    return config
+    busy = eight_rows and up > 16 and down > 64 and shape.hidden % 512 == 0 and card.capability == 90
+    return _slowly_decoded(config, shape, tokens) if busy and bits < 8 else config
+
+
+def _slowly_decoded(config: Config, shape: Shape, tokens: int) -> Config:
+    """Where decoding sets the pace. Long slices share more scales, and a fourth program fills the waits."""
+    bits, table = weight_bits(shape, shape.format), "lut" in shape.code
+    if not table and (bits == 4 or (bits == 3 and tokens > 8)):  # these keep up with the memory better
+        return config
+    config = replace(config, gate_up=Tile(32, 512, 4), down=Tile(128 if bits < 6 else 64, 256, 4))
+    if table and bits == 4 and tokens > 8:
+        config = replace(config, gate_up=Tile(64, 256, 3))
+    fits = table or (bits == 2 and tokens <= 8)  # the others would spill in their loops
+    return replace(config, programs=4) if fits else config
 
 
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
