@@ -122,9 +122,8 @@ def _top_k(job: Job, router: Router, logits: tl.tensor, live: tl.tensor) -> tl.t
     log_total = tl.zeros((ROWS, 1), tl.float32)
     if router.score == "softmax":
         log_total = _log_sum_exp(job, logits, real)
-    scores = tl.exp(
-        log_score(router.score, logits) - log_total
-    )  # deleted by the compiler where nothing reads them
+    # The compiler deletes these where nothing reads them.
+    scores = tl.exp(log_score(router.score, logits) - log_total)
 
     # Logits rank as their scores do, and neither underflow nor saturate.
     ranking, summand = logits, scores

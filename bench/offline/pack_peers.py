@@ -47,9 +47,8 @@ ROOTS = {
     "sgl_kernel": "import peer_standins\n\n__getattr__ = peer_standins.stand_in(__name__)\n",
     "sglang": "import peer_standins\nimport sglang._logging_once as once\n\nonce.install_logging_once()\n",
 }
-FATBIN_MAGIC = struct.pack(
-    "<IHH", 0xBA55ED50, 1, 16
-)  # with its version and header size; 8 bytes of size follow
+# With its version and header size. Eight bytes of size follow.
+FATBIN_MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)
 # A kernel's mangled name starts with vLLM's ids of its types: here bfloat16 and uint4b8.
 MARLIN_ENTRY = ".entry _ZN16marlin_moe_wna166MarlinILl1125899906909960ELl1125899907892224E"
 

@@ -72,9 +72,8 @@ def test_generate_through_the_kernel(kernel):
 def test_compile_has_no_graph_break_and_still_records_logits(model, stock, compile_whole):
     compiled = compile_whole(model)
     assert same(compiled, stock)
-    model(
-        IDS, output_router_logits=True
-    )  # transformers installs its hooks under a lock, which cannot be traced
+    # transformers installs its hooks under a lock, which cannot be traced.
+    model(IDS, output_router_logits=True)
     actual, expected = (one(IDS, output_router_logits=True).router_logits for one in (compiled, stock))
     assert len(actual) == 2 and error(torch.stack(actual), torch.stack(expected)) < 1e-4
 

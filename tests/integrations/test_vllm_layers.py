@@ -362,9 +362,8 @@ def test_one_line_counts_the_layers_and_strict_refuses_to_leave_one(monkeypatch)
     with engine() as config, mock.patch("logging.Logger.warning") as warning:
         before = str(config.compile_factors())
         finish(finish(model()))
-        assert (
-            str(config.compile_factors()) != before
-        )  # or a graph compiled without the plugin could be reused
+        # Otherwise a graph compiled without the plugin could be reused.
+        assert str(config.compile_factors()) != before
     ((line,),) = (call.args for call in warning.call_args_list if "fused_moe" in call.args[0])
     assert line.startswith("fused_moe took 2 of 4 MoE layers; one launch covers top-k + experts in 2; left 1")
     assert "gelu does not take" in line and "a runner of its own, Latent" in line

@@ -137,9 +137,8 @@ class ModelFiles:
         def read(scheme: Scheme) -> Quantized:
             return decode(Parts(self.reader, names, n, k, torch.device("cpu")), scheme)
 
-        return first_fit(reversed(self._schemes), read)[
-            1
-        ].dequantize()  # the experts' own is the least likely
+        _, matrix = first_fit(reversed(self._schemes), read)  # the experts' own is the least likely
+        return matrix.dequantize()
 
 
 class _Within:

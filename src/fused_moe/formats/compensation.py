@@ -44,9 +44,8 @@ def compensated(matrices: Sequence[Tensor], widths: Sequence[int], moments: Tens
     tops = torch.cat([moments.new_full((n,), (1 << bits) - 1) for n, bits in zip(sizes, widths, strict=True)])
     lows, highs = [-each for each in zeros], [tops - each for each in zeros]
     groups = (order // plain[0].scales.cols).tolist()
-    errors = (
-        torch.cat(list(matrices)).T[order].float().contiguous()
-    )  # a column's weights, until it is rounded
+    # Each row holds a column's weights, until it is rounded.
+    errors = torch.cat(list(matrices)).T[order].float().contiguous()
     targets = errors.clone()  # and then its codes, less their zero points
     for end in range(len(order), 0, -_BLOCK):
         start = max(0, end - _BLOCK)

@@ -91,9 +91,7 @@ class Format:
     outer_experts: int = 1
     table: tuple[float, ...] = ()  # as in `Quantized`
     widths: tuple[int, ...] = ()
-    order: str = (
-        ""  # "own" if the columns are reordered; "shared" for a gate and an up whose orders are equal
-    )
+    order: str = ""  # "own" if the columns are reordered; "shared" if gate's and up's orders are equal
 
     def __repr__(self) -> str:
         # A state_dict holds this text, so a format that lacks the last three fields does not name them.

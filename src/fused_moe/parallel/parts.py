@@ -309,6 +309,5 @@ def _moment(part: Part, value: Tensor, name: str) -> Tensor:
 
 
 register_optimizer_step_pre_hook(_adopt_state)
-compat.register_tensor_class(
-    Part
-)  # torch.compile would apply DTensor's rules, and optimisers their slow loop
+# torch.compile would apply DTensor's rules, and optimisers their slow loop.
+compat.register_tensor_class(Part)
