@@ -2,6 +2,7 @@
 
     python bench/modelled.py granite-1b qwen3-30b:int4 --tokens 1 16 --timeline
     python bench/modelled.py --hidden 1024 --width 256 --experts 64 --top-k 6 --card b200
+    python bench/modelled.py qwen3-30b --scheme Q3_K --lora 16
     python bench/modelled.py granite-1b --tokens 1 64 --compare
 
 No time that it models is a measurement. docs/simulator.md says how far they can be trusted.
@@ -33,6 +34,7 @@ from fused_moe.runtime import registry
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.gpusim import CARDS, simulated
 from tests.gpusim.layers import Layer
+from tests.support.schemes import SCHEMES
 
 RESULTS = Path(__file__).with_name("results") / "h200.json"
 HEADING = (
@@ -102,6 +104,7 @@ def chosen_calls(arguments: argparse.Namespace) -> dict[Shape, list[Call]]:
     if not arguments.compare:
         wanted = shapes_from(arguments).values()
         return {shape: [*map(Call, arguments.tokens or [1])] for shape in wanted}
+    require(not (arguments.scheme or arguments.lora), "--scheme and --lora have no measurements to compare")
     every = [f"{preset}:{format}" for preset in PRESETS for format in FORMATS]
     wanted, calls = shapes_from(arguments, default=every).values(), {}
     for shape, call in measurements(CARDS[arguments.card].name, arguments.results, arguments.tables):
@@ -116,6 +119,8 @@ def main(argv: list[str] | None = None) -> int:
     add_shape_arguments(parser)
     parser.add_argument("--tokens", type=int, nargs="+", metavar="T", help="default: 1, or all to compare")
     parser.add_argument("--card", type=str.lower, default="h200", choices=CARDS)
+    parser.add_argument("--scheme", choices=SCHEMES, metavar="NAME", help=f"one of: {', '.join(SCHEMES)}")
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="add an adapter to every matrix")
     parser.add_argument("--time-only", action="store_true", help="skip the experts' arithmetic in long calls")
     parser.add_argument("--timeline", action="store_true", help="show when each phase runs")
     parser.add_argument("--compare", action="store_true", help="model the calls that were timed on the card")
@@ -124,9 +129,11 @@ def main(argv: list[str] | None = None) -> int:
     arguments, gaps, failed = parser.parse_args(argv), [], False
     try:
         for shape, calls in chosen_calls(arguments).items():
-            print(f"{summary(shape)}: a model of {arguments.card}, with Triton {triton.__version__}")
+            layer = Layer(shape, arguments.scheme, arguments.lora)
+            parts = summary(shape), arguments.scheme, arguments.lora and f"LoRA of rank {arguments.lora}"
+            name = ", ".join(filter(None, parts))
+            print(f"{name}: a model of {arguments.card}, with Triton {triton.__version__}")
             print(HEADING + "  measured µs  difference" * arguments.compare)
-            layer = Layer(shape)
             for call in calls:
                 us, wrong = model(layer, call, arguments)
                 failed |= wrong

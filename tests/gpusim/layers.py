@@ -5,17 +5,26 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from fused_moe.bench.adapters import with_adapters
 from fused_moe.bench.weights import Weights, random_weights
 from fused_moe.core.spec import Shape
+from fused_moe.formats.packed import pack
+from tests.support import schemes
 
 
 class Layer:
-    def __init__(self, shape: Shape) -> None:
+    """A `scheme` of the tests replaces the shape's format. With a `rank`, every matrix has an adapter."""
+
+    def __init__(self, shape: Shape, scheme: str = "", rank: int = 0) -> None:
         self.shape, generator = shape, torch.Generator().manual_seed(0)
-        distinct = min(shape.experts, 7 if shape.hidden * shape.width < 1 << 24 else 3)
+        # A scheme's widths repeat every three or four experts.
+        distinct = min(shape.experts, 12 if scheme else 7 if shape.hidden * shape.width < 1 << 24 else 3)
         few = random_weights(replace(shape, experts=distinct), generator)
         which, matrices = torch.arange(shape.experts) % distinct, dict(few.matrices)
-        if shape.format:
+        if scheme:
+            torch.manual_seed(0)
+            matrices = {name: pack(schemes.random(scheme, *each.shape)) for name, each in matrices.items()}
+        if shape.format or scheme:
             matrices |= {name: matrices[name][which] for name in ("gate", "up")}
         else:
             both = torch.cat((matrices["gate"], matrices["up"]), 1)[which]
@@ -23,7 +32,9 @@ class Layer:
         matrices["down"] = matrices["down"][which]
         router = F.normalize(torch.randn(shape.experts, shape.hidden, generator=generator), dim=1)
         self.weights = Weights(router.to(few.router.dtype), matrices, few.quantize_activations)
-        self.module = self.weights.layer(shape.top_k).requires_grad_(False)
+        module = self.weights.layer(shape.top_k)
+        self.module = (with_adapters(module, rank, 1) if rank else module).requires_grad_(False)
+        self.adapter = self.module.lora(0) if rank else None
         # The worst row's error that rounding explains.
         self.tolerance = 0.08 if few.quantize_activations else 0.015
 
@@ -43,5 +54,5 @@ class Layer:
         if not y.isfinite().all():
             return float("nan")
         step = max(1, len(x) // rows)
-        right = self.weights.exact(x[::step], self.shape.top_k)
+        right = self.weights.exact(x[::step], self.shape.top_k, self.adapter)
         return ((y[::step] - right).norm(dim=1) / right.norm(dim=1)).max().item()

@@ -24,6 +24,17 @@ def test_times_are_labelled_as_modelled():
     assert tokens == 1 and 1 < us < 100 and 0 < error < 0.015, lines
 
 
+@pytest.mark.slow
+def test_a_scheme_and_an_adapter_add_their_traffic():
+    def row(more):
+        lines = modelled(f"--hidden 256 --width 256 --experts 8 --top-k 8 --card a100 {more}")
+        return [float(cell) for cell in lines[2].split()[:4]]
+
+    (*_, bare), (*_, error, adapted) = row("--scheme Q3_K"), row("--scheme Q3_K --lora 16")
+    # 1.6 million weights of about 3.6 bits, and 0.4 MB of factors
+    assert 0.6 < bare < 0.9 and 0.3 < adapted - bare < 0.6 and error < 0.015, (bare, adapted, error)
+
+
 def test_granite_is_modelled_near_its_measured_time():
     lines = modelled("granite-1b --tokens 1 16 --compare")
     rows = [line.split() for line in lines[2:-1]]

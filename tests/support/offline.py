@@ -103,12 +103,15 @@ def opcodes(code):
     return collections.Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in code)
 
 
-def k_loops(code):
-    """The innermost loops that use the tensor cores, in order. An instruction has 16 bytes."""
+def k_loops(code, product=r"[A-Z]MMA"):
+    """The innermost loops with such an opcode, in order. An instruction has 16 bytes.
+
+    The default is the tensor cores'. HFMA2.MMA is not theirs: ptxas sets registers with it.
+    """
     loops, end = [], 0
     for place, line in enumerate(code):
         start = int(target[1], 16) // 16 if (target := re.search(r"BRA.* (0x\w+)", line)) else place
-        if end <= start < place and any("MMA" in line for line in code[start:place]):
+        if end <= start < place and any(re.search(product, line) for line in code[start:place]):
             loops.append(code[start : place + 1])
             end = place
     return loops

@@ -89,7 +89,8 @@ def test_a_step_matches_float64_and_its_code_is_sound(case):
     problem.check(first)
     code = offline.instructions(SimpleNamespace(asm={"cubin": gpu.runs[1].code.files["cubin"].read_bytes()}))
     assert hazards.clobbers(code) == []
-    assert not [line for loop in k_loops(code) for line in loop if "STL" in line or "LDL" in line]
+    loops = k_loops(code, "FFMA") if case.dtype == F32 else k_loops(code)
+    assert loops and not [line for loop in loops for line in loop if "STL" in line or "LDL" in line]
 
 
 @pytest.mark.slow
