@@ -169,9 +169,10 @@ def test_experts_apart_from_their_router_take_bits(family, tmp_path):
 
 def test_experts_that_are_fused_alone_take_no_adapter():
     peft, ours = pytest.importorskip("peft", "0.22"), quantized(wide_model("gemma4_text"))
-    adapted = peft.get_peft_model(ours, peft.LoraConfig(target_modules=[], target_parameters=["down_proj"]))
-    with pytest.raises(ValueError, match="parametrization"):  # torch's refusal, and no wrong result
-        logits(adapted)
+    before = logits(ours)
+    with pytest.raises(ValueError, match="without their router take no adapter"):
+        peft.get_peft_model(ours, peft.LoraConfig(target_modules=[], target_parameters=["down_proj"]))
+    assert torch.equal(logits(peft.get_peft_model(ours, peft.LoraConfig(target_modules=["q_proj"]))), before)
 
 
 def test_offloading(model, tmp_path):

@@ -51,10 +51,21 @@ class Packing:
 class StandIn(nn.Parameter):
     """Has the dtype and the device of a float parameter that is now packed, and none of its values."""
 
-    ds_shape: torch.Size  # where PEFT looks for the shape of a parameter that is held elsewhere
+    float_shape: tuple[int, ...]
+    holder: str  # as in `Packing`
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "StandIn":
         return super().__new__(cls, data.detach(), False)  # type: ignore[return-value]
+
+    @property
+    def ds_shape(self) -> torch.Size:
+        """Where PEFT looks for the shape of a parameter that is held elsewhere, as it wraps the module."""
+        require(
+            self.holder,  # a wrapper around the patched module itself is out of the launch's sight
+            "quantised experts that are fused without their router take no adapter; "
+            "leave them out of target_parameters, or call fused_moe.dequantize(model) first",
+        )
+        return torch.Size(self.float_shape)
 
     # PEFT merges by `data += delta`, on the parameter or on a clone.
     @property
@@ -74,17 +85,17 @@ class StandIn(nn.Parameter):
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _stand_in, (tuple(self.ds_shape), self.detach())
+        return _stand_in, (self.float_shape, self.holder, self.detach())
 
 
 @functools.cache
-def _stand_in_class(shape: tuple[int, ...]) -> type[StandIn]:
-    # The shape is in the class, since accelerate keeps only that when it moves a parameter.
-    return type("StandIn", (StandIn,), {"ds_shape": torch.Size(shape)})
+def _stand_in_class(shape: tuple[int, ...], holder: str) -> type[StandIn]:
+    # These are in the class, since accelerate keeps only that when it moves a parameter.
+    return type("StandIn", (StandIn,), {"float_shape": shape, "holder": holder})
 
 
-def _stand_in(shape: tuple[int, ...], data: Tensor) -> StandIn:
-    return _stand_in_class(shape)(data)
+def _stand_in(shape: tuple[int, ...], holder: str, data: Tensor) -> StandIn:
+    return _stand_in_class(shape, holder)(data)
 
 
 def packing_of(block: nn.Module) -> Packing | None:
@@ -127,7 +138,8 @@ def install(block: nn.Module, layout: Layout, experts: Experts) -> None:
     held, count = parameters_of(block, packing), experts.tensors["up"].shape[0]
     packing = replace(packing, shapes={attribute: tuple(held[attribute].shape) for *_, attribute in paths})
     for attribute, shape in packing.shapes.items():
-        held[attribute] = _stand_in(shape, held[attribute].new_zeros((count, 1, 1)[: len(shape)]))
+        zeros = held[attribute].new_zeros((count, 1, 1)[: len(shape)])
+        held[attribute] = _stand_in(shape, packing.holder, zeros)
     for name, plane, attribute in planes:
         held[attribute] = nn.Parameter(experts.tensors[name].planes[plane], requires_grad=False)
     vars(block)[_PACKING] = packing
@@ -137,7 +149,8 @@ def restore_stand_ins(block: nn.Module) -> None:
     """transformers loads them as ordinary parameters."""
     if packing := packing_of(block):
         held = parameters_of(block, packing)
-        held |= {attribute: _stand_in(shape, held[attribute]) for attribute, shape in packing.shapes.items()}
+        for attribute, shape in packing.shapes.items():
+            held[attribute] = _stand_in(shape, packing.holder, held[attribute])
 
 
 def packed_matrices(packing: Packing, held: Mapping[str, Tensor]) -> dict[str, Packed]:
