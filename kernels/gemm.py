@@ -46,7 +46,7 @@ def multiply(
         )
         return one, two
     elif first.code != 0 and first.spans.kind != 0 and first.bits > 4 and first.split_k > 1:
-        return _by_width(x, live, tile, part, PARTS, block, first, second)
+        return _by_width(_input(x, low, first), live, tile, part, PARTS, block, first, second)
     elif first.as_halves:
         N: tl.constexpr = block.n // 2
         left, right = _loop(

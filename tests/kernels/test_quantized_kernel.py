@@ -236,10 +236,11 @@ def test_items_may_be_chained(kernel, config, names, dtype):
         (("2 to 5 bits", "2 to 4 bits", "2 to 5 bits"), SLICED, 2),
         (("act-order", "exl2", "exl2"), MANY, 20),
         (("act-order", "act-order", "exl2"), SLICED, 2),
+        (("act-order", "act-order", "exl2"), replace(SLICED, few=False), 11),
         (("", "act-order", "act-order"), replace(FEW, chained=True), 2),
         (("nf4", "int3 128", "2 to 5 bits"), replace(FEW, chained=True), 2),
     ],
-    ids=["widths", "orders", "orders, sliced", "one order", "chained"],
+    ids=["widths", "orders", "orders, gathered", "orders, copied", "one order", "chained"],
 )
 def test_experts_differ_in_width_and_column_order(kernel, names, config, tokens):
     check(config, torch.randn(tokens, 96).to(BF16), experts(names, (4,), 96, 40, BF16), 4)

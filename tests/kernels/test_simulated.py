@@ -59,6 +59,7 @@ SAMPLE = [
     Case("rtx5090", 4, "nvfp4"),
     Case("rtx5090", 200, extra="chunks"),
     Case("h200", 40, "exl2", F16),
+    Case("h200", 12, "exl2", sizes=(512, 256, 16, 2)),  # sliced tiles of copies
     Case("a100", 2, "nf4"),
     Case("h200", 128, "int4 128", sizes=(256, 128, 4, 2)),  # tiles of 80
 ]

@@ -75,8 +75,12 @@ def _parts(format: Format | None, step: Step) -> int:
 
 
 def copied(spec: Spec, config: Config) -> set[str]:
-    """The reordered matrices whose input is copied in their order. Sliced tiles gather it in their K loop."""
-    return set() if config.sliced else {name for name, format in spec.formats.items() if format.order}
+    """The reordered matrices whose input is copied in their order.
+
+    For few tokens, sliced tiles gather it in their K loop instead, which saves two waits.
+    """
+    gathers = config.sliced and config.few
+    return set() if gathers else {name for name, format in spec.formats.items() if format.order}
 
 
 def copies(spec: Spec, config: Config, *names: str) -> int:
