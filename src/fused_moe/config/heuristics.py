@@ -154,6 +154,11 @@ def _quantized(config: Config, card: Card, shape: Shape, tokens: int, per_expert
     if config.rows > 64:
         return replace(config, gate_up=replace(config.gate_up, k=64), down=replace(config.down, k=64))
     config = replace(config, tail=0, warps=4, programs=2)
+    items = shape.experts * min(shape.width / 64, shape.hidden / 128)
+    if config.rows == 32 and narrow and card.capability == 90 and items >= 4.5 * card.sms:
+        # These sums leave registers for a third program, which decodes while the others wait for wgmma.
+        # With fewer items, the last round is too uneven.
+        return replace(config, gate_up=Tile(64, 128, 3), down=Tile(128, 128, 3), programs=3)
     if config.rows > 16:
         k = 128 if card.capability == 90 and (narrow or config.rows < 64) else 64
         return replace(config, gate_up=Tile(64, k, 4), down=Tile(128, k, 3))
@@ -197,7 +202,7 @@ def _slowly_decoded(config: Config, shape: Shape, tokens: int) -> Config:
     if not table and (bits == 4 or (bits == 3 and tokens > 8)):  # these keep up with the memory better
         return config
     config = replace(config, gate_up=Tile(32, 512, 4), down=Tile(128 if bits < 6 else 64, 256, 4))
-    if table and bits == 4 and tokens > 8:
+    if bits == (4 if table else 5) and tokens > 8:
         config = replace(config, gate_up=Tile(64, 256, 3))
     fits = table or (bits == 2 and tokens <= 8)  # the others would spill in their loops
     return replace(config, programs=4) if fits else config
