@@ -204,8 +204,8 @@ def _slowly_decoded(config: Config, shape: Shape, tokens: int) -> Config:
     config = replace(config, gate_up=Tile(32, 512, 4), down=Tile(128 if bits < 6 else 64, 256, 4))
     if bits == (4 if table else 5) and tokens > 8:
         config = replace(config, gate_up=Tile(64, 256, 3))
-    fits = table or (bits == 2 and tokens <= 8)  # the others would spill in their loops
-    return replace(config, programs=4) if fits else config
+    # With fewer registers, other codes spill in their loops, and the few-token schedule in every item.
+    return replace(config, programs=4) if table and not config.few else config
 
 
 def _eight_bit(config: Config, card: Card, per_expert: float) -> Config:
