@@ -155,10 +155,7 @@ def adapted(*tensors):
             lambda *tensors: paired(*tensors[:3], tensors[3].mT.contiguous().mT),
             ["direct=true, because down is transposed"],
         ),
-        (
-            adapted,
-            ["programs=1, because the adapters' items", "woven=true, because gate and up have low-rank"],
-        ),
+        (adapted, ["programs=1, because the adapters' items"]),
     ],
 )
 def test_a_layer_is_explained_with_what_it_cannot_use_of_its_config(build, reasons):
@@ -168,6 +165,16 @@ def test_a_layer_is_explained_with_what_it_cannot_use_of_its_config(build, reaso
     assert shown and not any(reason.split(",")[0] in shown for reason in reasons)
     changes = [line.removeprefix("  not ") for line in report.splitlines() if line.startswith("  not ")]
     assert len(changes) == len(reasons) and all(map(str.startswith, changes, reasons))
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"gate_up": Tile(32, 16, 2)}, "adapters"), ({"few": False, "direct": False}, "low-rank factors")],
+)
+def test_tiles_that_an_adapter_keeps_apart_are_explained(changes, reason):
+    with registry.override(config=replace(TUNED, programs=2, **changes)):
+        report = adapted(*cases.weights(dtype=torch.bfloat16)).explain(1, card="h100")
+    assert f"not woven=true, because gate and up have {reason}" in report
 
 
 def test_batch_invariance_is_explained(explain, tmp_path):

@@ -14,7 +14,7 @@ from tests.support import adapted, cases, oracle
 H, WIDTH, E, K = 48, 24, 4, 2
 CONFIGS = {
     "few": (cases.FEW, 5),
-    "direct": (replace(cases.FEW, down=Tile(32, 16, 2), direct=True), 4),
+    "direct": (replace(cases.FEW, down=Tile(32, 16, 2), direct=True, woven=True), 4),
     "many": (replace(cases.MANY, woven=True), 37),
 }
 
@@ -87,6 +87,15 @@ def test_the_launch_allows_for_the_shrink_items_tickets(kernel, monkeypatch):
         layer(torch.randn(1, H))
     assert [span.phase for span in timeline.spans()].count("shrink") == K * 2 * 10
     assert len(timeline.spans()) <= bounds[0]
+
+
+def test_long_products_with_a_are_summed_from_parts(kernel):
+    hidden, tile = 1000, Tile(32, 256, 2)  # the last part is short
+    layer = adapted.with_factors(build(torch.float16, hidden), slots=2, targets=["gate", "up"])
+    config = replace(cases.FEW, gate_up=replace(tile, n=16), down=Tile(256, 32, 2), router=tile, woven=True)
+    with registry.override(config=config), fused_moe.timeline.record() as timeline:
+        adapted.check(layer, torch.randn(1, hidden).half(), adapters=torch.tensor([1]))
+    assert [span.phase for span in timeline.spans()].count("shrink") == K * 4
 
 
 def test_noisy_gating_routes_with_each_tokens_adapter():

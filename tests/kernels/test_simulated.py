@@ -62,6 +62,7 @@ SAMPLE = [
     Case("h200", 12, "exl2", sizes=(512, 256, 16, 2)),  # sliced tiles of copies
     Case("a100", 2, "nf4"),
     Case("h200", 128, "int4 128", sizes=(256, 128, 4, 2)),  # tiles of 80
+    Case("h200", 3, extra="adapters", sizes=(512, 128, 8, 2)),  # woven, with A in two parts
 ]
 
 

@@ -97,6 +97,11 @@ def few_tokens(config: Config, tokens: int) -> int:
     return 1 if tokens == 1 else max(config.warps, bucket(tokens))  # top-k gives each row a warp
 
 
+def few_tiles(shape: Shape, tokens: int) -> int:
+    """The experts that a call of few tokens can reach. Each usually has one tile."""
+    return min(bucket(tokens) * shape.top_k, shape.experts)
+
+
 def direct_columns(config: Config, shape: Shape, tokens: int) -> int:
     """The output columns of a direct item; 0 without `direct`, or if the down tile cannot hold every pair."""
     pairs = few_tokens(config, tokens) * power_of_two(shape.top_k)

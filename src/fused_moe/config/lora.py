@@ -2,7 +2,7 @@
 
 import math
 
-from fused_moe.config.config import Config, Tile, power_of_two, step
+from fused_moe.config.config import Config, Tile, few_tiles, power_of_two, step
 from fused_moe.config.limits import shared_bytes
 from fused_moe.config.operands import copied, eight_bit_banks
 from fused_moe.core.roles import PARAMETERS
@@ -16,31 +16,36 @@ def router_parts(spec: Spec, config: Config) -> int:
     return config.router_split * (2 if spec.source == "router" and "router" in dict(spec.ranks) else 1)
 
 
-def shrinks(spec: Spec, config: Config, name: str) -> int:
+def shrinks(spec: Spec, config: Config, name: str, tokens: int) -> int:
     """The items of each tile that multiply by a matrix's A."""
     rank = dict(spec.ranks).get(name, 0)
     own = rank and not (config.chained and name == "down")  # a chained item multiplies by that A itself
-    return math.ceil(rank / _shrink_rows(spec, config, name)) * parts(spec, config, name) if own else 0
+    blocks = math.ceil(rank / _shrink_rows(spec, config, name)) if own else 0
+    return blocks * parts(spec, config, name, tokens)
 
 
-def parts(spec: Spec, config: Config, name: str) -> int:
+def parts(spec: Spec, config: Config, name: str, tokens: int) -> int:
     """The parts that the inner dimension of a product with A is cut into.
 
-    With few tokens, one program would take longer over a whole A than the others over the matrices.
+    With few tiles, one program would take longer over a whole A than the others over the matrices.
+    With more, the parts would keep every program from its weights.
     """
-    split = config.few and name in ("gate", "up") and name not in spec.reduced
-    return min(8, power_of_two(spec.shape.hidden // 256)) if split else 1
+    if not config.few or name not in ("gate", "up") or name in spec.reduced:
+        return 1
+    items = 256 if config.programs > 2 else 128  # of all tiles together, which is within one round
+    each = max(1, items // power_of_two(few_tiles(spec.shape, tokens)))
+    return min(8, power_of_two(spec.shape.hidden // 256), each)
 
 
-def shrink_tile(spec: Spec, config: Config, name: str, size: int) -> Tile:
+def shrink_tile(spec: Spec, config: Config, name: str, tokens: int, size: int) -> Tile:
     """As many bytes in flight as the layer's own tiles leave room for. `size` is that of A's elements."""
     rows, shape = _shrink_rows(spec, config, name), spec.shape
     inner = {"H": shape.hidden, "I": shape.width, "S": shape.shared_width}[PARAMETERS[name][-1]]
-    tokens, inner = config.rows, math.ceil(inner / parts(spec, config, name))
+    block_m, inner = config.rows, math.ceil(inner / parts(spec, config, name, tokens))
     if name.endswith("router"):
-        tokens, inner = config.router_rows, math.ceil(inner / config.router_split)
+        block_m, inner = config.router_rows, math.ceil(inner / config.router_split)
     held = size if size == spec.dtype.itemsize else size + 1  # a rounded step passes through memory again
-    column = rows * held * (2 if name.endswith(("gate", "up")) else 1) + tokens * spec.dtype.itemsize
+    column = rows * held * (2 if name.endswith(("gate", "up")) else 1) + block_m * spec.dtype.itemsize
     columns = shared_bytes(config, shape) // column
     # fp32 operands pass through registers: on the FMA units, or to be turned into 16 bits.
     deepest = 16 if spec.dtype.itemsize == 4 else 256 if size == 2 else 32 * config.warps * 16 // rows
@@ -67,7 +72,7 @@ def waits_first(spec: Spec, config: Config, name: str) -> bool:
     return name.endswith("down") and (short or name in spec.reduced)
 
 
-def low_columns(spec: Spec, config: Config, prefix: str) -> tuple[dict[str, int], int]:
+def low_columns(spec: Spec, config: Config, prefix: str, tokens: int) -> tuple[dict[str, int], int]:
     """Where each part starts in a bank's row of scratch, and the length of that row.
 
     A matrix's name stands for its product with A, and "NAME copy" for its reordered input.
@@ -78,7 +83,7 @@ def low_columns(spec: Spec, config: Config, prefix: str) -> tuple[dict[str, int]
     for name in (prefix + "gate", prefix + "up", prefix + "down"):
         if name in ranks:
             starts[name] = _aligned(end)
-            end = starts[name] + ranks[name] * parts(spec, config, name)
+            end = starts[name] + ranks[name] * parts(spec, config, name, tokens)
         if name in copied(spec, config):
             starts[f"{name} copy"] = _aligned(end)
             if name.endswith("up") and spec.formats[name].order == "shared":

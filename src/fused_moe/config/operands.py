@@ -115,8 +115,7 @@ def interleave(spec: Spec, held: Tensors, config: Config) -> Interleaved | None:
     if "gate" not in held or not spec.formats.keys().isdisjoint(("gate", "up")):
         return None
     gate, up = held["gate"], held["up"]
-    wanted = config.woven and "up" not in dict(spec.ranks)  # an adapter's sums have another layout
-    if apart := rows_apart(gate, up) * wanted:
+    if apart := rows_apart(gate, up) * config.woven:
         experts, width, hidden = up.shape
         return Interleaved(gate.as_strided((experts, apart + width, hidden), gate.stride()), apart)
     if (joined := join(gate, up)) and joined[0].stride(1) == 1 and joined[1] == slice(0, None, 2):

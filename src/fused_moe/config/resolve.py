@@ -14,6 +14,7 @@ from fused_moe.config.config import (
     Config,
     Tile,
     bucket,
+    few_tiles,
 )
 from fused_moe.config.heuristics import heuristic
 from fused_moe.config.limits import check, fit, room, shared_bytes
@@ -99,9 +100,11 @@ def adapt(
         reason = "a down item that is not chained also has tokens in each stage"
         change("down", _unchained_down(config, card, spec.shape), reason)
     if config.few and config.programs == 1 and "up" in dict(spec.ranks) and not config.chained:
-        roomier = fit(replace(config, programs=2), card, spec.shape)
+        roomier = _two_programs(config, card, spec.shape, tokens)
         for name in ("programs", "gate_up", "down", "router"):
             change(name, getattr(roomier, name), "the adapters' items need programs of their own")
+    if "up" in dict(spec.ranks) and (why := _why_unwoven(spec, config)):
+        change("woven", False, why)
     if "down" in spec.reduced:
         change("direct", False, "down has a reduced rank")
     elif "down" in held and held["down"].stride(-1) != 1:
@@ -146,6 +149,13 @@ def _widen(tile: Tile) -> Tile:
     return tile if tile.n >= _WIDE else Tile(_WIDE, max(tile.k * tile.n // _WIDE, FRAGMENT_COLS), tile.stages)
 
 
+def _two_programs(config: Config, card: Card, shape: Shape, tokens: int) -> Config:
+    """Each has half the shared memory. While SMs are idle, narrower tiles keep as many bytes in flight."""
+    if few_tiles(shape, tokens) * shape.width <= 16 * card.sms:
+        config = replace(config, gate_up=replace(config.gate_up, n=16))
+    return fit(replace(config, programs=2), card, shape)
+
+
 def _unchained_down(config: Config, card: Card, shape: Shape) -> Tile:
     """The down tile, with as many of its stages as an ordinary K loop has room for."""
     tile, plain = config.down, replace(config, chained=False)
@@ -177,11 +187,18 @@ def _why_unchained(spec: Spec) -> str | None:
     return None
 
 
+def _why_unwoven(spec: Spec, config: Config) -> str | None:
+    """Of gate and up that have low-rank factors."""
+    if "up" in spec.reduced or not config.few:
+        return "gate and up have low-rank factors, whose sums have another layout"
+    if 2 * config.gate_up.n == _WIDE:
+        return "gate and up have adapters, and the woven tile would move to wgmma, which Triton 3.8 fences"
+    return None
+
+
 def _why_apart(spec: Spec) -> str:
     if "gate" not in spec.names:
         return "the layer has no gate"
     if not spec.formats.keys().isdisjoint(("gate", "up")):
         return "gate or up is quantised"
-    if "up" in dict(spec.ranks):
-        return "gate and up have low-rank factors"
     return "gate and up are not cut, in that order, from one tensor of contiguous rows"

@@ -58,7 +58,7 @@ def inputs(tensors: Tensors) -> bundles.Inputs:
 
 def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, chunked: bool) -> Static:
     """The arguments that stay the same from call to call. `tokens` is a bucket."""
-    weights = _Weights(spec, tensors, config)
+    weights = _Weights(spec, tensors, config, tokens)
     tma = {f"{name}_tma": weights.descriptor(name) for name in _MATRICES}
     return Static(layer=_layer(spec, weights), tiling=_tiling(spec, config, tokens, chunked), **tma)
 
@@ -66,8 +66,8 @@ def static(spec: Spec, tensors: Tensors, config: Config, tokens: int, chunked: b
 class _Weights:
     """A layer's parameters, as the kernel reads them under a config."""
 
-    def __init__(self, spec: Spec, tensors: Tensors, config: Config) -> None:
-        self.spec, self.tensors, self.config = spec, tensors, config
+    def __init__(self, spec: Spec, tensors: Tensors, config: Config, tokens: int) -> None:
+        self.spec, self.tensors, self.config, self.tokens = spec, tensors, config, tokens
         self.steps, self.eight_bit = operands.steps(spec, config), operands.eight_bit_banks(spec, config)
         self.held = operands.parameters(spec, tensors)
         self.interleaved = operands.interleave(spec, self.held, config)
@@ -85,7 +85,8 @@ class _Weights:
         whole = matrix_of(self.spec.options, self.tensors, name)
         if not isinstance(whole, Packed):
             return plain
-        starts, _ = lora.low_columns(self.spec, self.config, "shared_" * name.startswith("shared_"))
+        bank = "shared_" * name.startswith("shared_")
+        starts, _ = lora.low_columns(self.spec, self.config, bank, self.tokens)
         return _packed(plain, whole, self.steps[name], starts.get(f"{name} copy", -1))
 
     def adapter(self, name: str) -> Any:
@@ -101,13 +102,13 @@ class _Weights:
             a=_matrix(a.select(-3, 0), axes)._replace(ptr=a),
             b=_matrix(b.select(-3, 0), axes, Step(lora.expand_step(spec, config, name), 1))._replace(ptr=b),
             scales=_matrix(scales, "A"),
-            tile=fill(bundles.Tile, lora.shrink_tile(spec, config, name, size)),
+            tile=fill(bundles.Tile, lora.shrink_tile(spec, config, name, self.tokens, size)),
             a_slot=a.stride(-3) * (len(scales) > 1),
             b_slot=b.stride(-3) * (len(scales) > 1),
             slots=len(scales),
             rank=b.shape[-1],
-            parts=lora.parts(spec, config, name),
-            column=lora.low_columns(spec, config, bank)[0].get(name, 0),
+            parts=lora.parts(spec, config, name, self.tokens),
+            column=lora.low_columns(spec, config, bank, self.tokens)[0].get(name, 0),
             decoded=bank not in self.eight_bit and not spec.formats.keys().isdisjoint(product),
             alone=name in spec.reduced,
             waits_first=lora.waits_first(spec, config, name),
@@ -127,11 +128,11 @@ class _Weights:
             gate_to_up=interleaved.gate_to_up if interleaved else 0,
             chained=config.chained and not prefix,
             slices=1 if prefix else slices(config, spec.shape),
-            up_shrinks=lora.shrinks(spec, config, prefix + "up"),
-            down_shrinks=lora.shrinks(spec, config, prefix + "down"),
+            up_shrinks=lora.shrinks(spec, config, prefix + "up", self.tokens),
+            down_shrinks=lora.shrinks(spec, config, prefix + "down", self.tokens),
             up_copies=operands.copies(spec, config, prefix + "gate", prefix + "up"),
             down_copies=operands.copies(spec, config, prefix + "down"),
-            low_columns=lora.low_columns(spec, config, prefix)[1],
+            low_columns=lora.low_columns(spec, config, prefix, self.tokens)[1],
         )
 
     def descriptor(self, name: str) -> Any:

@@ -87,7 +87,7 @@ def workspace(spec: Spec, config: Config, tokens: int, chunk_limit: int | None =
         "shared_intermediate_scales": scales("shared_", chunk, shape.shared_width),
     }
     for prefix, rows in (("", pairs), ("shared_", chunk)):
-        columns = lora.low_columns(spec, config, prefix)[1]
+        columns = lora.low_columns(spec, config, prefix, tokens)[1]
         wanted[prefix + "low"] = (columns > 0, rows * columns, spec.dtype)
     regions, size = {}, 0
     for name, (present, count, dtype) in wanted.items():

@@ -18,7 +18,7 @@ def most_tickets(spec: Spec, config: Config, workspace: Workspace) -> int:
         return tiles * (cdiv(width, config.gate_up.n) + cdiv(shape.hidden, config.down.n)) if width else 0
 
     router_blocks = cdiv(spec.routed, config.router.n) * lora.router_parts(spec, config)
-    shrinks = sum(lora.shrinks(spec, config, name) for name, _ in spec.ranks)
+    shrinks = sum(lora.shrinks(spec, config, name, chunk) for name, _ in spec.ranks)
     reorders = sum(copies(spec, config, name) for name in spec.formats)
     items = {
         "norm": chunk,
